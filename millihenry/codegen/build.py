@@ -1,0 +1,52 @@
+"""Builds kernels into binaries, with no GPU and no C compiler. The same build always gives the same bytes."""
+
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from millihenry.runtime.artifact import Binary, Build
+
+_LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    binary: Binary
+    ptx: str
+    registers: int  # of one thread
+    spill_bytes: int
+
+
+@functools.lru_cache(maxsize=4096)
+def inspect(wanted: Build) -> Inspection:
+    from millihenry.runtime import triton_private  # late, so that a warm cache never loads Triton
+
+    ptx, shared_bytes = triton_private.compile_to_ptx(wanted)
+    ptx = _LINE_INFO.sub("", ptx)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [*triton_private.assembler(wanted.capability), "--fmad=false", "-v", "kernel.ptx", "-o", "kernel.bin"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"ptxas could not assemble {wanted.kernel.name}:\n{result.stderr}")
+        cubin = Path(folder, "kernel.bin").read_bytes()
+    registers = max(map(int, re.findall(r"Used (\d+) registers", result.stderr)))
+    spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", result.stderr)))
+    return Inspection(Binary(cubin, shared_bytes), ptx, registers, spill_bytes)
+
+
+def build(wanted: Build) -> Binary:
+    return inspect(wanted).binary
+
+
+def build_all(builds: Iterable[Build]) -> dict[Build, Binary]:
+    """Threads suffice: all but Triton's front end runs without the GIL."""
+    distinct = list(dict.fromkeys(builds))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return dict(zip(distinct, pool.map(build, distinct), strict=True))

@@ -1,0 +1,42 @@
+"""The private PyTorch names that running an artifact needs. Most are here because the public form is slower."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# Each takes (shape, strides, dtype), the first two as tuples. CUDA's allocates on the current device.
+ALLOCATORS: dict[str, Callable[..., torch.Tensor]] = {
+    "cpu": _C._dynamo.guards._empty_strided_cpu,
+    "cuda": _C._dynamo.guards._empty_strided_cuda,
+}
+
+# (tensor, shape, strides, offset from the tensor's own): an alias that autograd does not track.
+reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
+
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+
+# Operators whose Python binding takes just the arguments of their schema, and parses them faster than torch.ops.
+_BOUND = {
+    *(f"aten.{name}.{overload}" for name in ("mm", "addmm", "bmm", "baddbmm") for overload in ("default", "out")),
+    *(f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("flash", "efficient", "cudnn")),
+    "aten.convolution.default",
+}
+
+
+def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """Functions that give the current device's index, and a device's current stream as a raw handle."""
+    return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+def find_operator(namespace: str, name: str, overload: str) -> Callable[..., Any] | None:
+    """The quickest callable for a registered operator."""
+    if f"{namespace}.{name}.{overload}" in _BOUND:
+        return getattr(torch, name)
+    found = getattr(getattr(getattr(torch.ops, namespace, None), name, None), overload, None)
+    if type(found) is torch._ops.OpOverload:
+        return found._op
+    return found if isinstance(found, torch._ops.OpOverload) else None  # a subclass has its own __call__

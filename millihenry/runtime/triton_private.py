@@ -1,0 +1,327 @@
+"""Every private Triton name that we use: to compile a kernel to PTX, and to interpret it as a GPU would run it.
+
+Triton interprets by replacing parts of its own language for the whole process. So one lock covers both the
+interpreter and the compiler's Python front end, and every replacement is undone before the lock is released.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from millihenry.runtime import emulation
+from millihenry.runtime.artifact import Build, Kernel
+from millihenry.runtime.source import execute
+
+Patch = tuple[Any, str, Any]  # an owner, the name of its attribute, and the value to put there
+CheckAccess = Callable[[str, np.ndarray, int], None]  # an action, its addresses, and the bytes at each
+
+_LOCK = threading.RLock()
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def _patched(patches: Sequence[Patch]) -> Iterator[None]:
+    with _LOCK:
+        saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in patches]
+        try:
+            for patch in patches:
+                setattr(*patch)
+            yield
+        finally:
+            for owner, name, value in saved:
+                if value is not _ABSENT:
+                    setattr(owner, name, value)
+                elif name in vars(owner):
+                    delattr(owner, name)
+
+
+# Signed zeros, for the compiler and the interpreter alike: Triton reads -0.0 as 0.0, and 3.6 reads -x as 0 - x.
+
+
+def _minus(semantic: Any, x: Any, usual: Any = TritonSemantic.minus) -> Any:
+    return semantic.mul(x, -1.0, False) if x.dtype.is_floating() else usual(semantic, x)
+
+
+def _constant(semantic: Any, value: Any, dtype: Any, usual: Any = TritonSemantic.scalar_constant) -> Any:
+    if isinstance(value, float) and value == 0 and math.copysign(1, value) < 0 and dtype.is_standard_floating():
+        return tl.tensor(getattr(semantic.builder, f"get_{dtype.name}")(value), dtype)
+    return usual(semantic, value, dtype)
+
+
+_SIGNED_ZEROS: list[Patch] = [(TritonSemantic, "minus", _minus), (TritonSemantic, "scalar_constant", _constant)]
+
+
+# Compiling
+
+
+def compile_to_ptx(build: Build) -> tuple[str, int]:
+    """PTX, and the shared bytes that it needs.
+
+    These are the stages of `triton.compile`, less its disk cache, whose key is a hash of Triton's whole installation.
+    """
+    kernel = build.kernel
+    target = GPUTarget("cuda", build.capability, 32)
+    backend = nvidia.CUDABackend(target)
+    exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+    options = backend.parse_options({"num_warps": kernel.warps, "debug": kernel.asserts, **exact})
+    aligned = [n for n, parameter in enumerate(kernel.parameters) if build.aligned and parameter.multiple_of_16]
+    context = ir.context()
+    with _patched(_SIGNED_ZEROS):
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        source = ASTSource(
+            execute(kernel.source, "kernel", {})[kernel.name],
+            {parameter.name: parameter.type for parameter in kernel.parameters},
+            attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
+        )
+        code = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    del stages["cubin"]
+    metadata = {"target": target, **vars(options)}
+    for stage in stages.values():
+        code = stage(code, metadata)
+    if metadata["global_scratch_size"] or metadata["profile_scratch_size"] or metadata["num_warps"] != kernel.warps:
+        raise NotImplementedError(f"{kernel.name} needs scratch memory or extra warps, which a launch does not give")
+    return code, metadata["shared"]
+
+
+def assembler(capability: int) -> list[str]:
+    """The command for Triton's own copy of ptxas."""
+    return [nvidia.get_ptxas(capability).path, f"--gpu-name={nvidia.sm_arch_from_capability(capability)}"]
+
+
+# Interpreting
+
+_scalar_numpy_type = functools.cache(interpreter._get_np_dtype)
+_RESULT_TYPES = {"bool": tl.int1, "int32": tl.int32, "float32": tl.float32, "float64": tl.float64}
+
+
+def _numpy_type(dtype: Any) -> np.dtype:
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_numpy_type(dtype.scalar)
+
+
+def _tensor(data: Any, dtype: Any) -> Any:
+    """The interpreter holds a scalar as an array of one element."""
+    data = np.asarray(data, _numpy_type(dtype))
+    if not data.shape:
+        return tl.tensor(TensorHandle(data.reshape(1), dtype), dtype)
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _numbers(handle: Any) -> np.ndarray:
+    return emulation.widen_bfloat16(handle.data) if handle.dtype.scalar.is_bf16() else handle.data
+
+
+def _handle(numbers: np.ndarray, dtype: Any) -> Any:
+    if dtype.is_bf16():
+        return TensorHandle(emulation.round_to_bfloat16(numbers.astype(np.float32)), dtype)
+    return TensorHandle(numbers.astype(_numpy_type(dtype), copy=False), dtype)
+
+
+def _dense(handle: Any) -> Any:
+    """The interpreter's C++ reads some operands without regard to their strides."""
+    return TensorHandle(handle.data.copy(), handle.dtype)
+
+
+class _Builder(interpreter.InterpreterBuilder):
+    """Gives bfloat16, booleans, NaN and fma their meaning on a GPU, and checks each access to memory."""
+
+    check_access: CheckAccess
+
+    def get_bf16(self, value: float) -> Any:
+        return _handle(np.array([value]), tl.bfloat16)
+
+    def cast_impl(self, source: Any, dtype: Any) -> Any:
+        return _handle(_numbers(source), dtype.scalar)
+
+    def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
+        if left.data.dtype == bool and operation in (np.add, np.subtract):
+            operation = np.bitwise_xor
+        result = operation(_numbers(left), _numbers(right))
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _handle(result, left.dtype.scalar)
+
+    def create_maxnumf(self, left: Any, right: Any) -> Any:
+        return self.binary_op(left, right, np.fmax)
+
+    def create_minnumf(self, left: Any, right: Any) -> Any:
+        return self.binary_op(left, right, np.fmin)
+
+    def create_fma(self, x: Any, y: Any, z: Any) -> Any:
+        return _handle(emulation.fma(_numbers(x), _numbers(y), _numbers(z)), z.dtype.scalar)
+
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not condition:
+            raise IndexError(message)
+
+    def _check(self, action: str, pointers: Any, mask: Any = None) -> None:
+        addresses = pointers.data if mask is None else pointers.data[mask.data]
+        self.check_access(action, addresses, _numpy_type(pointers.get_element_ty()).itemsize)
+
+    def create_masked_load(self, pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+        self._check("loads", pointers, mask)
+        if other is None:  # a GPU leaves these lanes undefined, so make any use of them show
+            dtype = pointers.get_element_ty()
+            other = _handle(np.full(mask.data.shape, np.nan if dtype.is_floating() else 0x5A5A5A5A), dtype)
+        return super().create_masked_load(pointers, mask, other, *hints)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *hints: Any) -> Any:
+        self._check("stores", pointers, mask)
+        return super().create_masked_store(pointers, _dense(value), mask, *hints)
+
+    def create_atomic_rmw(self, operation: Any, pointers: Any, value: Any, mask: Any, *order: Any) -> Any:
+        self._check("updates", pointers, mask)
+        return super().create_atomic_rmw(operation, _dense(pointers), _dense(value), _dense(mask), *order)
+
+    def create_atomic_cas(self, pointers: Any, expected: Any, value: Any, *order: Any) -> Any:
+        self._check("updates", pointers)
+        return super().create_atomic_cas(_dense(pointers), _dense(expected), _dense(value), *order)
+
+
+_BUILDER = _Builder()
+_SEMANTIC = TritonSemantic(_BUILDER)
+
+
+def _library_function(name: str) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        tensors = [_SEMANTIC.to_tensor(operand) for operand in operands]
+        if {x.dtype.name for x in tensors} - {"int32"} not in ({"fp32"}, {"fp64"}):
+            raise TypeError(f"libdevice has no {name}({', '.join(x.dtype.name for x in tensors)})")
+        result = emulation.LIBDEVICE[name](*(x.handle.data for x in tensors))
+        return _tensor(result if any(x.shape for x in tensors) else result[0], _RESULT_TYPES[result.dtype.name])
+
+    return call
+
+
+def _inline_assembly(asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
+    (x,) = args
+    result = emulation.ASSEMBLY[asm](x.handle.data).view(_numpy_type(dtype))
+    return _tensor(result if x.shape else result[0], dtype)
+
+
+_NUMPY_COMBINES = {
+    tl.standard._sum_combine.fn: np.add,
+    tl.standard._elementwise_max.fn: np.fmax,
+    tl.standard._elementwise_min.fn: np.fmin,
+}
+
+
+def _over_blocks(input: Any, combine_fn: Any, apply: Callable[..., list[np.ndarray]]) -> Any:
+    """`apply(combine, arrays)`, with a `combine` that takes whole arrays; the interpreter's takes one element."""
+    tensors = [input] if isinstance(input, tl.tensor) else list(input)
+    dtypes = [x.dtype for x in tensors]
+
+    def combine(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
+        if combine_fn.fn in _NUMPY_COMBINES and not dtypes[0].is_bf16():
+            return [_NUMPY_COMBINES[combine_fn.fn](*left, *right)]
+        results = combine_fn(*map(_tensor, left + right, dtypes * 2))
+        results = [results] if isinstance(results, tl.tensor) else results
+        if [x.dtype for x in results] != dtypes:
+            raise TypeError(f"{combine_fn.__name__} must return the types that it takes: {dtypes}")
+        return [np.broadcast_to(x.handle.data, left[0].shape) for x in results]
+
+    results = tuple(map(_tensor, apply(combine, [x.handle.data for x in tensors]), dtypes))
+    return results[0] if isinstance(input, tl.tensor) else results
+
+
+def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False) -> Any:
+    axis = tl.core._unwrap_if_constexpr(axis)
+
+    def apply(combine: emulation.Combine, xs: list[np.ndarray]) -> list[np.ndarray]:
+        results = emulation.reduce(combine, [x.ravel() if axis is None else np.moveaxis(x, axis, 0) for x in xs])
+        reduced = tuple(range(xs[0].ndim)) if axis is None else axis
+        return [np.expand_dims(x, reduced) for x in results] if keep_dims else results
+
+    return _over_blocks(input, combine_fn, apply)
+
+
+def _scan(input: Any, axis: Any, combine_fn: Any, reverse: bool = False) -> Any:
+    axis, step = tl.core._unwrap_if_constexpr(axis), -1 if reverse else 1
+
+    def apply(combine: emulation.Combine, xs: list[np.ndarray]) -> list[np.ndarray]:
+        results = emulation.scan(combine, [x.swapaxes(0, axis)[::step] for x in xs])
+        return [x[::step].swapaxes(0, axis) for x in results]
+
+    return _over_blocks(input, combine_fn, apply)
+
+
+def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """Counts in tensors of the bounds' widest type, as compiled code does; the interpreter counts in Python ints."""
+    tensors = [_SEMANTIC.to_tensor(bound) for bound in bounds]
+    dtype = functools.reduce(_SEMANTIC.integer_promote_impl, [x.dtype for x in tensors])
+    return (_tensor(n, dtype) for n in range(*tensors))
+
+
+def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    function = getattr(builtin, "__wrapped__", builtin)
+    return lambda *args, _semantic=None, **keywords: function(*args, _semantic=_SEMANTIC, **keywords)
+
+
+_as_python = functools.cache(lambda function: interpreter.FunctionRewriter(function).rewrite_ast())
+
+
+@functools.cache
+def _interpreter_patches() -> list[Patch]:
+    """Triton's own replacements, which are slow to find and so found once, and then ours."""
+    patches = {}
+    with _LOCK:
+        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        for owner, name, original in reversed(scope._changes):
+            patches[owner, name] = _with_semantic(original) if tl.core.is_builtin(original) else getattr(owner, name)
+        kept = {"static_assert", "static_print", "multiple_of", "max_contiguous", "max_constancy"}
+        patches |= {(owner, name): getattr(owner, name) for owner, name in patches if name in kept}
+        scope.restore()
+    patches |= {
+        (triton.JITFunction, "__call__"): lambda jit, *args, **keywords: _as_python(jit.fn)(*args, **keywords),
+        (tl.tensor, "__index__"): lambda x: int(x.handle.data.item()),
+        (tl, "range"): _range,
+        (tl, "inline_asm_elementwise"): _inline_assembly,
+        **{(language, "reduce"): _reduce for language in (tl, tl.core)},
+        **{(language, "associative_scan"): _scan for language in (tl, tl.core)},
+        **{(libdevice, name): _library_function(name) for name in emulation.LIBDEVICE},
+        (interpreter, "_get_np_dtype"): _numpy_type,
+    }
+    return [(owner, name, value) for (owner, name), value in patches.items()] + _SIGNED_ZEROS
+
+
+@functools.lru_cache(maxsize=1024)
+def _load(kernel: Kernel) -> tuple[Callable[..., None], list[Any]]:
+    """The kernel as a Python function, and the types of its parameters."""
+    with _LOCK:
+        namespace = execute(kernel.source, "kernel", {"range": _range})
+        # Rewritten now, while the lines are sure to be in linecache.
+        jitted = {name: value for name, value in namespace.items() if isinstance(value, triton.JITFunction)}
+        functions = {name: _as_python(jit.fn) for name, jit in jitted.items()}
+    return functions[kernel.name], [tl.str_to_ty(parameter.type, None) for parameter in kernel.parameters]
+
+
+def interpret(kernel: Kernel, values: Sequence[int | float], order: Sequence[int], check_access: CheckAccess) -> None:
+    """Runs the programs numbered in `order`, one after another. The value of a pointer is its address."""
+    function, dtypes = _load(kernel)
+    with _patched(_interpreter_patches()), np.errstate(all="ignore"):
+        _BUILDER.options = dataclasses.replace(_BUILDER.options, debug=kernel.asserts, sanitize_overflow=False)
+        _BUILDER.check_access = check_access
+        _BUILDER.set_grid_dim(len(order), 1, 1)
+        arguments = list(map(_tensor, values, dtypes))
+        for program in order:
+            _BUILDER.set_grid_idx(program, 0, 0)
+            function(*arguments)
