@@ -1,0 +1,1 @@
+"""The loop-level IR: immutable data that prints, parses, verifies and runs."""

@@ -1,0 +1,109 @@
+"""The scalar operations: what each takes, what it gives, and what it means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+DTYPES = {
+    "bool": torch.bool,
+    "u8": torch.uint8,
+    "i8": torch.int8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+}
+
+
+def kind(dtype: torch.dtype) -> str:
+    """One of "b", "i" and "f": bool, integer, floating point."""
+    return "b" if dtype == torch.bool else "f" if dtype.is_floating_point else "i"
+
+
+@dataclass(frozen=True)
+class Op:
+    """Operands share one dtype, of one of `kinds`. The result has that dtype unless `result` names another."""
+
+    arity: int
+    kinds: str
+    meaning: Callable[..., Tensor]
+    cost: int = 1  # roughly, in instructions
+    result: torch.dtype | None = None
+
+
+def _total(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Integer division by zero gives an unspecified value here: lanes that are switched off may do it."""
+    return lambda a, b: divide(a, b if b.is_floating_point() else torch.where(b == 0, 1, b))
+
+
+def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return (a.double() * b.double() + c.double()).to(a.dtype)
+
+
+def _philox(seed: Tensor, position: Tensor) -> Tensor:
+    """The first word of Philox 4x32-10, with the position as its counter."""
+    word = 0xFFFFFFFF
+    seed, position = torch.broadcast_tensors(seed, position)
+    key0, key1 = seed & word, seed >> 32 & word
+    c0, c1, c2, c3 = position & word, position >> 32 & word, torch.zeros_like(seed), torch.zeros_like(seed)
+    for _ in range(10):
+        first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (
+            (second >> 32 & word) ^ c1 ^ key0,
+            second & word,
+            (first >> 32 & word) ^ c3 ^ key1,
+            first & word,
+        )
+        key0, key1 = key0 + 0x9E3779B9 & word, key1 + 0xBB67AE85 & word
+    return c0.to(torch.int32)
+
+
+_FUNCTIONS = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
+    "erf erfc erfinv lgamma i0"
+)
+
+# `where`, `cast` and `bitcast` mix dtypes, so `ir.values` has a function for each.
+OPS: dict[str, Op] = {
+    "add": Op(2, "if", torch.add),
+    "sub": Op(2, "if", torch.sub),
+    "mul": Op(2, "if", torch.mul),
+    "neg": Op(1, "if", torch.neg),
+    "abs": Op(1, "if", torch.abs),
+    "fma": Op(3, "f", _fma),  # a * b + c with one rounding; no other operations are ever contracted
+    "div": Op(2, "f", torch.div, 10),
+    "maximum": Op(2, "if", torch.maximum),  # NaN wins
+    "minimum": Op(2, "if", torch.minimum),
+    "floordiv": Op(2, "i", _total(torch.floor_divide), 25),
+    "mod": Op(2, "i", _total(torch.remainder), 25),
+    "truncdiv": Op(2, "i", _total(lambda a, b: torch.div(a, b, rounding_mode="trunc")), 20),
+    "fmod": Op(2, "if", _total(torch.fmod), 20),
+    "bit_and": Op(2, "bi", torch.bitwise_and),
+    "bit_or": Op(2, "bi", torch.bitwise_or),
+    "bit_xor": Op(2, "bi", torch.bitwise_xor),
+    "bit_not": Op(1, "bi", torch.bitwise_not),
+    "shift_left": Op(2, "i", torch.bitwise_left_shift),  # the count must be less than the width
+    "shift_right": Op(2, "i", torch.bitwise_right_shift),
+    **{name: Op(2, "if", getattr(torch, name), result=torch.bool) for name in ("lt", "le", "gt", "ge")},
+    **{name: Op(2, "bif", getattr(torch, name), result=torch.bool) for name in ("eq", "ne")},
+    **{name: Op(1, "f", getattr(torch, name), 2) for name in ("floor", "ceil", "trunc", "round")},
+    **{name: Op(1, "f", getattr(torch, name), 20) for name in _FUNCTIONS.split()},
+    **{name: Op(2, "f", getattr(torch, name), 30) for name in ("pow", "atan2", "hypot", "nextafter")},
+    **{name: Op(1, "f", getattr(torch.special, name), 40) for name in ("erfcx", "i1")},
+    "sqrt": Op(1, "f", torch.sqrt, 10),
+    "rsqrt": Op(1, "f", torch.rsqrt, 4),
+    "copysign": Op(2, "f", torch.copysign),
+    # In float32 these use the special-function unit; in float64 they are exact.
+    "fast_div": Op(2, "f", torch.div, 4),  # within 2 ulp
+    "fast_exp": Op(1, "f", torch.exp, 4),  # within 2 + |x| ulp; subnormal results flush to zero
+    "fast_tanh": Op(1, "f", torch.tanh, 4),  # relative error 2**-11: only for results rounded to bfloat16
+    "random_bits": Op(2, "i", _philox, 60, torch.int32),  # of an int64 seed and position
+}
