@@ -16,6 +16,7 @@ import sympy
 from millihenry.ir.atoms import Axis, Index, Size, leaves_of
 from millihenry.ir.index import Guard, dense_strides, guard
 from millihenry.ir.rewrite import Rewriter
+from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer, Fold, Load, Node, Value, indices_of, sources_of, walk
 
 
@@ -216,6 +217,7 @@ class Program:
     updates: Mapping[Buffer, Buffer] = field(default_factory=dict)  # an input, and what it must hold on return
     constants: Mapping[Buffer | Opaque, Any] = field(default_factory=dict)
     homes: Mapping[Buffer, Buffer] = field(default_factory=dict)  # a buffer, and the dead one whose storage it takes
+    target: Target = Target()  # what the cost models plan for; no part of the program's meaning or text
 
     def strides_of(self, buffer: Buffer) -> tuple[Index, ...]:
         return self.strides[buffer] if buffer in self.strides else dense_strides(buffer.shape)

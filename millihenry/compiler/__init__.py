@@ -1,0 +1,1 @@
+"""From an FX graph to optimised IR, and the driver that takes it on to running code."""
