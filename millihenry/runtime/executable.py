@@ -36,7 +36,7 @@ class Executable:
             from millihenry.runtime import interpreter
 
             launchers = [interpreter.launcher(kernel) for kernel in artifact.kernels]
-            self._enter = lambda run, args: run(args, None)
+            self._enter = lambda run, args: run(args, 0)
         else:
             raise ValueError(f"millihenry runs on CUDA and CPU tensors, not on {device}")
         self.device = device

@@ -37,7 +37,7 @@ def _check_access(name: str, spans: list[tuple[int, int]], action: str, addresse
 def launcher(kernel: Kernel) -> Callable[..., None]:
     """The function `launch(stream, programs, *arguments)`."""
 
-    def launch(stream: None, programs: int, *arguments: Any) -> None:
+    def launch(stream: int, programs: int, *arguments: Any) -> None:
         if programs == 0:
             return
         _give_notice()

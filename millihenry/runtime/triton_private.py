@@ -112,12 +112,14 @@ def assembler(capability: int) -> list[str]:
 
 # Interpreting
 
-_scalar_numpy_type = functools.cache(interpreter._get_np_dtype)
+_SCALAR_TYPES = map(tl.dtype, tl.dtype.SINT_TYPES + tl.dtype.UINT_TYPES + tl.dtype.FP_TYPES)
+_NUMPY_TYPES = {dtype.name: interpreter._get_np_dtype(dtype) for dtype in _SCALAR_TYPES}
+_ADDRESS = np.dtype(np.uint64)
 _RESULT_TYPES = {"bool": tl.int1, "int32": tl.int32, "float32": tl.float32, "float64": tl.float64}
 
 
 def _numpy_type(dtype: Any) -> np.dtype:
-    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_numpy_type(dtype.scalar)
+    return _NUMPY_TYPES.get(dtype.scalar.name, _ADDRESS)
 
 
 def _tensor(data: Any, dtype: Any) -> Any:
@@ -271,6 +273,35 @@ def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
     return (_tensor(n, dtype) for n in range(*tensors))
 
 
+# Most of the interpreter's time goes to describing the same few types and shapes again for each value.
+_FIELDS: dict[Any, dict[str, Any]] = {}
+
+
+def _init_block_type(self: Any, element_ty: Any, shape: Any, usual: Any = tl.block_type.__init__) -> None:
+    key = (element_ty.name, *[getattr(size, "value", size) for size in shape])
+    if key not in _FIELDS:
+        usual(self, element_ty, shape)
+        _FIELDS[key] = dict(vars(self))
+    self.__dict__ = _FIELDS[key].copy()
+
+
+def _init_tensor(self: Any, handle: Any, type: Any, usual: Any = tl.tensor.__init__) -> None:
+    if type.name not in _FIELDS:
+        usual(self, None, type)
+        _FIELDS[type.name] = dict(vars(self))
+    self.__dict__ = {**_FIELDS[type.name], "handle": handle}
+
+
+def _broadcast(semantic: Any, x: Any, y: Any) -> tuple[Any, ...]:
+    if x.type.is_block() == y.type.is_block() and x.handle.data.shape == y.handle.data.shape:
+        return x, y
+    shape = np.broadcast(x.handle.data, y.handle.data).shape
+    return tuple(
+        z if z.type.is_block() and z.handle.data.shape == shape else _tensor(np.full(shape, z.handle.data), z.dtype)
+        for z in (x, y)
+    )
+
+
 def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
     function = getattr(builtin, "__wrapped__", builtin)
     return lambda *args, _semantic=None, **keywords: function(*args, _semantic=_SEMANTIC, **keywords)
@@ -282,7 +313,7 @@ _as_python = functools.cache(lambda function: interpreter.FunctionRewriter(funct
 @functools.cache
 def _interpreter_patches() -> list[Patch]:
     """Triton's own replacements, which are slow to find and so found once, and then ours."""
-    patches = {}
+    patches: dict[tuple[Any, str], Any] = {}
     with _LOCK:
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         for owner, name, original in reversed(scope._changes):
@@ -299,6 +330,10 @@ def _interpreter_patches() -> list[Patch]:
         **{(language, "associative_scan"): _scan for language in (tl, tl.core)},
         **{(libdevice, name): _library_function(name) for name in emulation.LIBDEVICE},
         (interpreter, "_get_np_dtype"): _numpy_type,
+        (tl.block_type, "__init__"): _init_block_type,
+        (tl.tensor, "__init__"): _init_tensor,
+        (TensorHandle, "__post_init__"): lambda handle: None,
+        (TritonSemantic, "broadcast_impl_value"): _broadcast,
     }
     return [(owner, name, value) for (owner, name), value in patches.items()] + _SIGNED_ZEROS
 
