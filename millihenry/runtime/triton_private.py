@@ -321,7 +321,7 @@ def _interpreter_patches() -> list[Patch]:
         kept = {"static_assert", "static_print", "multiple_of", "max_contiguous", "max_constancy"}
         patches |= {(owner, name): getattr(owner, name) for owner, name in patches if name in kept}
         scope.restore()
-    patches |= {
+    ours: dict[tuple[Any, str], Any] = {
         (triton.JITFunction, "__call__"): lambda jit, *args, **keywords: _as_python(jit.fn)(*args, **keywords),
         (tl.tensor, "__index__"): lambda x: int(x.handle.data.item()),
         (tl, "range"): _range,
@@ -335,7 +335,7 @@ def _interpreter_patches() -> list[Patch]:
         (TensorHandle, "__post_init__"): lambda handle: None,
         (TritonSemantic, "broadcast_impl_value"): _broadcast,
     }
-    return [(owner, name, value) for (owner, name), value in patches.items()] + _SIGNED_ZEROS
+    return [(owner, name, value) for (owner, name), value in (patches | ours).items()] + _SIGNED_ZEROS
 
 
 @functools.lru_cache(maxsize=1024)
