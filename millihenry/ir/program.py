@@ -76,6 +76,10 @@ class Check:
     def indices(self) -> tuple[Index, ...]:
         return (*self.axes, self.below, self.wrap)
 
+    def where(self) -> str:
+        """The line that follows the message when the check fails, indented by two spaces."""
+        return f"in {self.origin.op}" + (f", at {self.origin.line}" if self.origin.line else "")
+
     def rebuilt(self, rewriter: Rewriter, axes: tuple[Axis, ...] | None = None) -> Check:
         below, wrap = rewriter.all([self.below, self.wrap])
         axes = rewriter.all(self.axes) if axes is None else axes
