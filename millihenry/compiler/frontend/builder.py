@@ -1,0 +1,256 @@
+"""What a lowering writes its statements with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from millihenry.compiler.frontend.strided import as_affine, same_addresses
+from millihenry.compiler.frontend.tensor import At, Meta, Tensor
+from millihenry.ir.atoms import Axis, Index, Size
+from millihenry.ir.index import Guard, dense_strides, dot, guard, loops, normal, size
+from millihenry.ir.ops import DTYPES
+from millihenry.ir.program import Call, Check, Nest, Opaque, Operand, Origin, Statement, Store, View
+from millihenry.ir.values import Buffer, Load, Value, cast, indirect, load
+
+if TYPE_CHECKING:
+    from millihenry.compiler.options import Options
+
+aten = torch.ops.aten
+Role = Literal["library", "fallback", "host"]
+
+OUT_OF_BOUNDS = "index {index} is out of bounds for a dimension with size {size}"
+_EAGER: Any = object()
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Builder:
+    """One program in the making. `origin` and `result` describe the operator that is being lowered."""
+
+    origin: Origin
+    # Eager's result: a Meta for a tensor, an index for an integer, None, or a tuple of those. A data-dependent size in
+    # it is not yet bound. Either have a call return it, or return a tensor with a shape of your own to define it.
+    result: Any
+
+    def __init__(self, device: torch.device, options: Options, numbers: Iterator[int] | None = None) -> None:
+        self.device, self.options = device, options
+        self.origin, self.result = Origin(""), None
+        self.numbers = numbers or itertools.count()  # shared with nested programs, so that names never clash
+        self.body: list[Statement] = []
+        self.strides: dict[Buffer, At] = {}  # of the pinned buffers
+        self.eager: dict[Buffer, At] = {}  # the strides that eager gives the buffers that are in the graph
+        self.constants: dict[Buffer | Opaque, Any] = {}
+        self.copies: dict[tuple[Any, At], Buffer] = {}
+        self.draws = 1  # how many seeds one call should draw
+        self.seeds: list[Value] = []  # drawn, and not yet used
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that undoes everything built from now on."""
+        tables: list[dict[Any, Any]] = [self.strides, self.eager, self.constants, self.copies]
+        statements, lengths, seeds = len(self.body), [len(table) for table in tables], self.seeds
+
+        def restore() -> None:
+            del self.body[statements:]
+            self.seeds = seeds
+            for table, length in zip(tables, lengths, strict=True):
+                while len(table) > length:
+                    table.popitem()
+
+        return restore
+
+    def name(self, stem: str = "") -> str:
+        stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in stem or self.origin.op).strip("_")
+        return f"{stem if stem[:1].isalpha() else 'v' + stem}_{next(self.numbers)}"
+
+    def new_buffer(self, shape: Sequence[Index], dtype: torch.dtype, place: str = "") -> Buffer:
+        return Buffer(self.name(), dtype, tuple(map(normal, shape)), place)
+
+    # Nests
+
+    def nest(self, *effects: Store | Check) -> None:
+        self.body.append(Nest(effects, (self.origin,)))
+
+    def store(self, x: Tensor) -> Tensor:
+        """Computes `x` into a new buffer."""
+        return self.store_all([x])[0]
+
+    def store_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Computes the tensors in one nest, as those that share a fold must be."""
+        stores = []
+        for x in tensors:
+            axes = loops(x.shape)
+            stores.append(Store(self.new_buffer(x.shape, x.dtype), axes, axes, cast(x[axes], x.dtype)))
+        self.nest(*stores)
+        return [Tensor.of(store.buffer) for store in stores]
+
+    def buffer(self, x: Tensor) -> Buffer:
+        """A buffer that holds just `x`: its own, if it has one."""
+        buffer = (x if x.whole else self.store(x)).buffer
+        assert buffer is not None
+        return buffer
+
+    def scatter(
+        self,
+        base: Tensor | Meta,
+        axes: Sequence[Axis],
+        index: Sequence[Index],
+        value: Value,
+        conditions: Guard = (),
+        combine: str | None = None,
+    ) -> Tensor:
+        """A copy of `base` with `value` stored at `index`. For a Meta, a buffer of that kind that starts undefined."""
+        start = self.buffer(base) if isinstance(base, Tensor) else None
+        buffer = self.new_buffer(base.shape, base.dtype)
+        at = tuple(map(normal, index))
+        self.nest(Store(buffer, tuple(axes), at, cast(value, base.dtype), guard(*conditions), start, combine))
+        return Tensor.of(buffer)
+
+    def check(
+        self, axes: Sequence[Axis], value: Value, below: Index, wrap: Index = 0, message: str = OUT_OF_BOUNDS
+    ) -> Index:
+        """`value` as an index, which is checked at every point of `axes`."""
+        self.nest(Check(tuple(axes), value, normal(below), normal(wrap), message, self.origin))
+        return indirect(value, below, wrap)
+
+    def checked(
+        self, indices: Tensor, below: Index, wrap: Index = 0, message: str = OUT_OF_BOUNDS
+    ) -> Callable[[Sequence[Index]], Index]:
+        """Checks a whole tensor of indices, and returns a function from a position in it to the index there."""
+        axes = loops(indices.shape)
+        self.check(axes, indices[axes], below, wrap, message)
+        return lambda at: indirect(indices[at], below, wrap)
+
+    # Layouts
+
+    def pin(self, buffer: Buffer, strides: Sequence[Index]) -> bool:
+        """Gives a buffer these strides, unless it has others. Says whether it has them now."""
+        return same_addresses(buffer.shape, self.strides.setdefault(buffer, tuple(strides)), tuple(strides))
+
+    def require(self, x: Tensor, strides: Sequence[Index] | None = None) -> Buffer | View:
+        """`x` in memory with these strides (by default eager's), for a call. It is copied only if it must be."""
+        strides = tuple(strides or x.strides or dense_strides(x.shape))
+        overlaps = any(stride == 0 and size not in (0, 1) for size, stride in zip(x.shape, strides, strict=True))
+        if (
+            x.whole
+            and x.buffer is not None
+            and (x.buffer in self.strides or not overlaps)
+            and self.pin(x.buffer, strides)
+        ):
+            return x.buffer if self.strides[x.buffer] == strides else View(x.buffer, x.shape, strides, 0)
+        view = self.strided(x, like=strides)
+        if view is not None:
+            return view
+        if overlaps:
+            distinct = [1 if stride == 0 else size for size, stride in zip(x.shape, strides, strict=True)]
+            return View(self.copy(x.reindex(distinct, lambda at: at), strides), x.shape, strides, 0)
+        key = (x.buffer if x.whole else x, strides)
+        if key not in self.copies:
+            self.copies[key] = self.copy(x, strides)
+        return self.copies[key]
+
+    def strided(self, x: Tensor, like: At | None = None) -> View | None:
+        """`x` as a real alias of its buffer, if it can be one, with the strides `like` or else with any."""
+        buffer = x.buffer
+        if buffer is None:
+            return None
+        base = self.strides.get(buffer) or self.eager.get(buffer) or dense_strides(buffer.shape)
+        found: tuple[At, Index] | None = None
+        if x.strides is not None and x.offset is not None and same_addresses(buffer.shape, base, self.eager[buffer]):
+            found = x.strides, x.offset
+        elif isinstance(element := x[axes := loops(x.shape)], Load) and not element.guard:
+            found = as_affine(dot(element.index, base), axes)
+        if found is None or x.dtype != buffer.dtype or not same_addresses(x.shape, found[0], like or found[0]):
+            return None
+        self.pin(buffer, base)
+        return View(buffer, x.shape, like or found[0], found[1])
+
+    def copy(self, x: Tensor, strides: Sequence[Index]) -> Buffer:
+        """A new buffer that holds `x` with these strides."""
+        place = x.buffer.place if x.buffer is not None else ""
+        if x.dtype in DTYPES.values() and not place:
+            x = self.store(x)
+        else:  # out of a kernel's reach
+            meta = Meta(x.shape, x.dtype, tuple(strides), place)
+            device = torch.device(place) if place else self.device
+            blank = self.call(
+                aten.empty_strided.default, x.shape, strides, dtype=x.dtype, device=device, result=meta, role="host"
+            )
+            x = self.call(aten.copy.default, blank, self.strided(x), result=meta, role="host")
+        buffer = self.buffer(x)
+        self.pin(buffer, strides)
+        return buffer
+
+    # Calls
+
+    def call(
+        self,
+        target: Any,
+        /,
+        *args: Any,
+        result: Any = _EAGER,
+        role: Role = "library",
+        bases: Sequence[tuple[Buffer, Buffer]] = (),
+        pure: bool = True,
+        aliases: bool = False,
+        keywords: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Has the host call an operator, a function of the runtime by name, or any other callable.
+
+        Tensors are passed with eager's strides; pass what `require` gives for others. `result` describes what comes
+        back, as `self.result` does, which is the default. It is returned with a Tensor in place of each Meta.
+        """
+        if isinstance(target, torch._ops.OpOverload):
+            target = str(target)
+        elif not isinstance(target, str | Opaque):
+            target = self.opaque(target)
+        positional = self.operand(args)
+        named = tuple((name, self.operand(value)) for name, value in (kwargs | (keywords or {})).items())
+        results, tensors = self._results(self.result if result is _EAGER else result)
+        self.body.append(Call(target, positional, named, results, role, self.origin, tuple(bases), pure, aliases))
+        return tensors
+
+    def operand(self, argument: Any) -> Operand:
+        if isinstance(argument, Tensor):
+            return self.require(argument)
+        if isinstance(argument, list | tuple):
+            return tuple(map(self.operand, argument))
+        is_ours = type(argument).__module__.startswith(("millihenry.ir", "sympy"))
+        return argument if is_ours or isinstance(argument, _PLAIN) else self.opaque(argument)
+
+    def opaque(self, constant: Any) -> Opaque:
+        name = Opaque(self.name("constant"))
+        self.constants[name] = constant
+        return name
+
+    def _results(self, result: Any) -> tuple[Operand, Any]:
+        if isinstance(result, Meta):
+            buffer = self.new_buffer(result.shape, result.dtype, result.place)
+            self.strides[buffer] = self.eager[buffer] = result.strides
+            return buffer, Tensor.of(buffer, result.strides)
+        if isinstance(result, list | tuple):
+            pairs = [self._results(member) for member in result]
+            return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+        return result if isinstance(result, Size | Opaque) else None, result
+
+    def new_size(self, low: int | None = 0, high: int | None = None, hint: int = 1024) -> Size:
+        return size(self.name("u"), low, high, hint)
+
+    def item(self, x: Tensor, into: Size | None = None) -> Size:
+        """Reads a 0-d integer tensor on the host, which waits for the device. By default it may have any value."""
+        result = self.new_size(None) if into is None else into
+        return self.call(aten._local_scalar_dense.default, x, result=result, role="host")
+
+    def seed(self) -> Value:
+        """A fresh int64 seed for `random_bits`."""
+        if not self.seeds:
+            limits, meta = torch.iinfo(torch.int64), Meta.dense([self.draws], torch.int64)
+            drawn = self.call(
+                aten.randint.low, limits.min, limits.max, meta.shape, device=self.device, result=meta, role="host"
+            )
+            self.seeds = [load(drawn.buffer, [k]) for k in range(self.draws)]
+        seed, *self.seeds = self.seeds
+        return seed

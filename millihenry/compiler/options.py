@@ -1,0 +1,96 @@
+"""The compiler's options."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+from millihenry.ir.program import Program
+from millihenry.ir.target import Target
+
+
+class Layout(enum.Enum):
+    """The strides that a custom operator or a user's Triton kernel is given its tensors with."""
+
+    flexible_layout = "flexible_layout"  # any
+    needs_fixed_stride_order = "needs_fixed_stride_order"  # ordered as eager's are
+    needs_contiguous_strides = "needs_contiguous_strides"  # row-major, without gaps
+    needs_exact_strides = "needs_exact_strides"  # eager's
+
+
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True, "autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `torch.compile(..., options={...})` and `explain` accept.
+
+    fallback: "allow" runs an operator that has no lowering through ATen; "error" refuses and names it.
+    bounds: what a bad index does on the GPU: "assert" is a device assert, "raise" an IndexError.
+    triton_kernel_layout: the strides that a user's Triton kernel gets: a `Layout` or its name.
+    custom_op_layout: the same for a custom operator that has no layout tag of its own.
+    target: the machine that the cost models plan for. None means the one in use.
+    passes: functions from program to program, to run in place of the default ones.
+    verify: checks the program after every pass, and names the first pass that changes a result.
+    dump: a folder for the FX graph, the IR after each pass, the kernels and the host program.
+    cuda_graphs: replays each graph as a CUDA graph.
+    autotune: measures neighbours of each kernel's tiling, and keeps the fastest.
+    """
+
+    fallback: Literal["allow", "error"] = "allow"
+    bounds: Literal["assert", "raise"] = "assert"
+    triton_kernel_layout: Layout = Layout.needs_exact_strides
+    custom_op_layout: Layout = Layout.needs_exact_strides
+    target: Target | None = None
+    passes: Sequence[Callable[[Program], Program]] | None = None
+    verify: bool = False
+    dump: str | os.PathLike[str] | None = None
+    cuda_graphs: bool = False
+    autotune: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in [("fallback", ("allow", "error")), ("bounds", ("assert", "raise"))]:
+            if getattr(self, name) not in choices:
+                self._refuse(name, _one_of(choices))
+        for name in ("triton_kernel_layout", "custom_op_layout"):
+            if getattr(self, name) not in (*Layout, *Layout.__members__):
+                self._refuse(name, f"a millihenry.Layout or {_one_of(list(Layout.__members__))}")
+            object.__setattr__(self, name, Layout(getattr(self, name)))
+        for name in ("verify", "cuda_graphs", "autotune"):
+            if not isinstance(getattr(self, name), bool):
+                self._refuse(name, "True or False")
+        if not isinstance(self.target, Target | None):
+            self._refuse("target", "a millihenry.Target or None")
+        if not isinstance(self.dump, str | os.PathLike | None):
+            self._refuse("dump", "a folder's path or None")
+        if self.passes is not None:
+            if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
+                self._refuse("passes", "a list of functions from program to program, or None")
+            object.__setattr__(self, "passes", tuple(self.passes))
+
+    def _refuse(self, name: str, valid: str) -> NoReturn:
+        raise ValueError(f"the option {name} cannot be {getattr(self, name)!r}: it takes {valid}")
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
+        """The options that a mode stands for, overridden by those that are given."""
+        if mode is not None and mode not in MODES:
+            raise ValueError(f"unknown mode {mode!r}: it must be {_one_of(list(MODES))}")
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in options or {}:
+            if name not in names:
+                raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}")
+        return cls(**{**MODES[mode or "default"], **(options or {})})
+
+
+def _one_of(choices: Sequence[str]) -> str:
+    return "one of " + ", ".join(map(repr, choices))
