@@ -72,6 +72,8 @@ class Check:
     message: str  # "{index}" stands for the value, and "{size}" for `below`
     origin: Origin
 
+    MESSAGE = "index {index} is out of bounds for size {size}"  # the default in IR text
+
     @property
     def indices(self) -> tuple[Index, ...]:
         return (*self.axes, self.below, self.wrap)
@@ -251,6 +253,12 @@ def operands_in(operand: Operand) -> Iterator[Operand]:
 def buffers_in(operand: Operand) -> list[Buffer]:
     found = (member.buffer if isinstance(member, View) else member for member in operands_in(operand))
     return [member for member in found if isinstance(member, Buffer)]
+
+
+def pinned(program: Program) -> set[Buffer]:
+    """The buffers whose strides are seen from outside: inputs, constants, outputs, and those of calls."""
+    calls = [(call.args, call.kwargs, call.results) for call in program.body if isinstance(call, Call)]
+    return set(buffers_in((program.inputs, tuple(program.constants), program.outputs, *calls)))
 
 
 def sizes_in(operand: Operand) -> tuple[Size, ...]:
