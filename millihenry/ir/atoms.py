@@ -89,7 +89,7 @@ class Axis(Atom):
 
 @dataclass(eq=False, repr=False)
 class Indirect(Atom):
-    """An integer value used as an index: `source`, plus `wrap` if it is negative, or 0 if that is not in `range(below)`.
+    """An integer value as an index: `source`, plus `wrap` if it is negative, or 0 if that is not in `range(below)`.
 
     It is always safe to use. Reporting a bad value is the job of a separate `Check`.
     """

@@ -70,7 +70,8 @@ Item: TypeAlias = Any  # a Node or an Atom
 def to_text(program: Program) -> str:
     printer = _Printer()
     body = printer.program(program, "program")
-    implied = set(sizes_in(program.inputs))
+    strides = (tuple(program.strides.get(x, ())) for x in program.inputs if isinstance(x, Buffer))
+    implied = set(sizes_in((program.inputs, *strides)))
     sizes = [
         f"{name} = {declaration}"
         for key, name in printer.names.given.items()
@@ -376,6 +377,8 @@ class _Block:
     def prepare(self, roots: Iterable[Item], axes: Sequence[Axis]) -> None:
         """Give each item its text, and write the temporaries."""
         for item in _unseen(roots, self.texts):
+            if item in self.texts:  # a member of a tuple, named with its fold
+                continue
             text = self.texts[item] = self.text(item)
             if not self.deserves_name(item, text):
                 continue
@@ -386,7 +389,9 @@ class _Block:
                 name = self.names.fresh("x" if isinstance(item, Atom) else "v")
                 self.texts[member] = Text(f"{name}[{subscript}]" if subscript else name)
             targets = ", ".join(self.texts[member].source for member in named)
-            self.write([*axes, *(axis for axis in free if axis not in axes)], f"{targets} = {text.source}")
+            extra = [axis for axis in free if axis not in axes]
+            around = [*(axis for axis in axes if axis in free), *extra] if extra else axes
+            self.write(around, f"{targets} = {text.source}")
 
     def deserves_name(self, item: Item, text: Text) -> bool:
         match item:
@@ -398,8 +403,8 @@ class _Block:
                 return len(text.source) > LONG
             case Fold():
                 return len(item.operands) > 1
-            case Pick(fold) if len(fold.operands) > 1:
-                return False
+            case Pick() if item not in self.roots:
+                return True
         return self.uses[item] > 1 or (len(text.source) > LONG and item not in self.roots)
 
     def index(self, index: Index) -> str:

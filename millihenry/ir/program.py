@@ -19,6 +19,8 @@ from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer, Fold, Load, Node, Value, indices_of, sources_of, walk
 
+STORE_COMBINES = ("add", "mul", "maximum", "minimum")
+
 
 @dataclass(frozen=True)
 class Origin:

@@ -1,0 +1,92 @@
+"""The range of an integer value, with indices for its ends."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from millihenry.ir.atoms import Index, terms
+from millihenry.ir.folds import arg_extreme, simple_op
+from millihenry.ir.index import extreme, floordiv, maximum, minimum, normal
+from millihenry.ir.interning import memoised
+from millihenry.ir.ops import kind
+from millihenry.ir.ranges import at_most, interval, nonnegative
+from millihenry.ir.values import Apply, Const, IndexValue, Pick, Value
+
+Bounds = tuple[Index, Index]  # both included
+DEPTH = 12  # operations looked through
+
+
+def fits(index: Index, dtype: torch.dtype) -> bool:
+    """Whether arithmetic in `dtype` gives the index without wrapping. Modest multiples of sizes fit in 64 bits."""
+    low, high = interval(index)
+    if dtype == torch.int64 and math.inf in (-low, high):
+        return all(abs(coefficient) < 2**31 for coefficient in terms(index).values())
+    return torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max
+
+
+@memoised
+def bounds(value: Value, depth: int = DEPTH) -> Bounds:
+    if value.dtype == torch.bool:
+        return 0, 1
+    found = _derived(value, depth - 1) if depth else None
+    if found is not None and all(fits(end, value.dtype) for end in found):
+        return normal(found[0]), normal(found[1])
+    return torch.iinfo(value.dtype).min, torch.iinfo(value.dtype).max
+
+
+def _derived(value: Value, depth: int) -> Bounds | None:
+    match value:
+        case Const():
+            return value.value, value.value
+        case IndexValue(index):
+            return index, index
+        case Pick(fold, slot):
+            selects = simple_op(fold.combine) in ("maximum", "minimum") or (
+                slot == 1 and any(fold.combine is arg_extreme(fold.operands[0].dtype, way) for way in (True, False))
+            )
+            if selects and at_most(1, fold.axis.extent):
+                low, high = bounds(fold.operands[slot], depth)
+                ends = extreme(low, False), extreme(high, True)
+                return None if None in ends else ends
+        case Apply("cast", (operand,)) if kind(operand.dtype) != "f":
+            return bounds(operand, depth)
+        case Apply(op, (*_, left, right)):
+            return _binary(op, bounds(left, depth), bounds(right, depth))
+    return None
+
+
+def _binary(op: str, left: Bounds, right: Bounds) -> Bounds | None:
+    (a, b), (c, d) = left, right
+    match op:
+        case "where":
+            return minimum(a, c), maximum(b, d)
+        case "minimum":
+            return minimum(a, c), minimum(b, d)
+        case "maximum":
+            return maximum(a, c), maximum(b, d)
+        case "add":
+            return a + c, b + d
+        case "sub":
+            return a - d, b - c
+        case "mul" if c == d and nonnegative(c):
+            return a * c, b * c
+        case "floordiv" if c == d and at_most(1, c):
+            return floordiv(a, c), floordiv(b, c)
+        case "mod" if at_most(1, c):
+            return 0, d - 1
+        case "bit_and" if nonnegative(c):
+            return 0, d
+    return None
+
+
+def never_negative(value: Value) -> bool:
+    return nonnegative(bounds(value)[0])
+
+
+def in_range(value: Value, below: Index, wrap: Index = 0) -> bool:
+    """Whether the value, plus `wrap` if it is negative, is always in `range(below)`."""
+    low, high = bounds(value)
+    wraps_in = nonnegative(low) or (nonnegative(low + wrap) and at_most(wrap, below))
+    return wraps_in and at_most(high + 1, below)
