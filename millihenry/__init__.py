@@ -1,0 +1,25 @@
+"""A small tensor compiler for PyTorch: `torch.compile(model, backend="millihenry")`."""
+
+import importlib
+from typing import Any
+
+# Each public name, and the module that it is imported from when first used, so that running needs no compiler.
+_HOMES = {
+    "explain": "millihenry.compiler.report",
+    "Report": "millihenry.compiler.report",
+    "Options": "millihenry.compiler.options",
+    "Layout": "millihenry.compiler.options",
+    "Target": "millihenry.ir.target",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'millihenry' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -11,9 +11,9 @@ import torch
 from millihenry.compiler.frontend.strided import as_affine, same_addresses
 from millihenry.compiler.frontend.tensor import At, Meta, Tensor
 from millihenry.ir.atoms import Axis, Index, Size
-from millihenry.ir.index import Guard, dense_strides, dot, guard, loops, normal, size
+from millihenry.ir.index import Guard, dense_strides, dot, guard, loops, minimum, normal, size
 from millihenry.ir.ops import DTYPES
-from millihenry.ir.program import Call, Check, Nest, Opaque, Operand, Origin, Statement, Store, View
+from millihenry.ir.program import Call, Check, Nest, Opaque, Operand, Origin, Statement, Store, View, buffers_in
 from millihenry.ir.values import Buffer, Load, Value, cast, indirect, load
 
 if TYPE_CHECKING:
@@ -28,9 +28,11 @@ _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device,
 
 
 class Builder:
-    """One program in the making. `origin` and `result` describe the operator that is being lowered."""
+    """One program in the making. `node`, `origin` and `result` describe the operator that is being lowered."""
 
+    node: torch.fx.Node
     origin: Origin
+    escapes: bool  # an output of the graph shares the result's storage
     # Eager's result: a Meta for a tensor, an index for an integer, None, or a tuple of those. A data-dependent size in
     # it is not yet bound. Either have a call return it, or return a tensor with a shape of your own to define it.
     result: Any
@@ -44,6 +46,7 @@ class Builder:
         self.eager: dict[Buffer, At] = {}  # the strides that eager gives the buffers that are in the graph
         self.constants: dict[Buffer | Opaque, Any] = {}
         self.copies: dict[tuple[Any, At], Buffer] = {}
+        self.borrowed: set[Buffer] = set()  # inputs, constants and aliases, whose storage may be more than they show
         self.draws = 1  # how many seeds one call should draw
         self.seeds: list[Value] = []  # drawn, and not yet used
 
@@ -158,14 +161,27 @@ class Builder:
             return None
         base = self.strides.get(buffer) or self.eager.get(buffer) or dense_strides(buffer.shape)
         found: tuple[At, Index] | None = None
-        if x.strides is not None and x.offset is not None and same_addresses(buffer.shape, base, self.eager[buffer]):
-            found = x.strides, x.offset
-        elif isinstance(element := x[axes := loops(x.shape)], Load) and not element.guard:
+        if x.aliases and x.strides is not None and same_addresses(buffer.shape, base, self.eager[buffer]):
+            found = x.strides, self.offset(x)
+        elif isinstance(element := x[(axes := loops(x.shape))], Load) and not element.guard:
             found = as_affine(dot(element.index, base), axes)
         if found is None or x.dtype != buffer.dtype or not same_addresses(x.shape, found[0], like or found[0]):
             return None
         self.pin(buffer, base)
         return View(buffer, x.shape, like or found[0], found[1])
+
+    def offset(self, x: Tensor) -> Index:
+        """Where a tensor of the graph starts, counted from its buffer's start in eager's layout."""
+        first = x[(0,) * x.ndim]
+        return dot(first.index, self.eager[first.buffer]) if isinstance(first, Load) else 0
+
+    def alias(self, x: Tensor) -> Buffer | View:
+        """A tensor of the graph just as eager has it, sharing storage with the other views of its buffer."""
+        assert x.buffer is not None and x.strides is not None
+        if x.whole:
+            return self.require(x)
+        base = self.require(Tensor.of(x.buffer, self.eager[x.buffer]))
+        return View(base.buffer if isinstance(base, View) else base, x.shape, x.strides, self.offset(x))
 
     def copy(self, x: Tensor, strides: Sequence[Index]) -> Buffer:
         """A new buffer that holds `x` with these strides."""
@@ -211,6 +227,8 @@ class Builder:
         named = tuple((name, self.operand(value)) for name, value in (kwargs | (keywords or {})).items())
         results, tensors = self._results(self.result if result is _EAGER else result)
         self.body.append(Call(target, positional, named, results, role, self.origin, tuple(bases), pure, aliases))
+        if aliases:
+            self.borrowed.update(buffers_in(results))
         return tensors
 
     def operand(self, argument: Any) -> Operand:
@@ -243,6 +261,14 @@ class Builder:
         """Reads a 0-d integer tensor on the host, which waits for the device. By default it may have any value."""
         result = self.new_size(None) if into is None else into
         return self.call(aten._local_scalar_dense.default, x, result=result, role="host")
+
+    def demand(self, conditions: Guard, message: str) -> None:
+        """Has the host raise unless a guard on sizes holds."""
+        if conditions:
+            truth = Meta((), torch.bool, (), "python")
+            holds = self.call("operator.ge", minimum(*conditions), 0, result=truth, role="host")
+            message = f"{message}\n  in {self.origin.op}" + (f", at {self.origin.line}" if self.origin.line else "")
+            self.call(aten._assert_scalar.default, holds, message, result=None, role="host", pure=False)
 
     def seed(self) -> Value:
         """A fresh int64 seed for `random_bits`."""

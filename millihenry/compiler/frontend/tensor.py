@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -43,14 +43,14 @@ class Tensor:
     buffer: Buffer | None = None  # if each element is just a load, the buffer that it is loaded from
     whole: bool = False  # it is that buffer, dimension for dimension
     strides: At | None = None  # eager's, if the tensor is in the graph
-    offset: Index | None = None  # from the buffer's start, if in eager the two share storage
+    aliases: bool = False  # in eager, too, it shares the buffer's storage
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(map(normal, self.shape)))
 
     @staticmethod
     def of(buffer: Buffer, strides: At | None = None) -> Tensor:
-        return Tensor(buffer.shape, buffer.dtype, lambda at: load(buffer, at), buffer, True, strides, 0)
+        return Tensor(buffer.shape, buffer.dtype, lambda at: load(buffer, at), buffer, True, strides, True)
 
     @staticmethod
     def full(shape: Sequence[Index], value: Scalar | Value, dtype: torch.dtype) -> Tensor:
@@ -114,6 +114,12 @@ class Tensor:
         """`function` of each element, cast to `dtype`, or else to this tensor's."""
         result = dtype or self.dtype
         return Tensor(self.shape, result, lambda at: cast(function(self.element(at)), result))
+
+    def evaluated(self) -> Tensor:
+        """The same tensor, whose element function no longer calls those that it was made from."""
+        axes = loops(self.shape, "e")
+        value = self[axes]
+        return replace(self, element=lambda at: substitute(value, dict(zip(axes, at, strict=True))))
 
     def to(self, dtype: torch.dtype) -> Tensor:
         return self if dtype == self.dtype else self.map(lambda value: value, dtype)

@@ -7,3 +7,15 @@ __all__ = ["lowering_for", "lowers"]
 # These import `lowers` from here, so they come after it.
 # ruff: noqa: E402, F401
 # isort: split
+from millihenry.compiler.frontend.lowerings import (
+    assertions,
+    compaction,
+    control,
+    indexing,
+    jagged,
+    scans,
+    scatters,
+    search,
+    segments,
+    views,
+)

@@ -1,0 +1,101 @@
+"""Operators that the host calls: those of libraries, of users, and those that have no lowering."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.builder import Builder, Role
+from millihenry.compiler.frontend.tensor import Tensor
+from millihenry.compiler.options import Layout
+from millihenry.ir.index import dense_strides
+from millihenry.runtime import host
+
+# Left to cuBLAS, cuDNN, cuSOLVER, cuFFT and the attention kernels by design.
+_LIBRARY = re.compile(
+    r"""(add|b|badd|addb|_int_|_scaled_|_grouped_|_scaled_grouped_)?mm(_v2)? | (add)?mv | v?dot | _trilinear
+    | .*conv(olution|_tbc|_depthwise|_transpose|[23]d).* | .*attention.* | .*_rnn.* | _fft_.*
+    | _?linalg_(?!vector_norm|cross).* | .*cholesky.* | lu_unpack | triangular_solve | geqrf | ormqr""",
+    re.VERBOSE,
+)
+_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor")
+_BUILT_IN = ("aten", "prims", "prim")
+
+
+class FallbackError(RuntimeError):
+    """An operator has no lowering, and the options forbid running it through ATen."""
+
+
+def refuse_fallback(build: Builder, name: str) -> None:
+    if build.options.fallback == "error":
+        where = f"\n  at {build.origin.line}" if build.origin.line else ""
+        raise FallbackError(
+            f'millihenry has no lowering for {name} with these arguments, and the option fallback is "error": '
+            f'set it to "allow" to have PyTorch run this operator{where}'
+        )
+
+
+def call_operator(build: Builder, operator: Any, args: Any, kwargs: Any, role: Role | None = None, **how: Any) -> Any:
+    """Calls a registered operator. Unless a role is given, it is a fallback if it is not meant for a library."""
+    schema, is_collective = operator._schema, operator.namespace in _COLLECTIVES
+    if operator.namespace not in (*_BUILT_IN, *_COLLECTIVES):
+        layout = layout_of(build, operator)
+        args, kwargs = map_aggregate((args, kwargs), lambda x: constrained(build, x, layout))
+    elif role is None and not is_collective and not _LIBRARY.fullmatch(operator.overloadpacket.__name__):
+        refuse_fallback(build, str(operator))
+        role = "fallback"
+    # A collective goes on using its arguments until it is waited for, and every rank must run them in one order.
+    how.setdefault("pure", not (is_collective or schema.is_mutable or not schema.returns))
+    how.setdefault("aliases", is_collective or is_view(operator) or any(r.alias_info for r in schema.returns))
+    return build.call(operator, *args, role=role or "library", keywords=dict(kwargs), **how)
+
+
+def call_function(build: Builder, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls Python's arithmetic on numbers."""
+    name = f"{function.__module__.lstrip('_')}.{function.__name__}".replace("torch._sym_", "math.")
+    try:
+        host.operator(name)
+    except (ValueError, LookupError):
+        return build.call(function, *args, role="host", keywords=dict(kwargs))
+    return build.call(name, *args, role="host", keywords=dict(kwargs))
+
+
+def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Has PyTorch run a higher-order operator and its subgraphs."""
+    refuse_fallback(build, f"higher_order.{operator.name()}")
+    leaves, arguments = torch_private.flatten((args, kwargs))
+    results, returned = torch_private.flatten(build.result)
+
+    def run(*values: Any) -> list[Any]:
+        positional, named = torch_private.unflatten(values, arguments)
+        return torch_private.flatten(operator(*positional, **named))[0]
+
+    leaves = [getattr(leaf, "module", leaf) for leaf in leaves]  # a subgraph runs as it is
+    flat = build.call(run, *leaves, result=results, role="fallback", pure=False, aliases=True)
+    return torch_private.unflatten(flat, returned)
+
+
+def is_view(operator: Any) -> bool:
+    """Whether the results share the first argument's storage."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
+    return operator.is_view or operator is torch.ops.aten._unsafe_view.default
+
+
+def layout_of(build: Builder, operator: Any) -> Layout:
+    """The strictest of the operator's own tags, or else the option."""
+    tags = [layout for layout in Layout if getattr(torch.Tag, layout.name) in operator.tags]
+    return tags[-1] if tags else build.options.custom_op_layout
+
+
+def constrained(build: Builder, x: Any, layout: Layout) -> Any:
+    """An argument in the layout that its callee needs. Eager's strides are one way to have eager's order."""
+    if not isinstance(x, Tensor):
+        return x
+    if layout is Layout.flexible_layout:
+        return build.strided(x) or x
+    return build.require(x, dense_strides(x.shape) if layout is Layout.needs_contiguous_strides else None)

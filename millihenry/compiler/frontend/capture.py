@@ -1,0 +1,61 @@
+"""From Dynamo's graph to functional forward and backward graphs of ATen operators, through AOTAutograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from millihenry.compiler.frontend import decompositions, torch_private
+from millihenry.compiler.frontend.graph import lower
+from millihenry.compiler.frontend.padding import recompute_padded
+from millihenry.compiler.frontend.scans.rewrites import reroute_scans
+from millihenry.compiler.options import Options
+from millihenry.ir.program import Program
+
+Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it may clear
+Rewrite = Callable[[GraphModule], None]
+
+REWRITES: list[Rewrite] = [reroute_scans]  # of Dynamo's graph, before it is differentiated
+JOINT_REWRITES: list[Rewrite] = [
+    recompute_padded
+]  # of the ATen graph, before it is split into a forward and a backward
+
+
+def capture(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    compile_program: Callable[[Program, torch.device], Runner],
+) -> Callable[..., Any]:
+    """A replacement for `module`. The backward may be compiled only when it is first needed."""
+
+    def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+        with torch_private.real_tensors():
+            run = compile_program(*lower(graph, options))
+        return torch_private.boxed(run)
+
+    def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+        return compile_graph(_rewritten(graph, JOINT_REWRITES), inputs)
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        return torch_private.min_cut(_rewritten(joint, JOINT_REWRITES), *args, **kwargs)
+
+    return torch_private.aot_compile(
+        _rewritten(module, REWRITES),
+        example_inputs,
+        fw_compiler=compile_graph,
+        bw_compiler=compile_graph,
+        inference_compiler=compile_inference,
+        partition_fn=partition,
+        decompositions=decompositions.table(),
+        keep_inference_input_mutations=True,
+    )
+
+
+def _rewritten(module: GraphModule, rewrites: Sequence[Rewrite]) -> GraphModule:
+    for rewrite in rewrites:
+        rewrite(module)
+    return module

@@ -1,0 +1,64 @@
+"""Which nodes of an FX graph share a storage in eager."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from millihenry.compiler.frontend.calls import is_view
+
+aten = torch.ops.aten
+
+# Marks a view that stands in for a tensor with a storage of its own, whose strides its `meta["val"]` has.
+STANDS_ALONE = "millihenry_stands_alone"
+
+_READ_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+# These clone their first argument's whole storage, and keep its strides and offset.
+_CLONE_STORAGE = (
+    aten.as_strided_scatter.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.copy.default,
+)
+
+
+def is_alias(node: Node) -> bool:
+    """Whether the node shares the storage of its first argument."""
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0].target)
+    return is_view(node.target) and STANDS_ALONE not in node.meta
+
+
+def escaping(graph: Graph) -> set[Node]:
+    """The nodes whose storage an output holds."""
+    found = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in found and is_alias(node):
+            found.add(node.all_input_nodes[0])
+    for node in graph.nodes:
+        if is_alias(node) and node.all_input_nodes[0] in found:
+            found.add(node)
+    return found
+
+
+def storage_keepers(graph: Graph) -> set[Node]:
+    """The nodes that must really clone a storage, since `as_strided` may read what their results do not show."""
+    observed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.target in _READ_STORAGE or (node in observed and (is_alias(node) or node.target in _CLONE_STORAGE)):
+            observed.add(node.all_input_nodes[0])
+    partial: set[Node] = set()  # may show only a part of their storage
+    for node in (node for node in graph.nodes if node in observed):
+        inherits = (is_alias(node) or node.target in _CLONE_STORAGE) and node.all_input_nodes[0] in partial
+        if inherits or node.op != "call_function" or (node.target in _CLONE_STORAGE and not _fills_storage(node)):
+            partial.add(node)
+    return {node for node in partial if node.target in _CLONE_STORAGE}
+
+
+def _fills_storage(node: Node) -> bool:
+    eager = node.meta["val"]
+    return statically_known_true(eager.untyped_storage().nbytes() == eager.numel() * eager.element_size())

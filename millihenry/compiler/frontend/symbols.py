@@ -1,0 +1,71 @@
+"""From PyTorch's symbolic integers to indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.builder import Builder
+from millihenry.ir.atoms import Index, Size
+from millihenry.ir.index import floordiv, maximum, minimum, mod, normal, prod
+from millihenry.ir.ranges import nonnegative
+
+
+def _dividing(function: Callable[[Index, Index], Index]) -> Callable[[Index, Index], Index | None]:
+    return lambda a, b: function(a, b) if nonnegative(b) else None
+
+
+def _power(base: Index, exponent: Index) -> Index | None:
+    return prod([base] * exponent) if type(exponent) is int and exponent >= 0 else None
+
+
+# By the name of the sympy function. Each gives None for operands that no index can express.
+_FUNCTIONS: dict[str, Callable[..., Index | None]] = {
+    "Add": lambda *terms: normal(sum(terms)),
+    "Mul": lambda *factors: prod(factors),
+    "Max": maximum,
+    "Min": minimum,
+    "Identity": normal,
+    **dict.fromkeys(["Pow", "PowByNatural"], _power),
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], _dividing(floordiv)),
+    **dict.fromkeys(["Mod", "PythonMod"], _dividing(mod)),
+}
+
+
+class Symbols:
+    """The index for each of PyTorch's expressions that the program can compute so far."""
+
+    def __init__(self, build: Builder, known: dict[sympy.Expr, Index] | None = None) -> None:
+        self.build = build
+        self.known = dict(known or {})
+
+    def find(self, number: int | torch.SymInt) -> Index | None:
+        return number if isinstance(number, int) else self._convert(number.node.expr, None)
+
+    def index(self, number: int | torch.SymInt) -> Index:
+        """Each part that cannot be computed becomes a new size, which the caller must see bound."""
+        return number if isinstance(number, int) else self._convert(number.node.expr, number.node.shape_env)
+
+    def fresh(self, expression: sympy.Expr, shape_env: Any) -> Size:
+        return self.build.new_size(*torch_private.range_and_hint(expression, shape_env))
+
+    def define(self, symbol: sympy.Expr, index: Index) -> None:
+        self.known = {key: value for key, value in self.known.items() if not key.has(symbol)} | {symbol: index}
+
+    def _convert(self, expression: sympy.Expr, shape_env: Any) -> Index | None:
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self.known:
+            index = None
+            function = _FUNCTIONS.get(type(expression).__name__)
+            if function is not None and all(operand.is_integer for operand in expression.args):
+                operands = [self._convert(operand, shape_env) for operand in expression.args]
+                index = None if None in operands else function(*operands)
+            if index is None and shape_env is None:
+                return None
+            self.known[expression] = self.fresh(expression, shape_env) if index is None else index
+        return self.known[expression]

@@ -1,0 +1,155 @@
+"""The private PyTorch names that tracing needs, and the differences between its versions."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch._decomp import get_decompositions
+from torch._dynamo import convert_frame, eval_frame, pgo, utils
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.map import map_impl
+from torch._higher_order_ops.scan import scan_op
+from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import CallMethodKey
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.value_ranges import bound_sympy
+
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+min_cut = min_cut_rematerialization_partition
+pytree = _pytree
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+
+associative_scan, scan, cond, map_slices = associative_scan_op, scan_op, cond_op, map_impl
+while_loop, while_loop_stack_output = while_loop_op, while_loop_stack_output_op
+bypass_dynamo = dynamo_bypassing_wrapper  # (wrapper, function): runs wrapper(function's graph)(*all that it uses)
+
+SizePath = tuple[tuple[int, ...], int | None]  # the way into nested results, then a dimension or None for a number
+
+
+def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    return dict(get_decompositions(operators))
+
+
+def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    # No backward writes over what was saved for it, so it may run twice (`retain_graph=True`).
+    with torch._functorch.config.patch(donated_buffer=False):
+        return aot_autograd(**settings)(module, example_inputs)
+
+
+def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Marked as taking its arguments in one list."""
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Switches off fake tensors and every other dispatch mode."""
+    with unset_fake_temporarily(), _disable_current_modes():
+        yield
+
+
+def range_and_hint(expression: sympy.Expr, shape_env: Any) -> tuple[int | None, int | None, int]:
+    """The least and the greatest value, where there are any, and a typical one."""
+    if expression.is_Symbol:
+        span = shape_env.var_to_range[expression]
+    else:
+        span = bound_sympy(expression, shape_env.var_to_range)
+    low, high = (
+        int(end) if isinstance(end, sympy.Integer) and abs(end) < 2**62 else None for end in (span.lower, span.upper)
+    )
+    hint = sympy.sympify(expression.xreplace(shape_env.backed_var_to_val))
+    return low, high, int(hint) if hint.is_Integer else 1024
+
+
+def unbacked_symbols(node: Node) -> list[tuple[sympy.Symbol, SizePath, Any]]:
+    """The data-dependent sizes and integers that a node defines, each with its place and its shape environment."""
+    found = []
+    for symbol, keys in (node.meta.get("unbacked_bindings") or {}).items():
+        dim = None
+        if len(keys) >= 2 and keys[-2] == CallMethodKey("size") and isinstance(keys[-1], _pytree.SequenceKey):
+            keys, dim = keys[:-2], keys[-1].idx
+        if all(isinstance(key, _pytree.SequenceKey) for key in keys):
+            value = _pytree.key_get(node.meta["val"], keys)
+            if isinstance(value, torch.SymInt) or dim is not None:
+                shape_env = value.node.shape_env if dim is None else value.fake_mode.shape_env
+                # The keys still have the names from an earlier trace.
+                symbol = shape_env.unbacked_renamings.get(symbol, symbol)
+                found.append((symbol, (tuple(key.idx for key in keys), dim), shape_env))
+    return found
+
+
+def value_of_rng_wrapper(node: Node) -> Any:
+    """Eager's value for the operators that replay random draws, which the partitioner inserts without one."""
+    picked = {user.args[1]: user.meta.get("val") for user in node.users if user.name.startswith("getitem")}
+    if node.target is torch.ops.higher_order.run_and_save_rng_state:
+        return "state", picked.get(1)
+    if picked:
+        return tuple(picked.get(slot) for slot in range(1 + max(picked)))  # type: ignore[operator,type-var]
+    operator, args = node.args[1], node.args[2:]
+    args, kwargs = torch.fx.node.map_arg((args, node.kwargs), lambda source: source.meta["val"])
+    with torch._guards.detect_fake_mode(flatten(args)[0]) or contextlib.nullcontext():
+        return operator(*args, **kwargs)  # type: ignore[operator,misc]
+
+
+@contextlib.contextmanager
+def private_dynamo() -> Iterator[list[str]]:
+    """Dynamo without its history, and leaving none. On exit the list holds where and why it broke the graph."""
+    breaks: list[str] = []
+    new_codes: list[CodeType] = []
+
+    def note(code: CodeType, transformed: CodeType) -> None:
+        if not eval_frame._debug_get_cache_entry_list(code):
+            new_codes.append(code)
+
+    settings = {
+        "capture_scalar_outputs": True,
+        "capture_dynamic_output_shape_ops": True,
+        "recompile_limit": torch._dynamo.config.accumulated_recompile_limit,
+    }
+    history, earlier = pgo._CODE_STATE, len(utils.graph_break_reasons)
+    refusals = collections.Counter(utils.counters["unimplemented"])
+    pgo._CODE_STATE = collections.defaultdict(pgo.CodeState)
+    try:
+        with torch._dynamo.config.patch(settings), convert_frame.register_bytecode_hook(note):
+            yield breaks
+    finally:
+        pgo._CODE_STATE = history
+        for code in new_codes:
+            eval_frame.reset_code(code)
+        reasons = {}
+        for each in utils.graph_break_reasons[earlier:]:
+            where = f"{each.user_stack[-1].filename}:{each.user_stack[-1].lineno}: " if each.user_stack else ""
+            reasons[where + each.reason.partition("\n")[0]] = None
+        # A frame that Dynamo gives up on, as for a break inside a loop, leaves only a count.
+        for message in utils.counters["unimplemented"] - refusals:
+            reasons[message.partition("\n")[0]] = None
+        del utils.graph_break_reasons[earlier:]
+        breaks += reasons
+
+
+def scan_without_gradient(step: Callable[..., Any], xs: Sequence[Any], extras: Sequence[Any]) -> tuple[Any, ...]:
+    """PyTorch's `associative_scan` operator, below its own autograd rule."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return tuple(associative_scan_op(step, list(xs), tuple(extras)))
+
+
+def active_transforms() -> set[str]:
+    """The `torch.func` transforms that are running: any of "Vmap", "Grad", "Jvp" and "Functionalize"."""
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}

@@ -1,0 +1,23 @@
+"""MILLIHENRY_TEST_REFERENCE=1 runs lowered programs in the reference interpreter, to tell whose fault a failure is."""
+
+import os
+
+import pytest
+import torch
+
+from millihenry.compiler import pipeline
+from millihenry.ir.interpreter import interpret
+from millihenry.runtime.host import operator
+
+
+def compile_for_reference(program, device, options):
+    return pipeline.Compiled(lambda args: interpret(program, args, operator, device), program, program, (), 0)
+
+
+if os.environ.get("MILLIHENRY_TEST_REFERENCE") == "1":
+    pipeline.compile_program = compile_for_reference
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
