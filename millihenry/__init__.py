@@ -10,6 +10,8 @@ _HOMES = {
     "Options": "millihenry.compiler.options",
     "Layout": "millihenry.compiler.options",
     "Target": "millihenry.ir.target",
+    "associative_scan": "millihenry.compiler.frontend.scans.api",
+    "jagged": "millihenry.jagged",
 }
 
 __all__ = list(_HOMES)
@@ -18,7 +20,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'millihenry' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    home = importlib.import_module(_HOMES[name])
+    return home if home.__name__ == f"{__name__}.{name}" else getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from millihenry.runtime import torch_private
+from millihenry.runtime import control, torch_private
+from millihenry.runtime.layouts import conform
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     f"{prefix}.{name}": getattr(module, name)
@@ -27,6 +28,8 @@ def operator(name: str) -> Callable[..., Any]:
     """The function that a name such as "aten.mm.default" or "math.sqrt" stands for."""
     if name in _ARITHMETIC:
         return _ARITHMETIC[name]
+    if name in control.FUNCTIONS:
+        return control.FUNCTIONS[name]
     parts = name.split(".")
     if len(parts) != 3 or not all(part.isidentifier() for part in parts):
         raise ValueError(f"{name!r} is neither an operator (namespace.name.overload) nor an arithmetic function")
@@ -34,21 +37,6 @@ def operator(name: str) -> Callable[..., Any]:
     if found is None:
         raise LookupError(f"the operator {name} is not registered: first import the library that defines it")
     return found
-
-
-def conform(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """`tensor` if `strides` address it rightly, else a copy with those strides."""
-    actual = tensor.stride()
-    if actual == strides:
-        return tensor
-    shape = tensor.shape
-    if 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, actual, strides, strict=True)):
-        return tensor
-    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-    # PyTorch refuses to write along a stride of 0, where the first element stands for all.
-    distinct = tuple(slice(None) if stride else 0 for stride in strides)
-    copy[distinct].copy_(tensor[distinct])
-    return copy
 
 
 def raise_faults(faults: torch.Tensor, sites: tuple[tuple[str, str], ...]) -> None:

@@ -12,6 +12,7 @@ from millihenry.compiler.frontend import decompositions, torch_private
 from millihenry.compiler.frontend.graph import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
+from millihenry.compiler.frontend.alignment import pad_products
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
 
@@ -32,13 +33,14 @@ def capture(
 ) -> Callable[..., Any]:
     """A replacement for `module`. The backward may be compiled only when it is first needed."""
 
-    def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+    def compile_graph(graph: GraphModule, inputs: Sequence[Any], inference: bool = False) -> Runner:
+        torch_private.keep_saved_tensors()
         with torch_private.real_tensors():
-            run = compile_program(*lower(graph, options))
+            run = compile_program(*lower(graph, options, inference))
         return torch_private.boxed(run)
 
     def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
-        return compile_graph(_rewritten(graph, JOINT_REWRITES), inputs)
+        return compile_graph(_rewritten(graph, JOINT_REWRITES), inputs, inference=True)
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         return torch_private.min_cut(_rewritten(joint, JOINT_REWRITES), *args, **kwargs)

@@ -11,7 +11,6 @@ from typing import Any
 import sympy
 import torch
 import torch._dynamo
-import torch._functorch.config
 from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._dynamo.backends.common import aot_autograd
@@ -22,6 +21,7 @@ from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
@@ -38,6 +38,7 @@ is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 associative_scan, scan, cond, map_slices = associative_scan_op, scan_op, cond_op, map_impl
 while_loop, while_loop_stack_output = while_loop_op, while_loop_stack_output_op
 bypass_dynamo = dynamo_bypassing_wrapper  # (wrapper, function): runs wrapper(function's graph)(*all that it uses)
+triton_kernel_call = triton_kernel_wrap.triton_kernel_wrapper_functional
 
 SizePath = tuple[tuple[int, ...], int | None]  # the way into nested results, then a dimension or None for a number
 
@@ -47,9 +48,24 @@ def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Callable[..., An
 
 
 def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    # No backward writes over what was saved for it, so it may run twice (`retain_graph=True`).
-    with torch._functorch.config.patch(donated_buffer=False):
-        return aot_autograd(**settings)(module, example_inputs)
+    return aot_autograd(**settings)(module, example_inputs)
+
+
+def keep_saved_tensors() -> None:
+    """Tells AOTAutograd that the backward writes over nothing that was saved for it, so that it may run twice."""
+    context = torch._guards.TracingContext.try_get()
+    if context is not None and context.fw_metadata is not None and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def triton_kernel(kernel_number: int, constants_number: int) -> tuple[Any, dict[str, Any]]:
+    """A user's kernel, and those of its arguments that a graph cannot hold."""
+    table = triton_kernel_wrap.kernel_side_table
+    return table.get_kernel(kernel_number), table.get_constant_args(constants_number)
+
+
+def hint(number: int | torch.SymInt) -> int:
+    return number if isinstance(number, int) else range_and_hint(number.node.expr, number.node.shape_env)[2]
 
 
 def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

@@ -1,0 +1,247 @@
+"""Writing through tensors of indices. Each operator is a copy of its first argument, and then one store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.calls import refuse_fallback
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.indexing import MASKS, at_least_1d, checked, select
+from millihenry.compiler.frontend.lowerings.scans import accumulator
+from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar, with_item
+from millihenry.ir.atoms import Axis, Index, axes_of
+from millihenry.ir.index import guard, loops, unflatten
+from millihenry.ir.rewrite import substitute
+from millihenry.ir.values import Value, apply, bitcast, cast, const, index_value, neutral, where
+
+aten = torch.ops.aten
+COMBINES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
+COMBINES |= {"amax": "maximum", "amin": "minimum"}
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Where an operator writes: at `index`, for every point of `axes`. An index may come up more than once."""
+
+    build: Builder
+    axes: tuple[Axis, ...]
+    index: At
+
+    def put(self, x: Tensor, value: Value, combine: str | None = None) -> Tensor:
+        """Combines in a dtype that has atomics. The result is wider than `x` if that takes widening."""
+        if combine is None:
+            return self._store(x, cast(value, x.dtype), None)
+        dtype = accumulator(x.dtype)
+        x, value = x.to(dtype), cast(value, dtype)
+        if combine in ("add", "mul") or not dtype.is_floating_point:
+            return self._store(x, value, combine)
+        keys = x.map(lambda each: _sort_key(each, combine), _sort_key(value, combine).dtype)
+        return self._store(keys, _sort_key(value, combine), combine).map(lambda k: bitcast(_mirror(k), dtype), dtype)
+
+    def reduce(self, x: Tensor, value: Value, reduction: str, include_self: bool) -> Tensor:
+        combine = COMBINES[reduction]
+        if _depends_on_order(x.dtype, value, combine) and combine == "mul":
+            return NotImplemented
+        x = x.to(accumulator(x.dtype))
+        if not include_self:
+            identity = const(0, x.dtype) if combine == "add" else neutral(combine, x.dtype)
+            assert identity is not None
+            x = self.put(x, identity)
+        total = self.put(x, value, combine)
+        if reduction != "mean":
+            return total
+        counts = self.put(Tensor.full(x.shape, int(include_self), torch.int32), const(1, torch.int32), "add")
+        divide = "div" if x.dtype.is_floating_point else "floordiv"
+        return Tensor(
+            x.shape, x.dtype, lambda at: apply(divide, total[at], cast(apply("maximum", counts[at], 1), x.dtype))
+        )
+
+    def _store(self, x: Tensor, value: Value, combine: str | None) -> Tensor:
+        if _depends_on_order(x.dtype, value, combine) and 0 not in x.shape:
+            return self._in_order(x, value, combine == "add")
+        # A bad index is replaced by 0, which a tensor that is empty at run time lacks.
+        return self.build.scatter(x, self.axes, self.index, value, guard(*(size - 1 for size in x.shape)), combine)
+
+    def _in_order(self, x: Tensor, value: Value, accumulate: bool) -> Tensor:
+        """ATen sorts the indices, which have been checked and made safe. Whole rows need no index of their own."""
+        build, axes, index = self.build, list(self.axes), list(self.index)
+        while len(index) > 1 and axes and index[-1] is axes[-1] and axes[-1] not in axes_of(*index[:-1]):
+            if axes[-1].extent != x.shape[len(index) - 1]:
+                break
+            del index[-1], axes[-1]
+        refuse_fallback(build, f"{build.origin.op} in deterministic mode")
+
+        def stored(value: Value, axes: Sequence[Axis]) -> Tensor:
+            shape = tuple(axis.extent for axis in axes)
+            return build.store(
+                Tensor(shape, value.dtype, lambda at: substitute(value, dict(zip(axes, at, strict=True))))
+            )
+
+        base = at_least_1d(x)
+        result = Meta.dense(base.shape, x.dtype)
+        indices = [stored(index_value(i), axes) for i in index or [0]]
+        arguments = build.require(base, result.strides), indices, stored(value, self.axes), accumulate
+        return build.call(aten.index_put.default, *arguments, result=result, role="fallback").reshape(x.shape)
+
+
+def _depends_on_order(dtype: torch.dtype, value: Value, combine: str | None) -> bool:
+    """Whether results must repeat bit for bit, and the order in which a kernel's stores land would show."""
+    shows = bool(value.axes) if combine is None else dtype.is_floating_point and combine in ("add", "mul")
+    return shows and torch.are_deterministic_algorithms_enabled()
+
+
+def _mirror(bits: Value) -> Value:
+    """Turns sign and magnitude into two's complement, and back."""
+    return where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def _sort_key(value: Value, combine: str) -> Value:
+    """An integer that is ordered as the float is. NaN becomes the one that wins, which is itself a NaN's key."""
+    limits = torch.iinfo(dtype := torch.int64 if value.dtype == torch.float64 else torch.int32)
+    return where(
+        apply("ne", value, value), limits.max if combine == "maximum" else limits.min, _mirror(bitcast(value, dtype))
+    )
+
+
+def _elements(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar) -> tuple[Scatter, Value]:
+    """As `scatter` does: an index for each element."""
+    indices, dim = at_least_1d(indices), x.dim(dim)
+    if 0 in indices.shape:  # eager then accepts any rank and dtype
+        return Scatter(build, loops([0]), (0,) * x.ndim), const(0, x.dtype)
+    axes = loops(indices.shape)
+    pick = checked(build, indices, dim, at_least_1d(x).shape[dim])
+    value = source[axes] if isinstance(source, Tensor) and source.ndim else scalar(source, x.dtype)
+    return Scatter(build, axes, with_item(axes, dim, pick(axes))[: x.ndim]), value
+
+
+def _slices(
+    build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar, wraps: bool = False
+) -> tuple[Scatter, Value]:
+    """As `index_add` does: an index for each slice along `dim`."""
+    shape, indices, dim = at_least_1d(x).shape, at_least_1d(indices), x.dim(dim)
+    axes = loops(with_item(shape, dim, indices.shape[0]))
+    pick = checked(build, indices, dim, shape[dim], wraps)
+    value = source[axes] if isinstance(source, Tensor) and source.ndim else scalar(source, x.dtype)
+    return Scatter(build, axes, with_item(axes, dim, pick([axes[dim]]))[: x.ndim]), value
+
+
+@lowers(aten.scatter)
+def scatter(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Any, reduce: str | None = None) -> Tensor:
+    target, value = _elements(build, x, dim, indices, source)
+    return target.put(x, value) if reduce is None else target.reduce(x, value, reduce, True)
+
+
+@lowers(aten.scatter_add)
+def scatter_add(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    return scatter(build, x, dim, indices, source, "add")
+
+
+@lowers(aten.scatter_reduce)
+def scatter_reduce(
+    build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduction: str, include_self: bool = True
+) -> Tensor:
+    target, value = _elements(build, x, dim, indices, source)
+    return target.reduce(x, value, reduction, include_self)
+
+
+@lowers(aten.index_add)
+def index_add(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Scalar = 1) -> Tensor:
+    target, value = _slices(build, x, dim, indices, source)
+    dtype = accumulator(x.dtype)
+    return target.put(x, cast(value, dtype) * scalar(alpha, dtype), "add")
+
+
+@lowers(aten.index_reduce)
+def index_reduce(
+    build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduction: str, include_self: bool = True
+) -> Tensor:
+    target, value = _slices(build, x, dim, indices, source)
+    return target.reduce(x, value, reduction, include_self)
+
+
+@lowers(aten.index_copy)
+def index_copy(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    target, value = _slices(build, x, dim, indices, source)
+    return target.put(x, value)
+
+
+@lowers(aten.index_fill)
+def index_fill(build: Builder, x: Tensor, dim: int, indices: Tensor, fill: Tensor | Scalar) -> Tensor:
+    target, value = _slices(build, x, dim, indices, fill, wraps=True)
+    return target.put(x, value)
+
+
+@lowers(aten.put)
+def put(build: Builder, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    axes, pick = loops(indices.shape), build.checked(indices, x.numel, x.numel)
+    target = Scatter(build, axes, unflatten(pick(axes), x.shape))
+    return target.put(x, source.reshape(indices.shape)[axes], "add" if accumulate else None)
+
+
+def _fitted(values: Tensor, shape: At) -> Tensor:
+    """Broadcast, after dropping any leading dimensions of size 1 that the shape lacks."""
+    return values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).broadcast(shape)
+
+
+@lowers(aten.index_put.default, aten._index_put_impl.default)
+def index_put(
+    build: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, unsafe: bool = False
+) -> Tensor:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype in MASKS and values.numel == 1:
+        return _fill_masked(x, *given[0], scalar(values, x.dtype), accumulate)
+    selection = select(build, x.shape, indices, not unsafe, values.shape)
+    axes = loops(selection.shape)
+    target = Scatter(build, axes, selection.source(axes))
+    return target.put(x, _fitted(values, selection.shape)[axes], "add" if accumulate else None)
+
+
+def _fill_masked(x: Tensor, dim: int, mask: Tensor, value: Value, accumulate: bool) -> Tensor:
+    """`x[mask] = number` needs no positions, and so no wait for their count."""
+
+    def element(at: Sequence[Index]) -> Value:
+        new = apply("bit_or" if x.dtype == torch.bool else "add", x[at], value) if accumulate else value
+        return where(cast(mask[at[dim : dim + mask.ndim]], torch.bool), new, x[at])
+
+    return Tensor(x.shape, x.dtype, element)
+
+
+@lowers(aten._unsafe_index_put.default)
+def unsafe_index_put(
+    build: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    return index_put(build, x, indices, values, accumulate, unsafe=True)
+
+
+@lowers(aten._unsafe_masked_index_put_accumulate)
+def unsafe_masked_index_put_accumulate(
+    build: Builder, x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor
+) -> Tensor:
+    selection = select(build, x.shape, indices, checks=False)
+    axes = loops(selection.shape)
+    value = where(mask.broadcast(selection.shape)[axes], _fitted(values, selection.shape)[axes], 0)
+    return Scatter(build, axes, selection.source(axes)).put(x, value, "add")
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(
+    build: Builder, grad: Tensor, indices: Tensor, rows: Index, padding: Index, scale_by_frequency: bool
+) -> Tensor:
+    axes, row = loops(grad.shape), checked(build, indices, 0, rows)
+    token = axes[:-1]
+    value = cast(grad[axes], accumulator(grad.dtype))
+    if scale_by_frequency:
+        counts = Scatter(build, token, (row(token),)).put(
+            Tensor.full([rows], 0, torch.int32), const(1, torch.int32), "add"
+        )
+        value = value / cast(counts[[row(token)]], value.dtype)
+    if padding != -1:
+        value = where(apply("eq", index_value(row(token)), index_value(padding)), 0, value)
+    return Scatter(build, axes, (row(token), axes[-1])).put(
+        Tensor.full(build.result.shape, 0, grad.dtype), value, "add"
+    )
