@@ -15,7 +15,8 @@ from millihenry.compiler import pipeline
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.capture import Runner, capture
 from millihenry.compiler.options import Options
-from millihenry.compiler.pipeline import Compiled, Launch
+from millihenry.codegen.host import Launch
+from millihenry.compiler.pipeline import Compiled
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Check, Nest, Program, Statement, operands_in
 

@@ -126,7 +126,7 @@ class Nest:
 
     @cached_property
     def bases(self) -> tuple[tuple[Buffer, Buffer], ...]:
-        return tuple((store.buffer, store.base) for store in self.stores if store.base is not None)
+        return tuple({store.buffer: store.base for store in self.stores if store.base is not None}.items())
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -134,7 +134,7 @@ class Nest:
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.buffer for store in self.stores)
+        return tuple(dict.fromkeys(store.buffer for store in self.stores))
 
     @cached_property
     def indices(self) -> tuple[Index, ...]:
@@ -238,6 +238,14 @@ class Program:
     def kept(self) -> frozenset[Buffer]:
         """The buffers that are needed after the last statement."""
         return frozenset((*buffers_in(self.outputs), *self.updates.values()))
+
+    @cached_property
+    def storages(self) -> Mapping[Buffer, Buffer]:
+        """For each buffer that has a home, the first buffer to use that storage."""
+        first: dict[Buffer, Buffer] = {}
+        for buffer in (b for statement in self.body for b in statement.writes if b in self.homes):
+            first[buffer] = first.get(self.homes[buffer], self.homes[buffer])
+        return first
 
     def with_body(self, body: list[Statement]) -> Program:
         return replace(self, body=tuple(body))

@@ -150,11 +150,17 @@ class Substitution(Rewriter):
 
     def fold(self, node: Fold) -> Fold:
         at = None if node.at is None else self.index(node.at)
-        axis = self.binder(node, self.index(node.axis.extent), at)
+        extent, reverse = self.index(node.axis.extent), node.reverse
+        # A scan that is read back to front is the opposite scan of its mirrored operands, read in order.
+        mirror = None if at is None else normal(extent - 1 - at)
+        mirrored = isinstance(mirror, Axis) and mirror.extent == extent
+        if mirrored:
+            at, reverse = mirror, not reverse
+        axis = self.binder(node, extent, at)
         inner = object.__new__(type(self))
         inner.__dict__ = self.__dict__ | {"done": {}, "indices": {}, "outer": (self, node.axis)}
-        inner.axes = {**self.axes, node.axis: axis}
-        return Fold(node.combine, axis, tuple(map(inner.value, node.operands)), at, node.reverse)
+        inner.axes = {**self.axes, node.axis: normal(extent - 1 - axis) if mirrored else axis}
+        return Fold(node.combine, axis, tuple(map(inner.value, node.operands)), at, reverse)
 
 
 def substitute(value: Value, axes: Mapping[Axis, Index], conditions: Guard = ()) -> Value:

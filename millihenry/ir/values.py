@@ -316,6 +316,8 @@ def where(condition: Value, then: Value | Number, otherwise: Value | Number) -> 
         raise IRError(f"where takes a bool condition, not {condition.dtype}")
     if isinstance(condition, Const) or a is b:
         return b if condition is const(False, torch.bool) else a
+    if isinstance(a, Apply) and a.op == "where" and a.operands[0] is condition:
+        return where(condition, a.operands[1], b)
     return Apply("where", (condition, a, b), a.dtype)
 
 

@@ -1,0 +1,276 @@
+"""Writes the host program: Python that allocates, launches, calls and frees."""
+
+from __future__ import annotations
+
+import itertools
+import keyword
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from millihenry.codegen.kernels import Chooser, Variant, kernel_name, variants
+from millihenry.codegen.outline import addressed
+from millihenry.codegen.traffic import buffer_bytes, bytes_moved
+from millihenry.ir.atoms import Index, Size
+from millihenry.ir.binding import bindings
+from millihenry.ir.index import loops
+from millihenry.ir.notation import index_text
+from millihenry.ir.ops import DTYPES
+from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, Store, View, buffers_in, operands_in
+from millihenry.ir.values import Buffer, load
+from millihenry.runtime.artifact import Artifact, Kernel
+
+RESERVED = "torch device empty zeros view conform operator raise_faults run args stream scratch faults min max _"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a generated kernel. Its bytes are estimated from the size hints."""
+
+    kernel: Kernel
+    bytes_moved: int
+    origins: tuple[Origin, ...]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def source(self) -> str:
+        return self.kernel.source
+
+
+@dataclass(frozen=True)
+class Generated:
+    artifact: Artifact
+    launches: tuple[Launch, ...]
+    temp_bytes: int
+    constant_names: dict[Buffer | Opaque, str]
+
+
+def generate(program: Program, asserts: bool, chooser: Chooser | None = None) -> Generated:
+    """With `asserts` a failed check is a device assert; without, the host waits for each checking kernel and raises."""
+    module = _Module(asserts, chooser)
+    function = _Function(module, program, set())
+    body = function.write("args")
+    source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
+    artifact = Artifact("\n".join(source).lstrip(), tuple(module.kernels), module.constants)
+    return Generated(artifact, tuple(module.launches), function.peak_bytes, module.constant_names)
+
+
+class _Module:
+    """What the host functions of a program and of its nested programs share."""
+
+    def __init__(self, asserts: bool, chooser: Chooser | None) -> None:
+        self.asserts, self.chooser = asserts, chooser
+        self.header: list[str] = []
+        self.kernels: dict[Kernel, str] = {}
+        self.launches: list[Launch] = []
+        self.constants: dict[str, Any] = {}
+        self.constant_names: dict[Buffer | Opaque, str] = {}
+        self.names: dict[object, str] = {}
+        self.taken = {*RESERVED.split(), *keyword.kwlist, "float", "complex"}
+
+    def name(self, key: object, wanted: str) -> str:
+        if key not in self.names:
+            stem = re.sub(r"\W|^(?=\d|k\d+$|__|$)", "_", wanted, flags=re.ASCII).replace("__", "x_")
+            numbered = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(len(self.names))))
+            self.names[key] = next(name for name in numbered if name not in self.taken)
+            self.taken.add(self.names[key])
+        return self.names[key]
+
+    def once(self, text: str, wanted: str) -> str:
+        """A global that holds `text`, evaluated when the program loads."""
+        if text not in self.names:
+            self.header.append(f"{self.name(text, wanted)} = {text}")
+        return self.names[text]
+
+
+class _Function:
+    def __init__(self, module: _Module, program: Program, known: set[Size]) -> None:
+        self.module, self.program, self.known = module, program, known
+        self.lines: list[str] = []
+        self.peak_bytes = self.nested_bytes = 0
+
+    def name(self, thing: Buffer | Opaque | Size) -> str:
+        return self.module.name(thing if isinstance(thing, Size) else (id(self.program), thing), thing.name)
+
+    def index(self, index: Index) -> str:
+        return index_text(index, self.name)
+
+    def operand(self, operand: Operand) -> str:
+        match operand:
+            case Buffer() | Opaque():
+                return self.name(operand)
+            case View(buffer, shape, strides, offset):
+                return f"view({self.name(buffer)}, {', '.join(map(self.operand, (shape, strides, offset)))})"
+            case tuple():
+                return f"({', '.join(map(self.operand, operand))}{',' * (len(operand) == 1)})"
+            case Program():
+                return self.nested(operand)
+            case sympy.Expr():
+                return self.index(operand)
+            case float() if not math.isfinite(operand):
+                return f'float("{operand}")'
+            case complex():
+                return f"complex({self.operand(operand.real)}, {self.operand(operand.imag)})"
+            case torch.device():
+                return self.module.once(f"torch.device({str(operand)!r})", f"on_{operand.type}")
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return str(operand)
+        return ascii(operand)
+
+    def nested(self, program: Program) -> str:
+        function, name = _Function(self.module, program, set(self.known)), self.module.name(object(), "body")
+        self.lines += [f"def {name}(*args):", *(f"    {line}" for line in function.write(None))]
+        self.nested_bytes = max(self.nested_bytes, function.peak_bytes)
+        return name
+
+    def receive(self, operands: Operand, text: str) -> None:
+        """Assign `text` to the operands, and bind the sizes that they determine."""
+        flat = list(operands_in(operands))
+        found = list(bindings(flat, self.program.strides, self.known))
+        numbers = {
+            binding.position: self.module.name(object(), "number") for binding in found if binding.source == "value"
+        }
+        names = [self.name(o) if isinstance(o, Buffer | Opaque) else numbers.get(n, "_") for n, o in enumerate(flat)]
+        pending = iter(names)
+
+        def pattern(operand: Operand) -> str:
+            return f"[{', '.join(map(pattern, operand))}]" if isinstance(operand, tuple) else next(pending)
+
+        self.lines.append(text if operands is None else f"{pattern(operands)} = {text}")
+        for size, position, source, dim, scale, offset in found:
+            seen = names[position] + {"value": "", "shape": f".size({dim})", "stride": f".stride({dim})"}[source]
+            exact = (scale, offset) == (1, 0)
+            self.lines.append(
+                f"{self.name(size)} = {seen if exact else f'({seen} - ({self.index(offset)})) // ({self.index(scale)})'}"
+            )
+            self.known.add(size)
+
+    def write(self, boxed: str | None) -> list[str]:
+        program, module = self.program, self.module
+        for constant, value in program.constants.items():
+            module.constants[self.name(constant)] = value
+            module.constant_names[constant] = self.name(constant)
+        self.receive(program.inputs, "args")
+        self.lines += ["args.clear()"] * bool(boxed)
+        lasting = {*program.kept, *program.updates, *program.constants}
+        last_use: dict[Buffer, int] = {}
+        for number, statement in enumerate(program.body):
+            homes = (program.homes[buffer] for buffer in statement.writes if buffer in program.homes)
+            last_use.update(dict.fromkeys((*statement.reads, *statement.writes, *homes), number))
+        dying: dict[int, list[Buffer]] = {}
+        for buffer, number in last_use.items():
+            dying.setdefault(number, []).extend([buffer] * (buffer not in lasting))
+        external = {
+            self.storage(buffer)
+            for buffer in (*buffers_in((program.inputs, program.outputs)), *lasting - {*program.updates.values()})
+            if isinstance(buffer, Buffer)
+        }
+        holders: dict[Buffer, set[Buffer]] = {}
+        live_bytes = 0
+        for number, statement in enumerate(program.body):
+            self.nested_bytes = 0
+            if isinstance(statement, Nest):
+                self.nest(statement)
+            else:
+                self.call(statement)
+            for buffer in statement.writes if isinstance(statement, Nest) or not statement.aliases else ():
+                if (storage := self.storage(buffer)) not in external and not buffer.place:
+                    live_bytes += buffer_bytes(storage) * (not holders.get(storage))
+                    holders.setdefault(storage, set()).add(buffer)
+            self.peak_bytes = max(self.peak_bytes, live_bytes + self.nested_bytes)
+            for buffer in dying.get(number, ()):
+                if buffer in (sharing := holders.get(storage := self.storage(buffer), set())):
+                    sharing.remove(buffer)
+                    live_bytes -= buffer_bytes(storage) * (not sharing)
+            if dying.get(number):
+                self.lines.append(f"del {', '.join(map(self.name, dying[number]))}")
+        for target, final in program.updates.items():
+            if self.storage(final) is not target:
+                self.copy(target, final)
+        return [*self.lines, f"return {self.operand(program.outputs)}"]
+
+    def storage(self, buffer: Buffer) -> Buffer:
+        return self.program.storages.get(buffer, buffer)
+
+    def allocate(self, buffers: Iterable[Buffer], bases: dict[Buffer, Buffer]) -> None:
+        for buffer in dict.fromkeys(buffers):
+            home, layout = self.program.homes.get(buffer), (buffer.shape, self.program.strides_of(buffer))
+            shape, strides = map(self.operand, layout)
+            if home is None and buffer.place:
+                text = f"torch.empty_strided({shape}, {strides}, dtype={buffer.dtype}, device={buffer.place!r})"
+            elif home is None:
+                text = f"empty({shape}, {strides}, {buffer.dtype})"
+            elif layout == (home.shape, self.program.strides_of(home)):
+                text = self.name(home)
+            else:
+                text = f"view({self.name(home)}, {shape}, {strides}, 0)"
+            self.lines.append(f"{self.name(buffer)} = {text}")
+            if buffer in bases and bases[buffer] is not home:
+                self.copy(buffer, bases[buffer])
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        if target.place or target.dtype not in DTYPES.values():
+            self.lines.append(f"{self.name(target)}.copy_({self.name(source)})")
+        else:
+            axes = loops(target.shape)
+            self.launch(Nest((Store(target, axes, axes, load(source, axes)),), (Origin("copy"),)))
+
+    def nest(self, nest: Nest) -> None:
+        self.allocate(nest.writes, dict(nest.bases))
+        self.launch(nest)
+
+    def launch(self, nest: Nest) -> None:
+        effects = tuple(effect for effect in nest.effects if all(axis.extent != 0 for axis in effect.axes))
+        if not effects:
+            return
+        nest = nest if effects == nest.effects else Nest(effects, nest.origins)
+        effects, flat = addressed(nest, self.program)
+        fenced = not {*map(self.storage, nest.writes)}.isdisjoint(self.storage(each.buffer) for each in nest.loads)
+        module, name = self.module, kernel_name(nest.origins)
+        found = variants(effects, name, self.program.target, module.asserts, fenced, module.chooser)
+        module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins))
+        real = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
+        for variant in found:
+            if len(found) > 1:
+                test = " and ".join(f"{self.index(condition)} >= 0" for condition in variant.assumes)
+                self.lines.append(f"if {test}:" if test else "else:")
+            self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant, real))
+
+    def launch_lines(self, variant: Variant, real: dict[Buffer, Buffer]) -> list[str]:
+        def argument(given: Any) -> str:
+            if isinstance(given, Buffer):
+                return self.name(real[given]) + ".item()" * (real[given].place not in ("", "python"))
+            return given if isinstance(given, str) else self.index(given)
+
+        launcher = self.module.kernels.setdefault(variant.kernel, f"k{len(self.module.kernels)}")
+        arguments = ", ".join(map(argument, (variant.programs, *variant.arguments)))
+        lines = [f"{launcher}(stream, {arguments})  # {variant.kernel.name}"]
+        if variant.scratch != 0:
+            lines.insert(0, f"scratch = zeros({self.index(variant.scratch)}, torch.int64)")
+        if variant.checks:
+            sites = tuple((check.message, check.where()) for check in variant.checks)
+            lines = [f"faults = zeros({3 * len(sites)}, torch.int64)", *lines, f"raise_faults(faults, {sites!a})"]
+        return lines
+
+    def call(self, call: Call) -> None:
+        self.allocate((buffer for buffer, _ in call.bases), dict(call.bases))
+        if isinstance(call.target, Opaque):
+            callee = self.name(call.target)
+        else:
+            callee = self.module.once(f"operator({call.target!a})", call.target.removesuffix(".default"))
+        arguments = [*map(self.operand, call.args)]
+        if call.kwargs:
+            arguments.append("**{" + ", ".join(f"{key!a}: {self.operand(value)}" for key, value in call.kwargs) + "}")
+        self.receive(call.results, f"{callee}({', '.join(arguments)})")
+        for buffer in buffers_in(call.results):
+            if buffer.shape and buffer in self.program.strides:
+                name = self.name(buffer)
+                self.lines.append(f"{name} = conform({name}, {self.operand(self.program.strides[buffer])})")

@@ -1,0 +1,173 @@
+"""Writes loads, stores and checks, with masks that keep accesses 16 bytes wide wherever the addresses are aligned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from millihenry.codegen import scalars
+from millihenry.codegen.outline import VECTOR_BYTES, Outline
+from millihenry.codegen.tiling import Tiling
+from millihenry.codegen.writer import Scope, Writer, is_valid
+from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, leaves_of
+from millihenry.ir.index import ceildiv, floordiv, linear, normal
+from millihenry.ir.ops import HALVES
+from millihenry.ir.program import Check, Store
+from millihenry.ir.ranges import factor
+from millihenry.ir.values import Load, Node, cast, const, index_value
+
+MULTIPLY_ATOMICALLY = """def atomic_mul(pointers, values, mask, spare, BITS: tl.constexpr):
+    # Compare-and-swap takes no mask, so a finished lane swaps an element for itself.
+    words = tl.where(mask, pointers, spare).to(tl.pointer_type(BITS))
+    seen = tl.load(words, volatile=True)
+    while tl.max(mask.to(tl.int32)) > 0:
+        product = (seen.to(values.dtype, bitcast=True) * values).to(BITS, bitcast=True)
+        found = tl.atomic_cas(words, seen, tl.where(mask, product, seen), sem="relaxed")
+        mask = mask & (found != seen)
+        seen = found"""
+
+
+class MemoryWriter(Writer):
+    def __init__(self, outline: Outline, tiling: Tiling, wide: bool, asserts: bool) -> None:
+        self.dims = {dim.axis: dim for dim in outline.dims}
+        self.blocks = dict(zip(self.dims, tiling.blocks, strict=True))
+        self.modes = dict(zip(self.dims, tiling.modes, strict=True))
+        super().__init__({axis: block for axis, block in self.blocks.items() if block > 1}, wide)
+        self.asserts = asserts
+        self.checks: list[Check] = []  # those that report through `faults`, in the order of their slots
+
+    def inside(self, axes: Iterable[Axis]) -> list[Index]:
+        """Conditions that switch off the lanes beyond these dimensions."""
+        conditions = []
+        for axis, dim in self.dims.items():
+            if axis in axes:
+                block, held = self.blocks[axis], self.modes[axis] == "held"
+                exact = axis.extent == block if held else factor(axis.extent) % block == 0
+                ragged_grid = self.modes[axis] != "loop" and axes_of(axis.extent)
+                conditions += [axis.extent - 1 - axis] * bool(
+                    not exact or ragged_grid or self.shape(axes_of(axis.extent))
+                )
+                conditions += [axis - dim.start] * (dim.start != 0)
+        return [normal(condition) for condition in conditions]
+
+    def first_lane(self, axis: Axis, scope: Scope) -> str:
+        return scope.home(frozenset([axis])).names["first lane", axis]
+
+    def whole_vectors(
+        self, access: Load | Store, conditions: list[Index], scope: Scope, outward: bool
+    ) -> tuple[list[Index], str | None] | None:
+        """The conditions rounded to whole vectors, and a scalar test for "this block has a partial one" if there is
+        such a test. None if rounding changes nothing or would not help.
+        """
+        address, width = access.index[0], VECTOR_BYTES // access.buffer.dtype.itemsize
+        lane = next((axis for axis in self.lanes if linear(address).get((axis,)) == 1), None)
+        if (
+            lane is None
+            or lane in axes_of(address - lane)
+            or factor(address - lane) % width
+            or self.lanes[lane] < 8 * width
+        ):
+            return None
+        rounded, partial, scalar = [], [], self.modes[lane] != "held"
+        for condition in conditions:
+            sign = linear(condition).get((lane,), 0)
+            edge = normal(lane - condition if sign == 1 else condition + lane + 1)  # lane >= edge, or lane < edge
+            if lane in axes_of(edge if sign in (1, -1) else condition):
+                return None
+            if sign in (1, -1) and factor(edge) % width:
+                edge = width * (floordiv if (sign == 1) == outward else ceildiv)(edge, width)
+                condition = normal(lane - edge if sign == 1 else edge - 1 - lane)
+                first, limit = self.first_lane(lane, scope), self.operand(normal(edge), scope)
+                partial.append(f"({first} < {limit})" if sign == 1 else f"({first} + {self.lanes[lane]} > {limit})")
+                scalar &= not self.shape(axes_of(edge))
+            rounded.append(condition)
+        return (rounded, " | ".join(partial) if scalar else None) if partial else None
+
+    def pointers(self, access: Load | Store, axes: frozenset[Axis], scope: Scope) -> str:
+        offset = self.operand(access.index[0], scope)
+        return self.spread(access.buffer.name + f" + {offset}" * (offset != "0"), axes_of(*access.index), axes)
+
+    def node(self, node: Node, scope: Scope) -> Any:
+        if not isinstance(node, Load):
+            return super().node(node, scope)
+        conditions = [*self.inside(node.axes), *node.guard]
+        mask = self.all_of(conditions, scope)
+        if node.buffer.place:  # passed by value, in a dtype that Python has
+            name = self.assign(scope, f"{node.buffer.name}.to({scalars.type_name(node.dtype)})")
+            return self.where_or_zero(mask, name, node, scope) if node.guard else name
+        pointers = self.pointers(node, node.axes, scope)
+        other = ", other=0" * bool(node.guard or not node.dtype.is_floating_point)
+        if mask is None:
+            return self.assign(scope, f"tl.load({pointers})")
+        # Reading a few neighbours is harmless, as long as they are in the buffer and are no indices.
+        outward = (
+            node.dtype.is_floating_point and factor(node.buffer.shape[0]) * node.dtype.itemsize % VECTOR_BYTES == 0
+        )
+        split = self.whole_vectors(node, conditions, scope, outward)
+        if split is None:
+            return self.assign(scope, f"tl.load({pointers}, {mask}{other})")
+        whole = self.all_of(split[0], scope)
+        name = self.assign(scope, f"tl.load({pointers}, {whole}{other})")
+        if outward:
+            return self.where_or_zero(mask, name, node, scope) if node.guard else name
+        self.sometimes(split[1], f"{name} = tl.load({pointers}, {mask} & ~{whole}, other={name})", scope)
+        return name
+
+    def where_or_zero(self, mask: str | None, name: str, node: Load, scope: Scope) -> str:
+        return self.assign(scope, f"tl.where({mask}, {name}, {self.value(const(0, node.dtype), scope)})")
+
+    @staticmethod
+    def sometimes(test: str | None, line: str, scope: Scope) -> None:
+        if test is None:
+            scope.lines.append(line)
+        else:
+            scope.block(f"if {test}:", [line])
+
+    def store(self, store: Store, scope: Scope) -> None:
+        axes = frozenset(store.axes)
+        conditions = [*self.inside(axes), *store.guard]
+        # Of the programs that share a store, the first does it. A bad index writes nowhere.
+        extra = [f"({self.first_lane(a, scope)} == 0)" for a, dim in self.dims.items() if dim.spread and a not in axes]
+        for leaf in leaves_of(store.index[0]):
+            if isinstance(leaf, Indirect) and (valid := is_valid(leaf.source, leaf.below, leaf.wrap)).inputs:
+                extra.append(self.value(valid, scope))
+
+        def mask(of: list[Index]) -> str:
+            return " & ".join(filter(None, [self.all_of(of, scope), *extra]))
+
+        pointers, value, all_lanes = self.pointers(store, axes, scope), self.value(store.value, scope), mask(conditions)
+        operands = f"{pointers}, {value}"
+        if store.combine == "mul":
+            bits = scalars.type_name(scalars.SIGNED[store.value.dtype.itemsize])
+            live = f"tl.full({self.shape(axes) or [1]}, True, tl.int1)" + f" & {all_lanes}" * bool(all_lanes)
+            scope.lines.append(f"atomic_mul({operands}, {live}, {store.buffer.name}, {bits})")
+        elif store.combine is not None:
+            scope.lines.append(f'tl.atomic_{store.combine[:3]}({operands}, {all_lanes or None}, sem="relaxed")')
+        elif (split := self.whole_vectors(store, conditions, scope, outward=False)) is not None:
+            scope.lines.append(f"tl.store({operands}, {mask(split[0])})")
+            self.sometimes(split[1], f"tl.store({operands}, {all_lanes} & ~{self.all_of(split[0], scope)})", scope)
+        else:
+            scope.lines.append(f"tl.store({operands}{f', {all_lanes}' * bool(all_lanes)})")
+
+    def check(self, check: Check, scope: Scope) -> None:
+        valid, axes = is_valid(check.value, check.below, check.wrap), frozenset(check.axes)
+        ok, mask = self.value(valid, scope), self.all_of(self.inside(axes), scope)
+        if self.asserts:
+            size = str(check.below) if type(check.below) is int else "?"
+            message = f"{check.message.replace('{index}', '?').replace('{size}', size)}, {check.where()}"
+            scope.lines.append(f"tl.device_assert({ok}{f' | ~{mask}' * bool(mask)}, {message!a})")
+            return
+        bad = self.assign(scope, f"~{ok}" + f" & {mask}" * bool(mask), "m")
+        report = const(1, torch.int64), cast(check.value, torch.int64), index_value(check.below)
+        for slot, value in enumerate(report, 3 * len(self.checks)):
+            scope.lines.append(
+                f"tl.store({self.spread(f'faults + {slot}', (), axes)}, {self.value(value, scope)}, {bad})"
+            )
+        self.checks.append(check)
+
+
+def passed_as(dtype: torch.dtype) -> str:
+    """The parameter type of a number that a kernel takes by value."""
+    return "fp32" if dtype in HALVES else scalars.signature_name(dtype if dtype.is_floating_point else torch.int64)

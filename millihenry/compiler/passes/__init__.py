@@ -1,0 +1,44 @@
+"""The optimisations. Each is a function from program to program, and any of them may be left out."""
+
+from collections.abc import Callable
+
+from millihenry.compiler.passes.combine_runs import combine_runs
+from millihenry.compiler.passes.fuse import fuse
+from millihenry.compiler.passes.inline import inline
+from millihenry.compiler.passes.invert_scatters import invert_scatters
+from millihenry.compiler.passes.layouts import assign_layouts
+from millihenry.compiler.passes.memory import plan_memory
+from millihenry.compiler.passes.merge_reductions import merge_reductions
+from millihenry.compiler.passes.narrow_ranges import narrow_ranges
+from millihenry.compiler.passes.propagate_indices import propagate_indices
+from millihenry.compiler.passes.prove_bounds import prove_bounds
+from millihenry.compiler.passes.prune import prune
+from millihenry.compiler.passes.share_sweeps import share_sweeps
+from millihenry.compiler.passes.split_axes import split_axes
+from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.ir.program import Program
+
+Pass = Callable[[Program], Program]
+
+
+def default_passes() -> list[Pass]:
+    return [
+        prune,
+        inline,
+        propagate_indices,
+        split_axes,
+        invert_scatters,
+        inline,  # inverted scatters are producers like any other
+        narrow_ranges,
+        inline,  # and so are reductions that narrowed to one element
+        prove_bounds,
+        split_axes,
+        assign_layouts,
+        fuse,
+        prove_bounds,  # checks that now share a nest can merge
+        merge_reductions,
+        split_reductions,
+        share_sweeps,
+        combine_runs,
+        plan_memory,
+    ]

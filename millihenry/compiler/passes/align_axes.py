@@ -1,0 +1,70 @@
+"""Puts two nests on common axes, by how they walk the buffers that they share.
+
+Axes are only split, mirrored and renamed, so any outcome is correct; a good one lets the nests share loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from millihenry.codegen.traffic import Access, access_bytes
+from millihenry.compiler.passes.split_axes import moved, split, unused_names
+from millihenry.ir.atoms import Axis, Index, estimate, varies
+from millihenry.ir.index import dot, exact_quotient, linear, normal
+from millihenry.ir.program import Nest, Program
+from millihenry.ir.rewrite import Substitution
+
+
+class _Digit(NamedTuple):
+    axis: Axis
+    stride: Index  # positive
+    backward: bool
+
+
+def _digits(access: Access, nest: Nest, program: Program) -> Iterator[_Digit]:
+    for atoms, weight in linear(dot(access.index, program.strides_of(access.buffer))).items():
+        if len(atoms) == 1 and isinstance(atoms[0], Axis) and atoms[0] in nest.axes and not varies(atoms[0].extent):
+            backward = estimate(weight) < 0
+            yield _Digit(atoms[0], normal(-weight) if backward else weight, backward)
+
+
+def _facing(first: Nest, second: Nest, program: Program) -> Iterator[tuple[_Digit, _Digit]]:
+    """The axes of the two that have equal strides in a shared buffer. What the second reads from the first leads."""
+    own = {access.buffer: access for access in (*sorted(first.loads, key=access_bytes), *first.stores)}
+    shared = {each.buffer: each for each in sorted(second.loads, key=access_bytes) if each.buffer in own}
+    for each in sorted(
+        shared.values(), key=lambda each: (each.buffer in first.writes, access_bytes(each)), reverse=True
+    ):
+        theirs = list(_digits(each, second, program))
+        for digit in _digits(own[each.buffer], first, program):
+            yield from ((digit, other) for other in theirs if other.stride == digit.stride)
+
+
+def aligned(first: Nest, second: Nest, program: Program) -> tuple[Nest, Nest]:
+    pairs: dict[Axis, tuple[Axis, bool]] = {}
+    for mine, theirs in _facing(first, second, program):
+        if mine.axis in pairs or any(theirs.axis is taken for taken, _ in pairs.values()):
+            continue
+        if mine.axis.extent == theirs.axis.extent:
+            pairs[mine.axis] = theirs.axis, mine.backward != theirs.backward
+        elif exact_quotient(mine.axis.extent, theirs.axis.extent) is not None:
+            if (finer := split(first, mine.axis, theirs.axis.extent)) is not None:
+                return aligned(finer, second, program)
+        elif (finer := split(second, theirs.axis, mine.axis.extent)) is not None:
+            return aligned(first, finer, program)
+    indices: dict[Axis, Index] = {}
+    domains: dict[Axis, tuple[Axis, ...]] = {}
+    names = unused_names(first, second)
+    taken = {axis.name for axis in second.axes}
+    for axis in first.axes:
+        if axis in pairs:
+            other, mirrored = pairs[axis]
+            indices[axis], domains[axis] = other.extent - 1 - other if mirrored else other, (other,)
+        elif axis.extent == 1:
+            indices[axis], domains[axis] = 0, ()
+        elif axis.name in taken:
+            indices[axis] = Axis(next(names), Substitution(indices).index(axis.extent))
+    if all(index is axis for axis, index in indices.items()):
+        return first, second
+    return moved(first, indices, domains), second

@@ -1,0 +1,130 @@
+"""Merges nests that share reads or feed each other, in order of the bytes that it saves.
+
+The second nest's loads from the first are replaced by the stored expressions, which is sound for any two nests. The rest of
+this file decides whether the result is a good kernel: nothing is computed twice, and no parallelism is lost.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from millihenry.codegen.traffic import bytes_moved, points, row_axes
+from millihenry.compiler.passes.align_axes import aligned
+from millihenry.compiler.passes.merging import Score, bytes_saved, merge_nests
+from millihenry.compiler.passes.producers import Inliner, joined, solve
+from millihenry.compiler.passes.split_axes import moved
+from millihenry.compiler.passes.split_reductions import too_few_rows
+from millihenry.ir.atoms import Axis, estimate, varies
+from millihenry.ir.program import Nest, Program
+from millihenry.ir.ranges import interval
+from millihenry.ir.target import Target
+
+MOST_NODES = 768
+MOST_BUFFERS = 96  # far below CUDA's limit on a kernel's parameters
+SWEEP_PER_FOLD = 4  # a store's sweep may be this many times as long as the fold that it joins
+
+
+def fuse(program: Program, score: Score = bytes_saved) -> Program:
+    return merge_nests(program, functools.partial(_fused, program), score)
+
+
+def _fused(program: Program, first: Nest, second: Nest) -> Nest | None:
+    if (
+        len(first.nodes) + len(second.nodes) > MOST_NODES
+        or len({*first.reads, *second.reads, *first.writes, *second.writes}) > MOST_BUFFERS
+    ):
+        return None
+    feeds = not set(first.writes).isdisjoint(second.reads)
+    if not feeds and first.stores and second.stores:
+        if 8 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
+            return None  # too little gain to risk keeping buffers alive for longer
+    first, second = _as_epilogue(first, second) or aligned(first, second, program)
+    merged = join(first, second)
+    return merged if merged is not None and _is_good(merged, first, second, program) else None
+
+
+def _as_epilogue(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
+    """An elementwise reader of a ragged store, which covers its buffer exactly once, can run over that store's axes."""
+    for store in first.stores:
+        if (
+            store.base is None
+            and not store.guard
+            and any(varies(axis.extent) for axis in store.axes)
+            and not second.folds
+        ):
+            for each in second.loads:
+                axes = [index for index in each.index if index != 0]
+                covers = all(set(axes) == {a for a in effect.axes if a.extent != 1} for effect in second.effects)
+                whole = all(getattr(i, "extent", 1) == n for i, n in zip(each.index, each.buffer.shape, strict=True))
+                if each.buffer is store.buffer and covers and whole and len(set(axes)) == len(axes):
+                    indices = dict.fromkeys(second.axes, 0) | {
+                        a: i for a, i in zip(each.index, store.index, strict=True) if a != 0
+                    }
+                    return first, moved(second, indices, dict.fromkeys(second.axes, store.axes))
+    return None
+
+
+def join(first: Nest, second: Nest) -> Nest | None:
+    """One nest for two on common axes, if each program would read back only what it has itself computed."""
+    if any(
+        base in (*other.reads, *other.writes)
+        for nest, other in ((first, second), (second, first))
+        for _, base in nest.bases
+    ):
+        return None
+    stores = {store.buffer: store for store in first.stores}
+    fed = [each for each in second.loads if each.buffer in stores]
+    points_read = []
+    for each in fed:
+        store = stores[each.buffer]
+        same = each.index == store.index and store.base is None and not store.guard
+        if (point := {} if same else solve(store, each.index)) is None:
+            return None
+        points_read.append(point)
+    effects = (second.rebuilt(Inliner(stores)) if fed else second).effects
+    merged = Nest((*first.effects, *effects), joined(first.origins, second.origins))
+    rows = {axis for axis in row_axes(merged) if axis.extent != 1}
+    for point in points_read:
+        if any(index != axis if axis in rows else index in rows for axis, index in point.items()):
+            return None
+    return (
+        merged
+        if len(merged.folds) <= len(first.folds) + len(second.folds) + sum(fold.at is not None for fold in first.folds)
+        else None
+    )
+
+
+def _scans_fit(nest: Nest, target: Target) -> bool:
+    """Each scan is read along one axis of its own length; scans both ways need the row in registers."""
+    scans = [fold for fold in nest.folds if fold.at is not None]
+    for scan in scans:
+        if not isinstance(scan.at, Axis) or scan.at.extent != scan.axis.extent:
+            return False
+        if any(scan.at in operand.axes and scan.at is not scan.axis for operand in scan.operands):
+            return False
+        opposed = any(other.reverse != scan.reverse and other.axis.extent == scan.axis.extent for other in scans)
+        if opposed and 4 * interval(scan.axis.extent)[1] > target.row:
+            return False
+    return True
+
+
+def _is_good(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
+    def moving(axes: tuple[Axis, ...]) -> set[Axis]:
+        return {axis for axis in axes if axis.extent != 1}
+
+    rows, target = moving(row_axes(merged)), program.target
+    if not merged.folds:
+        # One domain, which checks may cover in part. Ragged sweeps stay as they were.
+        widest = max((moving(row_axes(part)) for part in (first, second)), key=len)
+        return rows == widest and all(moving(row_axes(part)) == rows for part in (first, second) if part.stores)
+    if not _scans_fit(merged, target):
+        return False
+    longest = max(estimate(fold.axis.extent) for fold in merged.folds)
+    for part in (first, second):
+        own = moving(row_axes(part))
+        if own != rows if part.folds else not rows <= own and bool(part.stores):
+            return False
+        swept = max(points(set(effect.axes) - rows) for effect in part.effects)
+        if own - rows and (swept > SWEEP_PER_FOLD * longest or too_few_rows(merged, program)):
+            return False
+    return True

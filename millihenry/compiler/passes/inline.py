@@ -1,0 +1,79 @@
+"""Substitutes a producer into all of its readers where that costs less than storing it.
+
+This is sound because buffers are written once and values are pure. Reductions and scans are left to `fuse`,
+which knows when they would be computed twice.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from millihenry.codegen.traffic import buffer_bytes, footprints, points
+from millihenry.compiler.passes.producers import Inliner, joined, solve
+from millihenry.compiler.passes.prune import prune
+from millihenry.ir.atoms import Indirect, axes_of, estimate, leaves_of
+from millihenry.ir.ops import OPS
+from millihenry.ir.program import Nest, Origin, Program, Statement, Store
+from millihenry.ir.values import Apply, Buffer, Holds, Load
+
+MOST_NODES = 256
+MOST_LOADS = 32
+INSTRUCTIONS_PER_BYTE = 8  # what a GPU executes while it moves one
+SHARED_BY = 16  # a thread computes a broadcast value once for about this many elements
+
+
+def inline(program: Program) -> Program:
+    readers: dict[Buffer, dict[Nest, list[Load]]] = defaultdict(lambda: defaultdict(list))
+    required = set(program.kept)
+    for statement in program.body:
+        if isinstance(statement, Nest):
+            required.update(base for _, base in statement.bases)
+            for each in statement.loads:
+                readers[each.buffer][statement].append(each)
+        else:
+            required.update(statement.reads)
+    stores: dict[Buffer, Store] = {}
+    origins: dict[Buffer, tuple[Origin, ...]] = {}
+    inliner = Inliner(stores)
+    body: list[Statement] = []
+    for statement in program.body:
+        if isinstance(statement, Nest):
+            if inlined := [origins[buffer] for buffer in statement.reads if buffer in stores]:
+                statement = Nest(statement.rebuilt(inliner).effects, joined(*inlined, statement.origins))
+            for store in statement.stores:
+                alone = statement if len(statement.effects) == 1 else Nest((store,))
+                if store.buffer in readers and _pays(alone, readers[store.buffer], store.buffer in required, program):
+                    stores[store.buffer], origins[store.buffer] = store, statement.origins
+        body.append(statement)
+    return prune(program.with_body(body)) if stores else program
+
+
+def _is_indirect(indices: tuple[object, ...]) -> bool:
+    return any(isinstance(leaf, Indirect) for index in indices for leaf in leaves_of(index))
+
+
+def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, program: Program) -> bool:
+    (store,) = producer.stores
+    if store.value.height or len(producer.nodes) > MOST_NODES or len(producer.loads) > MOST_LOADS:
+        return False
+    if solve(store, store.index) is None:
+        return False
+    if not required and any(isinstance(node, Holds) and _is_indirect(node.guard) for node in producer.nodes):
+        return True  # padding is never worth storing, and the hints cannot tell how much of it there is
+    elements, size = max(estimate(store.buffer.numel), 1), buffer_bytes(store.buffer)
+    read = sum(footprints(producer.loads).values())
+    share = evaluations = 0.0
+    for reader, loads in readers.items():
+        counts = [points(axes_of(*each.index)) for each in loads]
+        # The cache serves a reader's regular repeats, but not its gathers.
+        share += (
+            sum(counts) / elements
+            if any(_is_indirect(each.index) for each in loads)
+            else min(sum(counts) / elements, 1)
+        )
+        evaluations += sum(max(count, points(reader.axes) / SHARED_BY) for count in counts)
+    saved = share * (size - read) + (0 if required else read + size)
+    instructions = sum(OPS[node.op].cost if node.op in OPS else 1 for node in producer.nodes if isinstance(node, Apply))
+    repeated = (evaluations - (0 if required else elements)) * instructions / INSTRUCTIONS_PER_BYTE
+    launch = 0 if required else 16 * program.target.processors * program.target.block  # as bytes
+    return saved > 0 and repeated <= saved + launch

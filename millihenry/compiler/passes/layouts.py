@@ -1,0 +1,35 @@
+"""Gives strides to the buffers that nothing pins, so that each nest writes in the order in which it reads."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from millihenry.codegen.traffic import access_bytes, by_stride, step
+from millihenry.ir.atoms import axes_of
+from millihenry.ir.index import dense_strides, dot
+from millihenry.ir.program import Program
+
+
+def assign_layouts(program: Program) -> Program:
+    strides = dict(program.strides)
+    laid_out = replace(program, strides=strides)
+    for statement in reversed(program.body):  # a base laid out like its result can be updated in place
+        strides.update({base: strides[new] for new, base in statement.bases if new in strides and base not in strides})
+    for nest in program.nests:
+        for store in nest.stores:
+            if store.buffer in strides or len(store.index) < 2:
+                continue
+            if store.base is not None:
+                strides[store.buffer] = laid_out.strides_of(store.base)
+                continue
+            moving = [axis for axis in store.axes if axis.extent != 1]
+            for each in sorted(nest.loads, key=access_bytes, reverse=True):
+                address = dot(each.index, laid_out.strides_of(each.buffer))
+                if all(step(address, axis) not in (0, None) for axis in moving):
+                    rank = {axis: n for n, axis in enumerate(by_stride(moving, [address]))}
+                    depths = [max((rank.get(a, -1) for a in axes_of(index)), default=-1) for index in store.index]
+                    strides[store.buffer] = dense_strides(
+                        store.buffer.shape, sorted(range(len(depths)), key=depths.__getitem__)
+                    )
+                    break
+    return laid_out

@@ -1,0 +1,98 @@
+"""Lets buffers take the storage of dead ones: a scatter its base's, an update its input's, a result its operand's.
+
+A statement may write over what it reads only if each element is read by the thread that then writes that address.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from millihenry.ir.atoms import Axis, Index, estimate
+from millihenry.ir.index import dense_strides, dot, linear
+from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
+from millihenry.ir.values import Buffer, sources_of, walk
+
+
+def plan_memory(program: Program) -> Program:
+    last_use = {b: n for n, statement in enumerate(program.body) for b in (*statement.reads, *statement.writes)}
+    exposed = {b for s in program.body if isinstance(s, Call) and s.aliases for b in (*s.reads, *s.writes)}
+    bases = {buffer: base for statement in program.body for buffer, base in statement.bases}
+    destined: dict[Buffer, Buffer] = {}  # the buffers on the way to an input's new value, and that input
+    for target, final in program.updates.items():
+        link: Buffer | None = final
+        while link is not None and link is not target and (link is final or link not in program.kept):
+            destined[link], link = target, bases.get(link)
+    homes: dict[Buffer, Buffer] = {}
+    storage: dict[Buffer, Buffer] = {
+        target: target for target in program.updates
+    }  # of every buffer that can give it up
+    just_freed: list[Buffer] = []
+    for number, statement in enumerate(program.body):
+        for buffer in statement.writes if isinstance(statement, Nest) else dict(statement.bases):
+            if buffer in exposed and buffer in destined:
+                del destined[buffer]
+            wanted = [bases[buffer]] if buffer in bases else [destined.get(buffer), *statement.reads, *just_freed]
+            for old in wanted:
+                if old is None or old not in storage or old in exposed or last_use.get(old, -1) > number:
+                    continue
+                reserved = storage[old] in program.updates
+                if storage[old] is not destined.get(buffer) if reserved else old in program.kept:
+                    continue
+                if reserved and old is not storage[old] and old is not bases.get(buffer):
+                    continue
+                if _can_take(buffer, old, statement, program, same_layout=reserved or buffer in bases):
+                    homes[buffer], storage[buffer] = old, storage.pop(old)
+                    break
+            else:
+                storage[buffer] = buffer
+        if isinstance(statement, Call) and isinstance(statement.target, str) and statement.target.startswith("aten."):
+            storage.update({buffer: buffer for buffer in buffers_in(statement.results) if not buffer.place})
+        just_freed = [b for b in statement.reads if last_use[b] == number and storage.get(b) not in program.updates]
+    return replace(program, homes=homes)
+
+
+def _is_dense(buffer: Buffer, strides: tuple[Index, ...]) -> bool:
+    order = sorted(range(len(strides)), key=lambda dim: -estimate(strides[dim]))
+    return all(
+        n == 1 or a == b for n, a, b in zip(buffer.shape, strides, dense_strides(buffer.shape, order), strict=True)
+    )
+
+
+def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, same_layout: bool) -> bool:
+    new_strides, old_strides = program.strides_of(new), program.strides_of(old)
+    if (new.dtype, new.numel, new.place) != (old.dtype, old.numel, old.place):
+        return False
+    if same_layout:
+        if any(n != 1 and a != b for n, a, b in zip(new.shape, new_strides, old_strides, strict=True)):
+            return False
+    elif not (_is_dense(new, new_strides) and _is_dense(old, old_strides)):
+        return False
+    if any(base is old and buffer is not new for buffer, base in statement.bases):
+        return False
+    if isinstance(statement, Call):
+        return old not in buffers_in((statement.args, statement.kwargs))
+    loads = {each for each in statement.loads if each.buffer is old}
+    if not loads:
+        return True
+    store, *others = (each for each in statement.stores if each.buffer is new)
+    address = dot(store.index, new_strides)
+    if others or not _is_injective(store) or any(dot(each.index, old_strides) != address for each in loads):
+        return False
+    elsewhere = [
+        root for effect in statement.effects if set(effect.axes) != set(store.axes) for root in roots_of(effect)
+    ]
+    return loads.isdisjoint(walk([*elsewhere, *statement.folds, *sources_of(statement.axes)]))
+
+
+def _is_injective(store: Store) -> bool:
+    if store.base is None:
+        return True
+    used = [[atoms for atoms in linear(index) if atoms] for index in store.index]
+    plain = {
+        atoms[0]
+        for terms in used
+        if len(terms) == 1
+        for atoms in terms
+        if len(atoms) == 1 and isinstance(atoms[0], Axis)
+    }
+    return all(axis in plain or axis.extent == 1 for axis in store.axes)

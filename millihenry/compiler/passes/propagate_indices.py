@@ -1,0 +1,94 @@
+"""Turns integer values that are really indices into indices, through any depth of indirection.
+
+Arithmetic becomes symbolic only where its range shows that it cannot wrap, so no value changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from millihenry.ir.atoms import Index, Indirect, atoms_of, varies
+from millihenry.ir.bounds import fits, never_negative
+from millihenry.ir.index import equal, floordiv, guard, maximum, minimum, mod, normal
+from millihenry.ir.ops import kind
+from millihenry.ir.program import Nest, Program
+from millihenry.ir.ranges import at_most, nonnegative, within
+from millihenry.ir.rewrite import Transform
+from millihenry.ir.values import Apply, Const, Holds, IndexValue, Value, cast, holds, index_value, indirect
+
+_ARITHMETIC: dict[str, Callable[..., Index | None]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "neg": lambda a: -a,
+    "mul": lambda a, b: None if varies(a) and varies(b) else a * b,
+    "floordiv": lambda a, b: floordiv(a, b) if _divides(b) else None,
+    "mod": lambda a, b: mod(a, b) if _divides(b) else None,
+    "truncdiv": lambda a, b: floordiv(a, b) if _divides(b) and nonnegative(a) else None,
+    "fmod": lambda a, b: mod(a, b) if _divides(b) and nonnegative(a) else None,
+    "minimum": minimum,
+    "maximum": maximum,
+}
+_COMPARISONS: dict[str, Callable[[Index, Index], Value]] = {
+    "lt": lambda a, b: holds(guard(b - a - 1)),
+    "le": lambda a, b: holds(guard(b - a)),
+    "gt": lambda a, b: holds(guard(a - b - 1)),
+    "ge": lambda a, b: holds(guard(a - b)),
+    "eq": lambda a, b: holds(equal(a, b)),
+    "ne": lambda a, b: ~holds(equal(a, b)),
+}
+MOST_DEPTH = 8  # of nested divisions and extrema; past it, values are cheaper to compile than indices
+
+
+def _divides(divisor: Index) -> bool:
+    return not varies(divisor) and at_most(1, divisor)
+
+
+def as_index(value: Value) -> Index | None:
+    match value:
+        case IndexValue(index):
+            return index
+        case Const() if kind(value.dtype) == "i" and abs(value.value) < 2**62:
+            return value.value
+        case Apply("cast", (IndexValue(index),)) if kind(value.dtype) == "i" and fits(index, value.dtype):
+            return index
+    return None
+
+
+def as_shifted(index: Index, below: Index) -> tuple[Indirect, int] | None:
+    """`(symbol, c)` if the index is an indirect symbol plus a constant, such that `c` itself is safe to fall back on."""
+    match atoms_of(index):
+        case [Indirect() as symbol] if type(shift := normal(index - symbol)) is int:
+            return (symbol, shift) if shift == 0 or within(shift, below) else None
+    return None
+
+
+def _symbolic(value: Value) -> Value | None:
+    if not isinstance(value, Apply) or kind(value.operands[0].dtype) == "f":
+        return None
+    match value:
+        case Apply("bit_and", (Holds(first), Holds(second))):
+            return holds(first + second)
+    operands = [as_index(operand) for operand in value.operands]
+    if None in operands or any(atom.depth > MOST_DEPTH for atom in atoms_of(*operands)):
+        return None
+    if value.op in _COMPARISONS:
+        return _COMPARISONS[value.op](*operands)
+    index = _ARITHMETIC[value.op](*operands) if value.op in _ARITHMETIC else None
+    return cast(index_value(index), value.dtype) if index is not None and fits(index, value.dtype) else None
+
+
+class _Propagation(Transform):
+    def indirect(self, source: Value, below: Index, wrap: Index) -> Index:
+        if (index := as_index(source)) is not None:
+            index = normal(index + wrap) if at_most(index, -1) else index
+            if within(index, below):
+                return index
+            if shifted := as_shifted(index, below):  # two bounds on one symbol: keep the tighter
+                symbol, shift = shifted
+                return normal(indirect(symbol.source, minimum(symbol.below, below - shift), symbol.wrap) + shift)
+        return indirect(source, below, 0 if never_negative(source) else wrap)
+
+
+def propagate_indices(program: Program) -> Program:
+    propagation = _Propagation(_symbolic)
+    return program.with_body([each.rebuilt(propagation) if isinstance(each, Nest) else each for each in program.body])

@@ -1,0 +1,43 @@
+"""Drops the checks that ranges prove, and merges a nest's checks on one value into the tightest."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from millihenry.compiler.passes.propagate_indices import as_index, as_shifted
+from millihenry.compiler.passes.prune import prune
+from millihenry.ir.bounds import in_range, never_negative
+from millihenry.ir.index import minimum
+from millihenry.ir.program import Check, Nest, Program, Statement
+from millihenry.ir.ranges import at_most
+
+
+def prove_bounds(program: Program) -> Program:
+    body: list[Statement] = []
+    for statement in program.body:
+        if isinstance(statement, Nest) and len(statement.stores) < len(statement.effects):
+            statement = Nest((*_needed(statement), *statement.stores), statement.origins)
+        body.append(statement)
+    return prune(program.with_body(body))
+
+
+def _needed(nest: Nest) -> list[Check]:
+    kept: dict[object, Check] = {}
+    checks = [effect for effect in nest.effects if isinstance(effect, Check)]
+    for check in sorted(checks, key=lambda check: as_index(check.value) is not None):
+        if in_range(check.value, check.below, check.wrap) or any(axis.extent == 0 for axis in check.axes):
+            continue
+        if never_negative(check.value):
+            check = replace(check, wrap=0)
+        domain = frozenset(axis for axis in check.axes if axis in check.value.axes or not at_most(1, axis.extent))
+        index = as_index(check.value)
+        if index is not None and (shifted := as_shifted(index, check.below)):
+            # A check on `symbol + c` is one on the symbol's source, provided that the symbol's own bound is checked.
+            symbol, shift = shifted
+            own = kept.get((domain, symbol.source, symbol.wrap))
+            if own is not None and at_most(own.below, symbol.below):
+                check = replace(check, value=symbol.source, below=check.below - shift, wrap=symbol.wrap)
+        other = kept.get(key := (domain, check.value, check.wrap), check)
+        tighter = other if at_most(other.below, check.below) else check
+        kept[key] = replace(tighter, below=minimum(other.below, check.below))
+    return list(kept.values())

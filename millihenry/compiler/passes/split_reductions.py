@@ -1,0 +1,115 @@
+"""Where a nest has too few rows to fill the GPU, splits its reductions into partial results and a second nest.
+
+This is sound because a reduction's combine function is associative and commutative.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from millihenry.codegen.tiling import power_of_two
+from millihenry.codegen.traffic import access_bytes, by_stride, points, row_axes, step
+from millihenry.ir.atoms import Axis, Index, estimate, varies
+from millihenry.ir.folds import reduce
+from millihenry.ir.index import ceildiv, dot, minimum, prod
+from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
+from millihenry.ir.rewrite import Rewriter, Substitution
+from millihenry.ir.values import Buffer, Fold, Pick, Value, load
+
+COLUMN_LANES = 32  # the rows that one program takes when they, and not the folded axis, are contiguous
+PROGRAMS_PER_PROCESSOR = 8
+
+
+def _main_address(nest: Nest, program: Program) -> Index:
+    largest = max(nest.loads, key=access_bytes, default=None)
+    return 0 if largest is None else dot(largest.index, program.strides_of(largest.buffer))
+
+
+def rows_per_program(nest: Nest, program: Program) -> int:
+    address = _main_address(nest, program)
+    across = any(step(address, axis) == 1 for axis in row_axes(nest))
+    return min(COLUMN_LANES, program.target.block // 4, max(points(row_axes(nest)), 1)) if across else 1
+
+
+def _long_reductions(nest: Nest, program: Program) -> list[Fold]:
+    long = [f for f in nest.folds if f.at is None and not varies(f.axis.extent) and f.axes <= set(nest.axes)]
+    lanes = rows_per_program(nest, program) if long else 1
+    return [fold for fold in long if estimate(fold.axis.extent) * lanes > program.target.row // min(lanes, 4)]
+
+
+def too_few_rows(nest: Nest, program: Program) -> bool:
+    """Whether the nest has long reductions, and too few programs to work on them."""
+    if not _long_reductions(nest, program):
+        return False
+    lanes = rows_per_program(nest, program)
+    return points(row_axes(nest)) // lanes < (4 if lanes > 1 else 2) * program.target.processors
+
+
+def split_reductions(program: Program) -> Program:
+    names = fresh_names(program, "partial")
+    # Rows that other nests fold over: `share_sweeps` wants a chunk of them for each of its programs.
+    swept = {(b, prod(a.extent for a in row_axes(n))) for n in program.nests if n.folds for b in (*n.reads, *n.writes)}
+    body: list[Statement] = []
+    for statement in program.body:
+        while isinstance(statement, Nest) and too_few_rows(statement, program):
+            shared = any((buffer, fold.axis.extent) in swept for buffer in statement.reads for fold in statement.folds)
+            parts = _split_lowest(statement, program, shared, names)
+            if parts is None:
+                break
+            *earlier, statement = parts
+            body += earlier
+            if len(earlier) == 1:
+                break
+        body.append(statement)
+    return program.with_body(body)
+
+
+def fresh_names(program: Program, stem: str) -> Iterator[str]:
+    buffers = (*buffers_in(program.inputs), *program.constants, *(b for each in program.body for b in each.writes))
+    taken = {buffer.name for buffer in buffers}
+    return (name for n in itertools.count() if (name := f"{stem}{n}") not in taken)
+
+
+def chunked(extent: Index, length: int, name: str) -> tuple[Axis, Axis]:
+    """`(chunk, i)` such that `chunk * length + i` counts through `range(extent)`. The last chunk may be short."""
+    chunk = Axis("chunk", ceildiv(extent, length))
+    return chunk, Axis(name, minimum(length, extent - chunk * length))
+
+
+def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[str]) -> list[Nest] | None:
+    """Split the reductions that need no other long one. If others need them, their results are stored too."""
+    long = _long_reductions(nest, program)
+    first = min(long, key=lambda fold: fold.height)
+    folds = [fold for fold in long if (fold.height, fold.axis, fold.axes) == (first.height, first.axis, first.axes)]
+    if any(varies(axis.extent) for axis in first.axes) or any(fold.at is not None for fold in nest.folds):
+        return None
+    target, lanes = program.target, rows_per_program(nest, program)
+    rows = by_stride([axis for axis in nest.axes if axis in first.axes], [_main_address(nest, program)])
+    programs = 1 if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
+    wanted = PROGRAMS_PER_PROCESSOR * target.processors / max(programs, 1)
+    least = max(4 * target.block // lanes // (8 if shared and lanes > 1 else 1), 2)
+    length = max(power_of_two(estimate(first.axis.extent) / wanted), least)
+    chunk, inner = chunked(first.axis.extent, length, "part")
+    over_chunks, restrict = Axis("part", chunk.extent), Substitution({first.axis: chunk * length + inner})
+
+    def stored(value: Value, axes: list[Axis]) -> Store:
+        buffer = Buffer(next(names), value.dtype, tuple(axis.extent for axis in axes), "")
+        return Store(buffer, tuple(axes), tuple(axes), value)
+
+    def layout(position: Axis) -> list[Axis]:
+        return [position, *rows] if lanes > 1 else [*rows, position]
+
+    partials, results, finish = [], [], Rewriter()
+    for fold in folds:
+        stores = [stored(v, layout(chunk)) for v in reduce(fold.combine, inner, [*map(restrict.value, fold.operands)])]
+        partials += stores
+        for slot, total in enumerate(
+            reduce(fold.combine, over_chunks, [load(s.buffer, layout(over_chunks)) for s in stores])
+        ):
+            if len(folds) < len(long):
+                results.append(stored(total, rows))
+                total = load(results[-1].buffer, rows)
+            finish.done[Pick(fold, slot)] = total
+    earlier = [Nest(tuple(stores), nest.origins) for stores in (partials, results) if stores]
+    return [*earlier, nest.rebuilt(finish)]
