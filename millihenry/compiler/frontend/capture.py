@@ -43,7 +43,8 @@ def capture(
         return compile_graph(_rewritten(graph, JOINT_REWRITES), inputs, inference=True)
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        return torch_private.min_cut(_rewritten(joint, JOINT_REWRITES), *args, **kwargs)
+        joint = _rewritten(joint, JOINT_REWRITES)
+        return torch_private.min_cut(joint, *args, cheap=decompositions.CHEAP, views=decompositions.VIEWS, **kwargs)
 
     return torch_private.aot_compile(
         _rewritten(module, REWRITES),

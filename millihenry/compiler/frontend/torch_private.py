@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -14,14 +15,14 @@ import torch._dynamo
 from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch import partitioners
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
@@ -30,7 +31,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
-min_cut = min_cut_rematerialization_partition
 pytree = _pytree
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
@@ -45,6 +45,18 @@ SizePath = tuple[tuple[int, ...], int | None]  # the way into nested results, th
 
 def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions(operators))
+
+
+def min_cut(
+    joint: GraphModule, *args: Any, cheap: Sequence[Any], views: Sequence[Any], **kwargs: Any
+) -> tuple[GraphModule, GraphModule]:
+    """PyTorch's partitioner, told of more operators that it may fuse and recompute. It has no argument for them."""
+    kinds = partitioners.get_default_op_list()
+    kinds.view_ops.update(views)
+    kinds.recomputable_ops.update([*cheap, *views])
+    kinds.fusible_ops.update([*cheap, *views])
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
+        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:

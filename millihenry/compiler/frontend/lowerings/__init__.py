@@ -8,11 +8,14 @@ __all__ = ["lowering_for", "lowers"]
 # ruff: noqa: E402, F401
 # isort: split
 from millihenry.compiler.frontend.lowerings import (
+    as_strided,
     assertions,
     compaction,
     control,
+    custom,
     indexing,
     jagged,
+    libraries,
     scans,
     scatters,
     search,

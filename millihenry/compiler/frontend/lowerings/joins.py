@@ -1,0 +1,99 @@
+"""Concatenation and padding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.lowerings.pointwise import working
+from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, with_item
+from millihenry.ir.atoms import Index
+from millihenry.ir.index import between, guard, loops, maximum, minimum
+from millihenry.ir.values import Value, cast, holds, where
+
+aten = torch.ops.aten
+
+_MOST_GUARDED = 8  # every element of a guarded cat pays for each of its pieces
+
+
+def _joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    length = sum(piece.shape[dim] for piece in pieces)
+
+    def element(at: At) -> Value:
+        end, later = length, None
+        for piece in reversed(pieces):
+            start = end - piece.shape[dim]
+            value = piece.guarded(with_item(at, dim, at[dim] - start), between(start, at[dim], end))
+            end, later = start, value if later is None else where(holds(guard(end - 1 - at[dim])), value, later)
+        assert later is not None
+        return later
+
+    return Tensor(with_item(pieces[0].shape, dim, length), pieces[0].dtype, element)
+
+
+@lowers(aten.cat.default)
+def cat(build: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    shape, dtype = build.result.shape, build.result.dtype
+    dim %= len(shape)
+    pieces = [x.to(dtype) for x in tensors if 0 not in x.shape]
+    if len(pieces) <= _MOST_GUARDED:
+        return _joined(pieces, dim) if pieces else Tensor.full(shape, 0, dtype)
+    result: Tensor | Meta = build.result
+    start = 0
+    for first in range(0, len(pieces), _MOST_GUARDED):
+        group = _joined(pieces[first : first + _MOST_GUARDED], dim)
+        axes = loops(group.shape)
+        result = joined = build.scatter(result, axes, with_item(axes, dim, start + axes[dim]), group[axes])
+        start += group.shape[dim]
+    return joined
+
+
+def _unpadded(at: At, padding: Sequence[Index]) -> list[Index]:
+    """Padding comes in pairs, from the last dimension backwards."""
+    before = [0] * (len(at) - len(padding) // 2) + list(padding[::2])[::-1]
+    return [i - shift for i, shift in zip(at, before, strict=True)]
+
+
+@lowers(aten.constant_pad_nd)
+def pad_with_constant(build: Builder, x: Tensor, padding: Sequence[Index], value: Scalar) -> Tensor:
+    def element(at: At) -> Value:
+        source = _unpadded(at, padding)
+        inside = (condition for i, size in zip(source, x.shape, strict=True) for condition in between(0, i, size))
+        return x.guarded(source, guard(*inside), value)
+
+    return Tensor(build.result.shape, x.dtype, element)
+
+
+Border = Callable[[Index, Index], Index]  # brings a position back into a dimension of some size
+
+
+def _reflect(i: Index, size: Index) -> Index:
+    return minimum(maximum(i, -i), 2 * (size - 1) - i)
+
+
+def _replicate(i: Index, size: Index) -> Index:
+    return minimum(maximum(i, 0), size - 1)
+
+
+def _source(border: Border, x: Tensor, padding: Sequence[Index], at: At) -> list[Index]:
+    return [border(i, size) for i, size in zip(_unpadded(at, padding), x.shape, strict=True)]
+
+
+def _pad(border: Border, build: Builder, x: Tensor, padding: Sequence[Index]) -> Tensor:
+    return x.reindex(build.result.shape, functools.partial(_source, border, x, padding))
+
+
+def _pad_backward(border: Border, build: Builder, grad: Tensor, x: Tensor, padding: Sequence[Index]) -> Tensor:
+    axes, dtype = loops(grad.shape), working(x.dtype)
+    zeros = Tensor.full(x.shape, 0, dtype)
+    return build.scatter(zeros, axes, _source(border, x, padding, axes), cast(grad[axes], dtype), combine="add")
+
+
+for _name, _border in (("reflection", _reflect), ("replication", _replicate)):
+    for _rank in (1, 2, 3):
+        lowers(getattr(aten, f"{_name}_pad{_rank}d"))(functools.partial(_pad, _border))
+        lowers(getattr(aten, f"{_name}_pad{_rank}d_backward"))(functools.partial(_pad_backward, _border))
