@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import keyword
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,18 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Site:
+    """A launch as a probe sees it. The host calls `probe(site, stream, *values of the operands)` just before."""
+
+    variants: Callable[[Chooser | None], tuple[Variant, ...]]
+    operands: tuple[Buffer | Size, ...]
+    written: tuple[Buffer, ...]
+
+
+Probe = Callable[..., None]
+
+
+@dataclass(frozen=True)
 class Generated:
     artifact: Artifact
     launches: tuple[Launch, ...]
@@ -53,9 +66,9 @@ class Generated:
     constant_names: dict[Buffer | Opaque, str]
 
 
-def generate(program: Program, asserts: bool, chooser: Chooser | None = None) -> Generated:
+def generate(program: Program, asserts: bool, chooser: Chooser | None = None, probe: Probe | None = None) -> Generated:
     """With `asserts` a failed check is a device assert; without, the host waits for each checking kernel and raises."""
-    module = _Module(asserts, chooser)
+    module = _Module(asserts, chooser, probe)
     function = _Function(module, program, set())
     body = function.write("args")
     source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
@@ -66,8 +79,8 @@ def generate(program: Program, asserts: bool, chooser: Chooser | None = None) ->
 class _Module:
     """What the host functions of a program and of its nested programs share."""
 
-    def __init__(self, asserts: bool, chooser: Chooser | None) -> None:
-        self.asserts, self.chooser = asserts, chooser
+    def __init__(self, asserts: bool, chooser: Chooser | None, probe: Probe | None) -> None:
+        self.asserts, self.chooser, self.probe = asserts, chooser, probe
         self.header: list[str] = []
         self.kernels: dict[Kernel, str] = {}
         self.launches: list[Launch] = []
@@ -235,23 +248,32 @@ class _Function:
         effects, flat = addressed(nest, self.program)
         fenced = not {*map(self.storage, nest.writes)}.isdisjoint(self.storage(each.buffer) for each in nest.loads)
         module, name = self.module, kernel_name(nest.origins)
-        found = variants(effects, name, self.program.target, module.asserts, fenced, module.chooser)
+        tiled = functools.partial(variants, effects, name, self.program.target, module.asserts, fenced)
+        found = tiled(module.chooser)
         module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins))
         real = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
+        if module.probe is not None:
+            sizes = [size for size in Nest(effects).sizes if size in self.known]
+            site, probe = Site(tiled, (*real, *sizes), Nest(effects).writes), module.name(object(), "probe")
+            module.constants[probe] = functools.partial(module.probe, site)
+            self.lines.append(f"{probe}(stream, {self.arguments(site.operands, real)})")
         for variant in found:
             if len(found) > 1:
                 test = " and ".join(f"{self.index(condition)} >= 0" for condition in variant.assumes)
                 self.lines.append(f"if {test}:" if test else "else:")
             self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant, real))
 
-    def launch_lines(self, variant: Variant, real: dict[Buffer, Buffer]) -> list[str]:
+    def arguments(self, values: Iterable[Any], real: dict[Buffer, Buffer]) -> str:
         def argument(given: Any) -> str:
             if isinstance(given, Buffer):
                 return self.name(real[given]) + ".item()" * (real[given].place not in ("", "python"))
             return given if isinstance(given, str) else self.index(given)
 
+        return ", ".join(map(argument, values))
+
+    def launch_lines(self, variant: Variant, real: dict[Buffer, Buffer]) -> list[str]:
         launcher = self.module.kernels.setdefault(variant.kernel, f"k{len(self.module.kernels)}")
-        arguments = ", ".join(map(argument, (variant.programs, *variant.arguments)))
+        arguments = self.arguments((variant.programs, *variant.arguments), real)
         lines = [f"{launcher}(stream, {arguments})  # {variant.kernel.name}"]
         if variant.scratch != 0:
             lines.insert(0, f"scratch = zeros({self.index(variant.scratch)}, torch.int64)")

@@ -247,16 +247,22 @@ FUNCTIONS: dict[type, Callable[[Index, Index], Index]] = {FloorDiv: floordiv, Mo
 
 def replace(index: Index, leaf: Callable[[Atom], Index]) -> Index:
     """Rebuild an index with `leaf(atom)` in place of each size, axis and indirect symbol."""
-    changed = {}
-    for atom in atoms_of(index):
+    return _replace(index, leaf, {})
+
+
+def _replace(index: Index, leaf: Callable[[Atom], Index], done: dict[Atom, Index]) -> Index:
+    """`done` keeps this linear where atoms are shared, as the digits of a digit are."""
+    atoms = atoms_of(index)
+    for atom in atoms:
+        if atom in done:
+            continue
         if isinstance(atom, Binary):
-            operands = tuple(replace(operand, leaf) for operand in atom.operands)
-            new = atom if operands == atom.operands else FUNCTIONS[type(atom)](*operands)
+            operands = tuple(_replace(operand, leaf, done) for operand in atom.operands)
+            done[atom] = atom if operands == atom.operands else FUNCTIONS[type(atom)](*operands)
         else:
-            new = leaf(atom)
-        if new is not atom:
-            changed[atom] = new
-    return _with_atoms(index, tuple(changed.items())) if changed else index
+            done[atom] = leaf(atom)
+    changes = tuple((atom, done[atom]) for atom in atoms if done[atom] is not atom)
+    return _with_atoms(index, changes) if changes else index
 
 
 @memoised

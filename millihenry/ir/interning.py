@@ -41,4 +41,4 @@ def _fingerprint(field: Any) -> int:
         return hash(tuple(map(_fingerprint, field)))
     if isinstance(field, sympy.Basic) and field.args:
         return _fingerprint((kind.__name__, *field.args))
-    return zlib.crc32(str(field).encode())
+    return zlib.crc32(str(field).encode(errors="surrogatepass"))

@@ -160,7 +160,7 @@ class _Printer:
         self.combine_names: dict[Combine, str] = {}
 
     def program(self, program: Program, name: str) -> list[str]:
-        fixed = pinned(program)
+        fixed, defined = pinned(program), set[Program]()
 
         def kind(of: Buffer | Opaque, base: Buffer | None = None) -> str:
             options = {"name": None if self.names.of(of) == of.name else _quoted(of.name)}
@@ -190,7 +190,7 @@ class _Printer:
                 lines += (f"{self.names.of(b)} = {kind(b, bases.get(b))}" for b in dict.fromkeys(statement.writes))
                 lines += self.nest(statement)
                 continue
-            lines += self.definitions((statement.args, statement.kwargs))
+            lines += self.definitions((statement.args, statement.kwargs), defined)
             made = [x for x in (*bases, *operands_in(statement.results)) if isinstance(x, Buffer | Opaque)]
             target = self.results(statement.results)
             if made and made[-1] is statement.results:
@@ -198,6 +198,7 @@ class _Printer:
             lines += (f"{self.names.of(x)} = {kind(x)}" for x in made)
             lines.append(("" if statement.results is None else f"{target} = ") + self.call(statement))
         lines += (_applied("update", *map(self.names.of, pair)) for pair in program.updates.items())
+        lines += self.definitions(program.outputs, defined)
         outputs = [self.operand(output) for output in program.outputs]
         lines.append("return " + (_tuple(outputs) if len(outputs) == 1 and outputs[0][0] == "(" else _listed(outputs)))
         signature = [f"{parameter}: {annotation}" for parameter, annotation in parameters.items()]
@@ -206,10 +207,11 @@ class _Printer:
             header = [f"def {name}(", *(f"{INDENT}{parameter}," for parameter in signature), "):"]
         return [*header, *(INDENT + line for line in lines)]
 
-    def definitions(self, operands: Operand) -> Iterator[str]:
-        for nested in dict.fromkeys(member for member in operands_in(operands) if isinstance(member, Program)):
-            self.names.given[nested] = self.names.fresh("body")
-            yield from self.program(nested, self.names.given[nested])
+    def definitions(self, operands: Operand, defined: set[Program]) -> Iterator[str]:
+        for nested in operands_in(operands):
+            if isinstance(nested, Program) and nested not in defined:
+                defined.add(nested)
+                yield from self.program(nested, self.names.given.setdefault(nested, self.names.fresh("body")))
 
     def results(self, results: Operand) -> str:
         if isinstance(results, tuple):

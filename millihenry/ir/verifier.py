@@ -68,7 +68,8 @@ class _Verifier:
         try:
             where = "the inputs"
             self.define([*program.inputs, *program.constants])
-            for self.now, culprit in enumerate(program.body, 1):  # noqa: B020
+            for culprit in program.body:
+                self.now += 1
                 where = f"statement {self.now}, {_describe(culprit)}"
                 if isinstance(culprit, Nest):
                     self.nest(culprit)

@@ -7,6 +7,7 @@ interpreter and the compiler's Python front end, and every replacement is undone
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 import types
@@ -360,3 +361,47 @@ def interpret(kernel: Kernel, values: Sequence[int | float], order: Sequence[int
         for program in order:
             _BUILDER.set_grid_idx(program, 0, 0)
             function(*arguments)
+
+
+def _unwrapped(kernel: Any) -> Any:
+    """The jitted function inside an autotuner."""
+    return kernel if isinstance(kernel, triton.JITFunction) else _unwrapped(kernel.fn)
+
+
+def name_of(kernel: Any) -> str:
+    return _unwrapped(kernel).__name__
+
+
+def launch_users_kernel(
+    kernel: Any, constants: dict[str, Any], names: Sequence[str], grids: Sequence[Sequence[int]], *values: Any
+) -> None:
+    """Launches a user's kernel as eager would. There is a grid for each of an autotuner's configurations, or just one."""
+    arguments = constants | dict(zip(names, values, strict=True))
+    settings = [config.kwargs for config in getattr(kernel, "configs", ())] or [{}]
+    if any(getattr(value, "is_cuda", False) for value in values):
+
+        def grid(chosen: dict[str, Any]) -> Sequence[int]:
+            return next(g for g, s in zip(itertools.cycle(grids), settings) if s.items() <= chosen.items())
+
+        kernel[grid](**arguments)
+    else:
+        _interpret_users_kernel(_unwrapped(kernel), arguments | settings[0], grids[0])
+
+
+def _interpret_users_kernel(kernel: Any, arguments: dict[str, Any], grid: Sequence[int]) -> None:
+    def converted(parameter: Any) -> Any:
+        value = arguments.get(parameter.name, parameter.default)
+        if parameter.is_constexpr or value is None:
+            return value
+        if hasattr(value, "data_ptr"):
+            return _tensor(value.data_ptr(), tl.str_to_ty(triton.runtime.jit.mangle_type(value), None))
+        return _SEMANTIC.to_tensor(value)
+
+    with _patched(_interpreter_patches()), np.errstate(all="ignore"):
+        _BUILDER.options = dataclasses.replace(_BUILDER.options, debug=True, sanitize_overflow=False)
+        _BUILDER.check_access = lambda *access: None
+        _BUILDER.set_grid_dim(*grid)
+        values = list(map(converted, kernel.params))
+        for program in itertools.product(*map(range, grid)):
+            _BUILDER.set_grid_idx(*program)
+            _as_python(kernel.fn)(*values)

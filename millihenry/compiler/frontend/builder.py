@@ -32,6 +32,8 @@ class Builder:
 
     node: torch.fx.Node
     origin: Origin
+    index: Callable[[int | torch.SymInt], Index]  # for a number in one of the graph's fake tensors
+    inference = False  # the graph has no backward, and is not one
     escapes: bool  # an output of the graph shares the result's storage
     # Eager's result: a Meta for a tensor, an index for an integer, None, or a tuple of those. A data-dependent size in
     # it is not yet bound. Either have a call return it, or return a tensor with a shape of your own to define it.

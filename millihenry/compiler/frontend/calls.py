@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from operator import getitem
 from typing import Any
 
 import torch
@@ -39,19 +40,32 @@ def refuse_fallback(build: Builder, name: str) -> None:
         )
 
 
-def call_operator(build: Builder, operator: Any, args: Any, kwargs: Any, role: Role | None = None, **how: Any) -> Any:
-    """Calls a registered operator. Unless a role is given, it is a fallback if it is not meant for a library."""
+def call_operator(build: Builder, operator: Any, args: Any, kwargs: Any, role: Role = "fallback", **how: Any) -> Any:
+    """Calls a registered operator. `role` is for one that is neither a library's nor the user's."""
     schema, is_collective = operator._schema, operator.namespace in _COLLECTIVES
     if operator.namespace not in (*_BUILT_IN, *_COLLECTIVES):
-        layout = layout_of(build, operator)
+        layout, role = layout_of(build, operator), "library"
         args, kwargs = map_aggregate((args, kwargs), lambda x: constrained(build, x, layout))
-    elif role is None and not is_collective and not _LIBRARY.fullmatch(operator.overloadpacket.__name__):
+    elif is_collective or _LIBRARY.fullmatch(operator.overloadpacket.__name__):
+        role = "library"
+    elif role == "fallback":
         refuse_fallback(build, str(operator))
-        role = "fallback"
+    how.setdefault("result", _used_results(build))
     # A collective goes on using its arguments until it is waited for, and every rank must run them in one order.
     how.setdefault("pure", not (is_collective or schema.is_mutable or not schema.returns))
     how.setdefault("aliases", is_collective or is_view(operator) or any(r.alias_info for r in schema.returns))
-    return build.call(operator, *args, role=role or "library", keywords=dict(kwargs), **how)
+    return build.call(operator, *args, role=role, keywords=dict(kwargs), **how)
+
+
+def _used_results(build: Builder) -> Any:
+    """Without those that nothing reads, which a library may leave undefined or shape as it likes."""
+    node = build.node
+    if not isinstance(build.result, tuple) or node.meta.get("unbacked_bindings"):
+        return build.result
+    if any(user.target is not getitem for user in node.users):
+        return build.result
+    used = {user.args[1] for user in node.users if user.users}
+    return tuple(meta if slot in used else None for slot, meta in enumerate(build.result))
 
 
 def call_function(build: Builder, function: Any, args: Any, kwargs: Any) -> Any:

@@ -35,11 +35,12 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, __file__.rpartition(f"compiler{os.sep}frontend")[0], "<")
 
 
-def lower(module: GraphModule, options: Options) -> tuple[Program, torch.device]:
+def lower(module: GraphModule, options: Options, inference: bool = True) -> tuple[Program, torch.device]:
     """The program for a graph whose nodes hold eager's results in `meta["val"]`, and the device that it runs on."""
     devices = (x.device for node in module.graph.nodes for x in _tensors(node.meta.get("val")))
     device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
     build = Builder(device, options)
+    build.inference = inference
     return Lowering(module, build, Symbols(build)).program(), device
 
 
@@ -56,6 +57,12 @@ class Subgraph:
         build = Builder(outer.device, outer.options, outer.numbers)
         return Lowering(self.module, build, Symbols(build, self.parent.symbols.known)).program()
 
+    def splice(self, args: Sequence[Any]) -> list[Any]:
+        """Its outputs, from statements of the enclosing program."""
+        lowering = Lowering(self.module, self.parent.build, self.parent.symbols)
+        lowering.taken = set(self.parent.taken)
+        return lowering.evaluate(args)
+
     def inline(self, args: Sequence[Any]) -> list[Any] | None:
         """Its outputs as lazy tensors, or None if that takes a statement."""
         outer = self.parent.build
@@ -70,6 +77,7 @@ class Lowering:
 
     def __init__(self, module: GraphModule, build: Builder, symbols: Symbols, lazy: bool = False) -> None:
         self.module, self.build, self.symbols, self.lazy = module, build, symbols, lazy
+        build.index = symbols.index
         self.values: dict[Node, Any] = {}
         self.taken: set[Buffer] = set()  # each stands for one of eager's storages
         self.updates: dict[Buffer, Buffer] = {}
@@ -197,7 +205,7 @@ class Lowering:
             result = self.attempt(lowering, *_by_schema(target, args, kwargs))
             if result is not NotImplemented:
                 return result
-        return calls.call_operator(build, target, args, kwargs, "host" if _is_arithmetic(target) else None)
+        return calls.call_operator(build, target, args, kwargs, "host" if _is_arithmetic(target) else "fallback")
 
     def attempt(self, lowering: Any, args: Any, kwargs: Any) -> Any:
         if lowering is None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def arguments(build: Builder, body: Program, values: Sequence[Any], first: int = 0) -> list[Operand]:
-    """In the layouts of the body's inputs from `first` on. A tensor with one more dimension is passed slice by slice."""
+    """In the layouts of the body's inputs from `first` on. One with a further dimension is passed slice by slice."""
 
     def laid_out(x: Any, parameter: Operand) -> Operand:
         if not isinstance(x, Tensor) or x.is_number:

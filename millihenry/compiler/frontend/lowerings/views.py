@@ -75,7 +75,7 @@ def _from_start(position: Index, size: Index) -> Index:
     return normal(position + size * (1 if at_most(position, -1) else minimum(maximum(-position, 0), 1)))
 
 
-def _sliced(shape: At, dim: int, start: Index | None, end: Index | None, step: Index) -> tuple[At, Source]:
+def sliced(shape: At, dim: int, start: Index | None, end: Index | None, step: Index) -> tuple[At, Source]:
     size = shape[dim]
     first = 0 if start is None else minimum(maximum(_from_start(start, size), 0), size)
     is_open = end is None or (type(end) is int and end >= 2**62)
@@ -86,14 +86,14 @@ def _sliced(shape: At, dim: int, start: Index | None, end: Index | None, step: I
 
 @lowers(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_(build: Builder, x: Tensor, dim: int, start: Index | None, end: Index | None, step: Index) -> Tensor:
-    return x.reindex(*_sliced(x.shape, x.dim(dim), start, end, step))
+    return x.reindex(*sliced(x.shape, x.dim(dim), start, end, step))
 
 
 @lowers(aten.slice_scatter.default)
 def slice_scatter(
     build: Builder, x: Tensor, source: Tensor, dim: int, start: Index | None, end: Index | None, step: Index
 ) -> Tensor:
-    return _scattered(build, x, source, _sliced(x.shape, x.dim(dim), start, end, step)[1])
+    return scattered(build, x, source, sliced(x.shape, x.dim(dim), start, end, step)[1])
 
 
 @lowers(aten.slice_backward.default)
@@ -101,7 +101,7 @@ def slice_backward(build: Builder, grad: Tensor, shape: At, dim: int, start: Ind
     return slice_scatter(build, Tensor.full(shape, 0, grad.dtype), grad, dim, start, end, step)
 
 
-def _scattered(build: Builder, x: Tensor, source: Tensor, target: Source, combine: str | None = None) -> Tensor:
+def scattered(build: Builder, x: Tensor, source: Tensor, target: Source, combine: str | None = None) -> Tensor:
     axes = loops(source.shape)
     return build.scatter(x, axes, target(axes), source[axes], combine=combine)
 
@@ -120,7 +120,7 @@ def select(build: Builder, x: Tensor, dim: int, index: Index) -> Tensor:
 
 @lowers(aten.select_scatter.default)
 def select_scatter(build: Builder, x: Tensor, source: Tensor, dim: int, index: Index) -> Tensor:
-    return _scattered(build, x, source, _selected(build, x.shape, x.dim(dim), index))
+    return scattered(build, x, source, _selected(build, x.shape, x.dim(dim), index))
 
 
 @lowers(aten.select_backward.default)
@@ -160,7 +160,7 @@ def diagonal(build: Builder, x: Tensor, offset: int, first: int, second: int) ->
 
 @lowers(aten.diagonal_scatter.default)
 def diagonal_scatter(build: Builder, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
-    return _scattered(build, x, source, _diagonal(x.ndim, offset, first, second))
+    return scattered(build, x, source, _diagonal(x.ndim, offset, first, second))
 
 
 @lowers(aten.diagonal_backward.default)
@@ -181,9 +181,9 @@ def unfold(build: Builder, x: Tensor, dim: int, size: Index, step: Index) -> Ten
 def unfold_backward(build: Builder, grad: Tensor, shape: At, dim: int, size: Index, step: Index) -> Tensor:
     windows = _windows(len(shape), dim, step)
     if at_most(size, step):
-        return _scattered(build, Tensor.full(shape, 0, grad.dtype), grad, windows)
+        return scattered(build, Tensor.full(shape, 0, grad.dtype), grad, windows)
     wide = torch.promote_types(grad.dtype, torch.float32) if grad.dtype.is_floating_point else torch.int64
-    return _scattered(build, Tensor.full(shape, 0, wide), grad, windows, "add")
+    return scattered(build, Tensor.full(shape, 0, wide), grad, windows, "add")
 
 
 @lowers(aten.flip.default, prims.rev.default)

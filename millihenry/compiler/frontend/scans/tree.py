@@ -17,7 +17,7 @@ Step = Callable[..., Sequence[Tensor]]  # of the earlier leaves, the later leave
 
 
 def tree_scan(step: Step, xs: Sequence[Tensor], traced: bool = False) -> list[Tensor]:
-    """Along dimension 0. `step` takes single slices. In a `traced` graph, the compiler decides what is written where."""
+    """Along dimension 0. `step` takes single slices. In a `traced` graph, the compiler places the results."""
     combine = torch.vmap(step, randomness="different")
     if xs[0].shape[0] < 2:
         if xs[0].shape[0]:

@@ -1,0 +1,212 @@
+"""Measures neighbours of each kernel's tiling, and keeps the fastest.
+
+Kernels are measured during the first call, on their real arguments: made-up ones would fail bounds checks, and would
+have other row lengths. What a kernel writes is put back afterwards, and nothing else runs twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import statistics
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from millihenry.codegen.build import build, inspect
+from millihenry.codegen.host import Site
+from millihenry.codegen.kernels import Variant
+from millihenry.codegen.outline import Outline
+from millihenry.codegen.tiling import Tiling, neighbours
+from millihenry.ir.atoms import Index, estimate
+from millihenry.ir.index import replace
+from millihenry.ir.target import Target
+from millihenry.ir.values import Buffer
+from millihenry.runtime.artifact import Build, Kernel
+from millihenry.runtime.torch_private import reinterpret
+
+ROUNDS = 4
+REPEATS = 7
+LEAST_GAIN = 0.01, 0.3  # a fraction, and microseconds: anything smaller is noise
+
+Trial = Callable[[], Callable[[], None]]  # prepares the arguments, and returns the launch that is to be timed
+
+log = logging.getLogger("millihenry.autotune")
+
+
+class Stopwatch:
+    """Builds and times kernels on the current CUDA device."""
+
+    def __init__(self) -> None:
+        from millihenry.runtime import cuda
+
+        self.gpu = cuda.gpu(torch.cuda.current_device())
+        self.launcher = functools.partial(cuda.launcher, gpu=self.gpu, binary=build)
+
+    def spill_bytes(self, kernel: Kernel) -> int:
+        """Builds the kernel. Several threads call this at once."""
+        return inspect(Build(kernel, self.gpu.capability, True)).spill_bytes
+
+    def microseconds(self, trials: Sequence[Trial]) -> list[float]:
+        # Filling this before each launch empties the L2 cache, and keeps the GPU busy until the launch is queued.
+        filler = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int32, device="cuda")
+
+        def timed(trial: Trial) -> tuple[Any, Any]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            launch = trial()
+            filler.zero_()
+            start.record()
+            launch()
+            end.record()
+            return start, end
+
+        rounds = [list(map(timed, trials)) for _ in range(REPEATS)]
+        torch.cuda.synchronize()
+        columns = zip(*rounds, strict=True)
+        return [1e3 * statistics.median(start.elapsed_time(end) for start, end in column) for column in columns]
+
+
+class Tuner:
+    """`probe` finds the best tilings while a host program runs, and `choose` then gives them to the code generator."""
+
+    def __init__(self, target: Target, stopwatch: Callable[[], Stopwatch] = Stopwatch) -> None:
+        self.target, self.stopwatch = target, stopwatch
+        self.winners: dict[Hashable, Tiling] = {}
+
+    def choose(self, outline: Outline, default: Tiling) -> Tiling:
+        return self.winners.get(_identity(outline), default)
+
+    def probe(self, site: Site, stream: int, *values: Any) -> None:
+        asked: list[tuple[Outline, Tiling]] = []
+
+        def note(outline: Outline, default: Tiling) -> Tiling:
+            asked.append((outline, default))
+            return default
+
+        usual = site.variants(note)[0]
+        (outline, default), arguments = asked[0], _Arguments(site, stream, values)
+        if _identity(outline) in self.winners or not arguments.suit(usual):
+            return
+        try:
+            times = self._climb(site, outline, default, arguments)
+        finally:
+            arguments.restore()
+        best = min(times, key=times.__getitem__)
+        best = best if _beats(times[best], times[default]) else default
+        self.winners[_identity(outline)] = best
+        _announce(len(self.winners), usual.kernel.name, outline, default, best, times)
+
+    def _climb(self, site: Site, outline: Outline, default: Tiling, arguments: _Arguments) -> dict[Tiling, float]:
+        stopwatch, best = self.stopwatch(), default
+        seen, times = {default}, dict[Tiling, float]()
+
+        def variant(tiling: Tiling) -> Variant:
+            return site.variants(lambda *_: tiling)[0]
+
+        def candidate(tiling: Tiling) -> Trial | None:
+            try:
+                found = variant(tiling)
+                if arguments.suit(found) and stopwatch.spill_bytes(found.kernel) <= most_spill:
+                    return functools.partial(arguments.prepare, found, stopwatch.launcher(found.kernel))
+            except Exception as error:  # Triton refuses some blocks, in many ways
+                log.debug("skipping %s: %s", tiling, error)
+            return None
+
+        def launches(trial: Trial) -> bool:
+            try:
+                trial()()
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError) as error:  # too many registers, programs or bytes of shared memory
+                log.debug("skipping a tiling: %s", error)
+                return False
+            return True
+
+        usual = variant(default)
+        most_spill = stopwatch.spill_bytes(usual.kernel)
+        trials = {default: functools.partial(arguments.prepare, usual, stopwatch.launcher(usual.kernel))}
+        for _ in range(ROUNDS):
+            fresh = [tiling for tiling in dict.fromkeys(neighbours(outline, best, self.target)) if tiling not in seen]
+            seen.update(fresh)
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                built = dict(zip(fresh, pool.map(candidate, fresh), strict=True))
+            racing: dict[Tiling, Any] = {default: trials[default], best: trials[best]}
+            racing |= {tiling: trial for tiling, trial in built.items() if trial and launches(trial)}
+            trials |= racing
+            times.update(zip(racing, stopwatch.microseconds(list(racing.values())), strict=True))
+            leader = min(racing, key=times.__getitem__)
+            if not _beats(times[leader], times[best]):
+                break
+            best = leader
+        return times
+
+
+class _Arguments:
+    """What one launch was about to be given, with a copy of all that it writes."""
+
+    def __init__(self, site: Site, stream: int, values: Sequence[Any]) -> None:
+        self.stream, self.written = stream, site.written
+        self.values: dict[Any, Any] = dict(zip(site.operands, values, strict=True))
+        tensors = [(buffer, x) for buffer, x in self.values.items() if isinstance(x, torch.Tensor)]
+        read = {x.untyped_storage().data_ptr() for buffer, x in tensors if buffer not in self.written}
+        self.in_place = any(self.values[buffer].untyped_storage().data_ptr() in read for buffer in self.written)
+        self.device = tensors[0][1].device if tensors else None
+
+    @functools.cached_property
+    def saved(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        lengths = {buffer: self.number(buffer.shape[0]) for buffer in self.written if self.values[buffer].numel()}
+        spans = [reinterpret(self.values[buffer], (length,), (1,), 0) for buffer, length in lengths.items()]
+        return [(span, span.clone()) for span in spans]
+
+    def restore(self) -> None:
+        for span, copy in self.saved:
+            span.copy_(copy)
+
+    def number(self, index: Index) -> int:
+        return int(replace(index, lambda atom: self.values.get(atom, atom)))
+
+    def suit(self, variant: Variant) -> bool:
+        holds = all(self.number(condition) >= 0 for condition in variant.assumes)
+        return holds and self.device is not None and self.number(variant.programs) > 0
+
+    def prepare(self, variant: Variant, launch: Callable[..., None]) -> Callable[[], None]:
+        def value(argument: Any) -> Any:
+            if isinstance(argument, str):
+                count = self.number(variant.scratch) if argument == "scratch" else 3 * len(variant.checks)
+                return torch.zeros(count, dtype=torch.int64, device=self.device)
+            return self.values[argument] if isinstance(argument, Buffer) else self.number(argument)
+
+        if self.saved and self.in_place:
+            self.restore()
+        return functools.partial(launch, self.stream, *map(value, (variant.programs, *variant.arguments)))
+
+
+def _identity(outline: Outline) -> Hashable:
+    return outline.nest.effects, outline.dims
+
+
+def _beats(microseconds: float, other: float) -> bool:
+    return other - microseconds > max(LEAST_GAIN[0] * other, LEAST_GAIN[1])
+
+
+def _announce(
+    number: int, name: str, outline: Outline, default: Tiling, best: Tiling, times: dict[Tiling, float]
+) -> None:
+    def timed(tiling: Tiling) -> str:
+        blocks = " x ".join(f"{block} {mode}" for block, mode in zip(tiling.blocks, tiling.modes, strict=True))
+        return f"({blocks}, w{tiling.warps} s{tiling.stages}) {times[tiling]:.1f} us"
+
+    if log.isEnabledFor(logging.INFO):
+        dims = ", ".join(
+            f"{estimate(dim.axis.extent)}{' spread' * dim.spread}{' contiguous' * dim.contiguous}"
+            for dim in outline.dims
+        )
+        leaders = "; ".join(map(timed, sorted(times, key=times.__getitem__)[:3]))
+        log.info("%s [%s] vector %d: default %s; best %s", name, dims, outline.vector, timed(default), leaders)
+    else:
+        change = f"{times[default]:.1f} -> {times[best]:.1f} us, of {len(times)} tilings"
+        print(f"millihenry: tuned kernel {number}, {name}: {change}", file=sys.stderr, flush=True)

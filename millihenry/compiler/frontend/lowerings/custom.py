@@ -1,0 +1,156 @@
+"""Users' operators that mutate or have effects, users' Triton kernels, and nested compile regions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from millihenry.compiler.frontend import calls, torch_private
+from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.as_strided import addressing
+from millihenry.compiler.frontend.lowerings.views import Source, scattered, sliced
+from millihenry.compiler.frontend.strided import same_addresses
+from millihenry.compiler.frontend.tensor import At, Tensor
+from millihenry.compiler.options import Layout
+from millihenry.ir.atoms import Index
+from millihenry.ir.index import dense_strides, dot, normal
+from millihenry.ir.program import Origin, View
+from millihenry.ir.values import Buffer
+
+if TYPE_CHECKING:
+    from millihenry.compiler.frontend.graph import Subgraph
+
+higher_order = torch.ops.higher_order
+
+
+def _mutable(build: Builder, x: Tensor, strides: At | None) -> tuple[Buffer, Buffer]:
+    """An entry of `Call.bases`. The two have one layout if they can, so that the callee may work in place."""
+    strides = dense_strides(x.shape) if strides is None else strides
+    old = build.buffer(x) if x.whole else build.copy(x, strides)
+    new = build.new_buffer(x.shape, x.dtype, old.place)
+    build.pin(old, strides)
+    build.pin(new, strides)
+    return new, old
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A mutated argument: a view of one of the operator's bases, in eager's layout."""
+
+    base: int
+    shape: At
+    strides: At
+    offset: Index
+    source: Source | None  # the same as an index map, if there is one
+    whole: bool = False
+
+
+def _window(build: Builder, bases: Sequence[Tensor], arguments: dict[str, Any], prefix: str) -> _Window | None:
+    """Takes out of `arguments` the entries by which functionalization describes one view."""
+    fields = ("base_index", "alias", "size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end")
+    number, _, shape, strides, offset, dim, start, end = (arguments.pop(f"{prefix}_{name}", None) for name in fields)
+    if number is None:
+        return None
+    base = bases[number]
+    assert base.strides is not None
+    if shape is not None:
+        eager = build.node.kwargs["_all_bases"][number].meta["val"]  # type: ignore[index,union-attr]
+        offset = normal(offset - build.index(eager.storage_offset()))
+        source = addressing(base.shape, base.strides, strides, offset)
+        return _Window(number, tuple(shape), tuple(strides), offset, source)
+    if dim is not None:
+        shape, source = sliced(base.shape, dim, start, end, 1)
+        return _Window(number, shape, base.strides, dot(source((0,) * base.ndim), base.strides), source)
+    return _Window(number, base.shape, base.strides, 0, lambda at: at, whole=True)
+
+
+@lowers(higher_order.auto_functionalized_v2)
+def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor] = (), **arguments: Any) -> Any:
+    if not isinstance(operator, torch._ops.OpOverload) or not _all_bases:
+        return NotImplemented
+    build.origin = Origin(operator.overloadpacket.__name__, build.origin.line)
+    contiguous = calls.layout_of(build, operator) is Layout.needs_contiguous_strides
+    in_place: dict[int, tuple[Buffer, Buffer]] = {}
+    copied: dict[_Window, tuple[Buffer, Buffer]] = {}  # views that the operator cannot take as they lie
+
+    def operand(prefix: str) -> Buffer | View | None:
+        window = _window(build, _all_bases, arguments, prefix)
+        if window is None:
+            return None
+        base = _all_bases[window.base]
+        if contiguous and not same_addresses(window.shape, window.strides, dense_strides(window.shape)):
+            if window.source is None:
+                raise NotImplementedError(f"{operator} needs contiguous strides, but mutates a view of a tensor with gaps")
+            copied[window] = _mutable(build, base if window.whole else base.reindex(window.shape, window.source), None)
+            return copied[window][0]
+        if window.base not in in_place:
+            in_place[window.base] = _mutable(build, base, base.strides)
+        new = in_place[window.base][0]
+        return new if window.whole else View(new, window.shape, window.strides, window.offset)
+
+    for name in (each.name for each in operator._schema.arguments if each.is_write):
+        if f"_{name}_length" not in arguments:
+            arguments[name] = operand(f"_{name}")
+        elif (length := arguments.pop(f"_{name}_length")) is not None:
+            arguments[name] = [operand(f"_{name}_{n}") for n in range(length)]
+        else:
+            arguments[name] = None
+    count = len(build.result) - len(_all_bases)
+    expected, bases = build.result[:count], [*in_place.values(), *copied.values()]
+    results = calls.call_operator(
+        build, operator, (), arguments, result=expected[0] if count == 1 else expected, bases=bases, pure=True
+    )
+    after = [Tensor.of(in_place[n][0]) if n in in_place else base for n, base in enumerate(_all_bases)]
+    for window, (new, _) in copied.items():
+        assert window.source is not None
+        changed = Tensor.of(new)
+        after[window.base] = changed if window.whole else scattered(build, after[window.base], changed, window.source)
+    return *([results] if count == 1 else results), *after
+
+
+@lowers(higher_order.with_effects)
+def with_effects(build: Builder, token: Tensor, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Impure calls keep their order, so the token has nothing left to do."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return NotImplemented
+    several = len(operator._schema.returns) > 1
+    expected = build.result[1:] if several else build.result[1]
+    results = calls.call_operator(build, operator, args, kwargs, result=expected, pure=False)
+    return token, *(results if several else [results])
+
+
+@lowers(torch_private.triton_kernel_call)
+def triton_kernel(
+    build: Builder,
+    *,
+    kernel_idx: int,
+    constant_args_idx: int,
+    grid: Sequence[At],
+    tma_descriptor_metadata: dict[str, Any],
+    kwargs: dict[str, Any],
+    tensors_to_clone: Sequence[str],
+    **_: Any,
+) -> Any:
+    from millihenry.runtime import triton_private
+
+    if tma_descriptor_metadata:
+        return NotImplemented
+    kernel, constants = torch_private.triton_kernel(kernel_idx, constant_args_idx)
+    build.origin = Origin(triton_private.name_of(kernel), build.origin.line)
+    layout = build.options.triton_kernel_layout
+    contiguous = layout is Layout.needs_contiguous_strides
+    bases = {name: _mutable(build, kwargs[name], None if contiguous else kwargs[name].strides) for name in tensors_to_clone}
+    operands = [bases[name][0] if name in bases else calls.constrained(build, x, layout) for name, x in kwargs.items()]
+    launch = functools.partial(triton_private.launch_users_kernel, kernel, constants, tuple(kwargs))
+    build.call(launch, grid, *operands, result=None, bases=list(bases.values()))
+    return {name: Tensor.of(bases[name][0]) if name in bases else kwargs[name] for name in build.result}
+
+
+@lowers(higher_order.invoke_subgraph)
+def nested_region(build: Builder, subgraph: Subgraph, identifier: str, *args: Any) -> Any:
+    return subgraph.splice(args)

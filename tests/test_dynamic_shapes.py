@@ -1,0 +1,51 @@
+"""One compile serves every size."""
+
+import pytest
+import torch
+
+from tests.support import check, compiled, ramp, to_device
+
+
+def test_forward_and_backward():
+    def block(x, w):
+        y = (x.flatten(0, 1) @ w).view(*x.shape[:2], -1).softmax(-1)
+        return y[:, 1:].transpose(0, 1).reshape(-1) * x.shape[1], y.mean((0, 1))
+
+    calls = [(torch.randn(b, t, c), torch.randn(c, d)) for b, t, c, d in [(2, 3, 5, 7), (4, 9, 3, 3), (3, 3, 40, 2)]]
+    check(block, *calls[0], grad=True, dynamic=True, also=calls[1:])
+
+
+def test_arithmetic_on_sizes():
+    def scaled(x):
+        n = x.shape[0]
+        return x / n**0.5, x[: n // 2] + n % 3, x[: int(n * 0.75)] * (n / 3), x.new_ones(max(n, 9)), n * 2, n > 9, n / 4
+
+    check(scaled, ramp(6), dynamic=True, also=[(ramp(7),), (ramp(13),)])
+
+
+def test_inputs_with_symbolic_strides():
+    calls = [(ramp(rows, pitch)[:, :columns],) for rows, pitch, columns in [(3, 9, 4), (5, 20, 7)]]
+    check(lambda x: (x + 1, x.t() @ x), *calls[0], dynamic=True, also=calls[1:])
+
+
+def test_numbers_as_arguments():
+    check(lambda x, n, f: x[:n] * f + n, ramp(9), 3, 0.5, dynamic=True, also=[(ramp(12), 5, 1.25)])
+
+
+def test_data_dependent_splits_may_be_empty():
+    def experts(x, counts, w):
+        return torch.cat([part @ w * (n + 1) for n, part in enumerate(x.split(counts.tolist()))])
+
+    calls = [(ramp(6, 3), torch.tensor(counts), ramp(3, 2)) for counts in ([1, 2, 3], [0, 6, 0])]
+    check(experts, *calls[0], also=calls[1:])
+
+
+def test_a_broken_promise_about_a_size_is_an_error():
+    def promised(x, y):
+        picked = x[x > 0]
+        torch._check(picked.shape[0] == y.shape[0])
+        return picked + y
+
+    check(promised, torch.tensor([1.0, -1, 2, 3]), ramp(3))
+    with pytest.raises(RuntimeError):
+        compiled(promised)(*to_device((torch.tensor([1.0, -1, -2, 3]), ramp(3))))

@@ -1,0 +1,97 @@
+"""Calls that are left to libraries, and the layouts that they are given."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from millihenry.compiler.frontend import alignment
+from millihenry.compiler.frontend.lowerings import libraries
+from millihenry.ir.program import Call, buffers_in
+from tests.support import check, compiled, to_device
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order, so that every library kernel agrees."""
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+def calls_of(function, *targets):
+    """Each with its program."""
+    programs = [graph.optimised for graph in function.graphs.values()]
+    return [(s, program) for program in programs for s in program.body if isinstance(s, Call) and s.target in targets]
+
+
+def test_products_attention_and_linear_algebra_are_externs():
+    def library(x, w):
+        heads = (x @ w).view(2, 4, 2, 8).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return attended, torch.baddbmm(x, x @ x.mT, x), F.linear(x, w, w[0]), torch.linalg.det(w[:3, :3])
+
+    report = check(library, torch.randn(2, 4, 16), torch.randn(16, 16) / 4)
+    assert {"aten.mm.default", "aten.bmm.default", "aten.baddbmm.default"} <= set(report.externs)
+    assert any("attention" in name for name in report.externs)
+
+
+@pytest.fixture
+def cudnn_rules(monkeypatch):
+    monkeypatch.setattr(libraries, "uses_cudnn", lambda build: True)
+
+
+def convolutions(x, first, bias, second):
+    y = F.conv2d(x, first, bias, padding=1).relu()
+    z = F.conv2d(y, second, stride=2, groups=2)
+    return z, z[0], z.flatten(1) @ z.flatten(1).t(), F.conv1d(y[:, :, 0], second[:, :, 0], bias, groups=2)
+
+
+def convolution_arguments(dtype):
+    return [whole_numbers(*shape, dtype=dtype) for shape in [(2, 3, 6, 5), (4, 3, 3, 3), (4,), (4, 2, 2, 2)]]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_convolutions_equal_eager(cudnn_rules, grad):
+    check(convolutions, *convolution_arguments(torch.float64), grad=grad)
+
+
+def test_convolutions_run_channels_last_without_their_bias(cudnn_rules):
+    arguments = convolution_arguments(torch.bfloat16)
+    check(convolutions, *arguments)
+    function = compiled(convolutions)
+    function(*to_device(arguments))
+    planar = [pair for pair in calls_of(function, "aten.convolution.default") if len(pair[0].results.shape) == 4]
+    assert len(planar) == 2
+    for call, program in planar:
+        assert call.args[2] is None
+        assert all(program.strides[each][1] == 1 for each in buffers_in((call.args, call.results)))
+    assert planar[0][0].args[0].shape[1] == 4
+
+
+@pytest.fixture
+def always_pad(monkeypatch):
+    monkeypatch.setattr(alignment, "is_worth_padding", lambda a, b: True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padded_products_equal_eager(always_pad, dynamic):
+    def products(x, w, bias):
+        y = F.linear(x, w, bias)
+        return y, y[1:].t(), (x @ w.t()).relu() @ w, torch.addmm(bias[:1], x[0].t(), x[1], beta=2)
+
+    shapes = [(2, 3, 5), (11, 5), (11,)]
+    check(products, *(whole_numbers(*shape, dtype=torch.float64) for shape in shapes), grad=True, dynamic=dynamic)
+
+
+def test_a_misaligned_vocabulary_is_padded_without_copying_the_logits(always_pad):
+    def loss(x, w, target):
+        return F.cross_entropy(F.linear(x, w).float().view(-1, 203), target)
+
+    arguments = torch.randn(4, 16, 8).bfloat16(), torch.randn(203, 8).bfloat16(), torch.randint(203, (64,))
+    check(loss, *arguments, grad=True)
+    x, w, target = to_device(arguments)
+    function = compiled(loss)
+    function(x.requires_grad_(), w.requires_grad_(), target).backward()
+    products = calls_of(function, "aten.mm.default")
+    assert len(products) == 3
+    assert all(size % 8 == 0 for call, _ in products for operand in call.args for size in operand.shape)
+    (logits, forward), *gradients = products
+    assert [each for each in buffers_in(forward.outputs) if each.numel >= 64 * 203] == [logits.results]
+    assert len({buffers_in(call.args)[0] for call, _ in gradients}) == 1
