@@ -8,14 +8,22 @@ __all__ = ["lowering_for", "lowers"]
 # ruff: noqa: E402, F401
 # isort: split
 from millihenry.compiler.frontend.lowerings import (
+    activations,
     as_strided,
     assertions,
     compaction,
     control,
+    creation,
     custom,
     indexing,
     jagged,
+    joins,
     libraries,
+    losses,
+    pointwise,
+    pooling,
+    random,
+    reductions,
     scans,
     scatters,
     search,
