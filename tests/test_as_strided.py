@@ -71,7 +71,9 @@ def test_gradients():
 
 
 @pytest.mark.parametrize(
-    "windows", [lambda x: x.unfold(1, 4, 2), lambda x: (x * 2).as_strided((3, 5, 4), (12, 2, 1))], ids=["unfold", "strided"]
+    "windows",
+    [lambda x: x.unfold(1, 4, 2), lambda x: (x * 2).as_strided((3, 5, 4), (12, 2, 1))],
+    ids=["unfold", "strided"],
 )
 def test_the_gradient_of_overlapping_windows_is_a_gather(windows):
     report = check(lambda x: windows(x).square().sum(-1), ramp(3, 12), grad=True)

@@ -65,7 +65,15 @@ def test_copying_forms_return_fresh_memory():
 
 def test_empty_and_zero_dimensional_views():
     def edges(x, number):
-        pieces = x[2:1], x[5:], x[:0].reshape(0, 7), x[:, 9:].roll(1, 1), x[:0].repeat(2, 2), x.diagonal(8), *x.chunk(2, 1)
+        pieces = (
+            x[2:1],
+            x[5:],
+            x[:0].reshape(0, 7),
+            x[:, 9:].roll(1, 1),
+            x[:0].repeat(2, 2),
+            x.diagonal(8),
+            *x.chunk(2, 1),
+        )
         return [y + 1 for y in (*pieces, number.view(1, 1), number.flip(0), number.unfold(0, 1, 1), number.t())]
 
     check(edges, ramp(3, 5), torch.tensor(2.0))

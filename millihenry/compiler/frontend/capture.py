@@ -9,15 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from millihenry.compiler.frontend import decompositions, torch_private
+from millihenry.compiler.frontend.alignment import pad_products
 from millihenry.compiler.frontend.graph import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
-from millihenry.compiler.frontend.alignment import pad_products
-from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
-
-aten = torch.ops.aten
 
 Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it may clear
 Rewrite = Callable[[GraphModule], None]
@@ -25,10 +22,6 @@ Rewrite = Callable[[GraphModule], None]
 REWRITES: list[Rewrite] = [reroute_scans]  # of Dynamo's graph, before it is differentiated
 # Of the ATen graph, before it is split into a forward and a backward.
 JOINT_REWRITES: list[Rewrite] = [pad_products, recompute_padded]
-
-# What a backward may compute again rather than have saved, beyond the partitioner's own choice.
-VIEWS = [aten.detach, aten.transpose, aten.unbind, aten.split_with_sizes, aten.unfold, aten.diagonal]
-RECOMPUTABLE = [*VIEWS, torch.ops.prims.exp, aten.flip, aten.roll, aten.repeat, aten.masked_fill, aten.tril]
 
 
 def capture(
@@ -62,10 +55,6 @@ def capture(
         decompositions=decompositions.table(),
         keep_inference_input_mutations=True,
     )
-
-
-def _becomes_nests(operator: Any) -> bool:
-    return str(operator).startswith(("aten.", "prims.")) and operator is not aten.convolution.default
 
 
 def _rewritten(module: GraphModule, rewrites: Sequence[Rewrite]) -> GraphModule:

@@ -85,7 +85,9 @@ def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor
         base = _all_bases[window.base]
         if contiguous and not same_addresses(window.shape, window.strides, dense_strides(window.shape)):
             if window.source is None:
-                raise NotImplementedError(f"{operator} needs contiguous strides, but mutates a view of a tensor with gaps")
+                raise NotImplementedError(
+                    f"{operator} needs contiguous strides, but mutates a view of a tensor with gaps"
+                )
             copied[window] = _mutable(build, base if window.whole else base.reindex(window.shape, window.source), None)
             return copied[window][0]
         if window.base not in in_place:
@@ -144,7 +146,9 @@ def triton_kernel(
     build.origin = Origin(triton_private.name_of(kernel), build.origin.line)
     layout = build.options.triton_kernel_layout
     contiguous = layout is Layout.needs_contiguous_strides
-    bases = {name: _mutable(build, kwargs[name], None if contiguous else kwargs[name].strides) for name in tensors_to_clone}
+    bases = {
+        name: _mutable(build, kwargs[name], None if contiguous else kwargs[name].strides) for name in tensors_to_clone
+    }
     operands = [bases[name][0] if name in bases else calls.constrained(build, x, layout) for name, x in kwargs.items()]
     launch = functools.partial(triton_private.launch_users_kernel, kernel, constants, tuple(kwargs))
     build.call(launch, grid, *operands, result=None, bases=list(bases.values()))
