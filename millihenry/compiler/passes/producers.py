@@ -26,7 +26,7 @@ def _digits(index: Index, size: Index) -> tuple[tuple[Axis, bool], ...] | None:
         if len(atoms) > 1 or not isinstance(axis, Axis) or varies(axis.extent) or unit not in (weight, normal(-weight)):
             return None
         digits.insert(0, (axis, weight != unit))
-        start += unit * (axis.extent - 1) * (weight != unit)
+        start += 0 if weight == unit else unit * (axis.extent - 1)
         unit = prod([unit, axis.extent])
     return tuple(digits) if unit == size and normal(start) == linear(index).get((), 0) else None
 
