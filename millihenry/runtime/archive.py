@@ -1,0 +1,170 @@
+"""An artifact as bytes: an uncompressed zip file that ends in its own checksum. docs/offline.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import itertools
+import json
+import os
+import re
+import uuid
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import safetensors.torch
+import torch
+
+from millihenry.runtime.artifact import Artifact, Binary, Build, Kernel, Parameter
+from millihenry.runtime.layouts import conform
+
+FORMAT, VERSION = "millihenry", 1
+MAX_MEMBERS = 200_000
+MAX_MEMBER_BYTES = 64 * 2**20  # of each but the weights
+MAX_NESTING = 100  # of the manifest
+
+MANIFEST, HOST, WEIGHTS = "manifest.json", "host.py", "weights.safetensors"
+_DIGITS = 64  # the zip file's comment: SHA-256 of every byte before it, in hexadecimal
+_JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+(?:"|\\?\Z)', re.DOTALL)
+
+
+class ArtifactError(ValueError):
+    """A file is not an artifact that this version can read, or a program cannot be stored as one."""
+
+
+def encode(artifact: Artifact, details: Any = None) -> bytes:
+    """`details` is JSON data that `decode` gives back. The constants must be tensors. Equal input gives equal bytes."""
+    members, kernels = {HOST: artifact.host.encode()}, {}
+    for number, kernel in enumerate(artifact.kernels):
+        file = f"kernels/{number}_{kernel.name}.py"
+        members[file] = kernel.source.encode()
+        kernels[kernel] = dataclasses.asdict(kernel) | {"source": file, "binaries": []}
+    for build, binary in sorted(artifact.binaries.items(), key=lambda item: (item[0].capability, item[0].aligned)):
+        if build.kernel in kernels:
+            file = f"binaries/{hashlib.sha256(binary.cubin).hexdigest()[:16]}.cubin"
+            members[file] = binary.cubin
+            entry = {"capability": build.capability, "aligned": build.aligned, "shared_bytes": binary.shared_bytes}
+            kernels[build.kernel]["binaries"].append(entry | {"cubin": file})
+    tensors, constants = {}, {}
+    for name, x in artifact.constants.items():
+        if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+            raise ArtifactError(f"an artifact holds only dense tensors, and {name} is a {type(x).__name__}")
+        constants[name] = {"strides": x.stride(), "complex": x.is_complex()}
+        x = x.detach().cpu().resolve_conj().resolve_neg()
+        tensors[name] = (torch.view_as_real(x) if x.is_complex() else x).clone(memory_format=torch.contiguous_format)
+    manifest = {"format": FORMAT, "version": VERSION, "details": details, "constants": constants}
+    members[MANIFEST] = json.dumps(manifest | {"kernels": list(kernels.values())}).encode()
+    members[WEIGHTS] = safetensors.torch.save(tensors)
+    del tensors
+    _check_sizes({name: len(data) for name, data in members.items()})
+    _check_nesting(members[MANIFEST])
+    return pack(members)
+
+
+def pack(members: dict[str, bytes]) -> bytes:
+    output = io.BytesIO()
+    with zipfile.ZipFile(output, "w") as archive:
+        archive.comment = bytes(_DIGITS)
+        for name in sorted(members, key=lambda name: (name != MANIFEST, name)):
+            archive.writestr(zipfile.ZipInfo(name), members[name])  # dated 1980
+    checksum = _checksum(output)
+    output.write(checksum)
+    return output.getvalue()
+
+
+def decode(data: bytes | BinaryIO) -> tuple[Artifact, Any]:
+    """The artifact, with its constants on the CPU, and its details. Nothing in it is executed."""
+    file = io.BytesIO(data) if isinstance(data, bytes) else data
+    start = file.read(30 + len(MANIFEST))  # a zip file's first header, and the name that follows it
+    if not b"PK\3\4".startswith(start[:4]) or not MANIFEST.encode().startswith(start[30:]):
+        raise ArtifactError("this is not a millihenry artifact, or its start has been altered")
+    with refusing("the artifact is truncated or altered"):
+        archive = zipfile.ZipFile(file)
+        _check_sizes({member.filename: member.file_size for member in archive.infolist()})
+        packed = any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist())
+        if packed or sum(member.compress_size for member in archive.infolist()) > file.seek(0, os.SEEK_END):
+            raise ArtifactError("the artifact has been altered: its members are compressed or overlap")
+        _check_nesting(text := archive.read(MANIFEST))
+        manifest = json.loads(text)
+        if manifest["format"] != FORMAT:
+            raise ArtifactError("this is not a millihenry artifact")
+        if manifest["version"] > VERSION:  # before the checksum, which a later version may make in another way
+            newer = f"the artifact is of version {manifest['version']}, newer than the {VERSION} that this one reads"
+            raise ArtifactError(f"{newer}: upgrade millihenry")
+        if _checksum(file) != file.read():
+            raise ArtifactError("the artifact is corrupt or has been altered: its checksum does not match")
+    with refusing("the artifact is malformed"):
+        return _artifact(manifest, archive), manifest["details"]
+
+
+def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
+    members = {name: archive.read(name) for name in set(archive.namelist())}
+    tensors = safetensors.torch.load(members.pop(WEIGHTS))
+    texts = {name: data.decode() for name, data in members.items() if name.endswith(".py")}
+    constants, kernels, binaries = {}, [], {}
+    for name, entry in manifest["constants"].items():
+        x = torch.view_as_complex(tensors[name]) if entry["complex"] else tensors[name]
+        constants[name] = conform(x, tuple(entry["strides"]))
+    for entry in manifest["kernels"]:
+        fields = {key: value for key, value in entry.items() if key != "binaries"}
+        parameters = tuple(Parameter(**parameter) for parameter in entry["parameters"])
+        kernels.append(Kernel(**fields | {"source": texts[entry["source"]], "parameters": parameters}))
+        for each in entry["binaries"]:
+            build = Build(kernels[-1], int(each["capability"]), bool(each["aligned"]))
+            binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]))
+    return Artifact(texts[HOST], tuple(kernels), constants, binaries)
+
+
+@contextlib.contextmanager
+def refusing(fault: str) -> Iterator[None]:
+    """Bad bytes fail in a different way in each library that reads them."""
+    try:
+        yield
+    except (ArtifactError, MemoryError):
+        raise
+    except Exception as error:
+        raise ArtifactError(f"{fault} ({type(error).__name__}: {str(error)[:200]})") from error
+
+
+def _checksum(file: BinaryIO) -> bytes:
+    """Of all but the file's last digits, at which it leaves the position."""
+    digest, length = hashlib.sha256(), file.seek(0, os.SEEK_END) - _DIGITS
+    file.seek(0)
+    for start in range(0, length, 2**20):
+        digest.update(file.read(min(2**20, length - start)))
+    return digest.hexdigest().encode()
+
+
+def _check_sizes(sizes: dict[str, int]) -> None:
+    if len(sizes) > MAX_MEMBERS:
+        raise ArtifactError(f"the artifact has more members than the limit of {MAX_MEMBERS}")
+    for name, size in sizes.items():
+        if size > MAX_MEMBER_BYTES and name != WEIGHTS:
+            raise ArtifactError(f"the artifact's {name!r} is larger than the limit of {MAX_MEMBER_BYTES} bytes")
+
+
+def _check_nesting(text: bytes) -> None:
+    brackets = re.finditer(rb"[][{}]", _JSON_STRING.sub(b"", text))
+    depths = itertools.accumulate(1 if bracket[0] in b"[{" else -1 for bracket in brackets)
+    if any(depth > MAX_NESTING for depth in depths):
+        raise ArtifactError(f"the artifact's manifest nests deeper than the limit of {MAX_NESTING}")
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Whatever happens, the file holds either what it held or all of `data`."""
+    target = Path(path).resolve()
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
