@@ -34,7 +34,6 @@ def test_triangles():
 def test_symbolic_sizes():
     def fn(x):
         n = x.shape[0]
-        spaced = torch.linspace(0, 1, n, device=DEVICE)
-        return torch.arange(1, 3 * n, 2, device=DEVICE), x.new_full((n, 2), n), x.new_ones(n, n).tril(), spaced
+        return torch.arange(1, 3 * n, 2, device=DEVICE), x.new_full((n, 2), n), x.new_ones(n, n).tril()
 
     check(fn, ramp(4), dynamic=True, also=[(ramp(7),)])

@@ -19,9 +19,9 @@ def test_softmax(dtype):
 
 
 def test_softmax_of_infinities():
-    x = torch.randn(4, 70)
+    x, safe_softmax = torch.randn(4, 70), torch.ops.aten._safe_softmax
     x[0], x[1, :65], x[2, 40] = -math.inf, -math.inf, math.inf
-    check(lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1), torch._safe_softmax(x, 1)), x, target=TINY)
+    check(lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1), safe_softmax(x, 1)), x, target=TINY)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

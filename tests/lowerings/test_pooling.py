@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import check
+from tests.support import DEVICE, check, compiled
 
 WINDOWS = [
     {"kernel_size": 2},
@@ -32,7 +32,11 @@ def test_max_pool_of_special_values():
 @pytest.mark.parametrize("rank", SHAPES)
 def test_average_pool(rank):
     pool = getattr(F, f"avg_pool{rank}d")
-    windows = [*WINDOWS, WINDOWS[2] | {"count_include_pad": False}, *[WINDOWS[1] | {"divisor_override": 4}] * (rank > 1)]
+    windows = [
+        *WINDOWS,
+        WINDOWS[2] | {"count_include_pad": False},
+        *[WINDOWS[1] | {"divisor_override": 4}] * (rank > 1),
+    ]
     check(lambda x: [pool(x, **window) for window in windows], torch.randn(SHAPES[rank]), grad=True)
 
 
@@ -45,6 +49,13 @@ def test_adaptive_pool(rank):
 def test_half_precision_channels_last():
     x = torch.randn(2, 3, 6, 6).bfloat16().contiguous(memory_format=torch.channels_last)
     check(lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 4)), x, grad=True)
+
+
+def test_the_backward_of_max_pool_keeps_two_bytes_a_window():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
+        y = compiled(lambda x: F.max_pool2d(x, 3, 2, 1))(torch.randn(2, 3, 8, 8, device=DEVICE, requires_grad=True))
+    assert sum(kept.nbytes for kept in saved) == 2 * y.numel()
 
 
 def test_symbolic_sizes():
@@ -60,3 +71,12 @@ def test_upsampling(mode):
         return F.interpolate(x, scale_factor=2, mode=mode), F.interpolate(x, size=(3, 7), mode=mode)
 
     check(fn, torch.randn(1, 2, 4, 5), grad=True)
+
+
+def test_unpooling_and_patches():
+    def fn(x):
+        patches = F.unfold(x, (2, 3), dilation=(2, 1), padding=1, stride=2)
+        folded = F.fold(patches, (6, 6), (2, 3), dilation=(2, 1), padding=1, stride=2)
+        return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), patches, folded
+
+    check(fn, torch.randn(2, 2, 6, 6).contiguous(memory_format=torch.channels_last), grad=True)

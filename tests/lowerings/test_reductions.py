@@ -35,7 +35,9 @@ def test_integers_and_bools(dtype):
 
 def test_argmax_counts_in_logical_order_and_takes_the_first():
     x = torch.tensor([[1, 5, 5], [5, math.nan, 0], [0, math.nan, -1]])
-    check(lambda x, y: (x.argmax(), x.argmin(0), x.max(1), y.argmax(), y.argmin(keepdim=True)), x.t(), x.nan_to_num().t())
+    check(
+        lambda x, y: (x.argmax(), x.argmin(0), x.max(1), y.argmax(), y.argmin(keepdim=True)), x.t(), x.nan_to_num().t()
+    )
 
 
 def test_empty_and_single_elements():

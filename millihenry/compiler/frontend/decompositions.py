@@ -26,7 +26,8 @@ STOCK = {
     "activations": """celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
         hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_backward
         log_sigmoid_forward logit logit_backward mish mish_backward _prelu_kernel _prelu_kernel_backward softplus
-        softplus_backward softshrink threshold _softmax_backward_data""",
+        softplus_backward softshrink threshold _softmax_backward_data rrelu_with_noise_backward
+        rrelu_with_noise_functional""",
     "arithmetic": """deg2rad rad2deg frac heaviside logaddexp logaddexp2 mvlgamma nan_to_num sinc special_entr
         special_log_ndtr special_xlog1py xlogy isin""",
     "norms": """native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward native_group_norm
@@ -38,7 +39,7 @@ STOCK = {
         soft_margin_loss_backward multi_margin_loss multilabel_margin_loss_forward""",
     "reductions": "count_nonzero dist nansum norm trace _euclidean_dist linalg_cross addr",
     "rearrangements": """block_diag channel_shuffle diag_embed pixel_shuffle pixel_unshuffle rot90 stack _chunk_cat
-        tril_indices triu_indices""",
+        tril_indices triu_indices im2col col2im""",
     "sampling": "affine_grid_generator grid_sampler_2d upsample_bicubic2d upsample_bilinear2d upsample_linear1d "
     "upsample_trilinear3d upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
     "_upsample_nearest_exact2d _upsample_nearest_exact3d",
@@ -50,6 +51,7 @@ CHEAP = (
     *(fast_exp.overloadpacket, aten.masked_fill, aten.all, aten.amin, aten.flip, aten.roll, aten.repeat, aten.tril),
     *(aten.ones_like, aten.new_ones, aten.new_full, aten.fill, aten.floor_divide, aten.constant_pad_nd),
     *(aten.nll_loss_forward, aten.nll_loss_backward, aten.nll_loss2d_forward, aten.nll_loss2d_backward),
+    *(aten.empty_strided, aten.max_pool3d_with_indices_backward),
 )
 
 OWN: dict[Any, Callable[..., Any]] = {}
@@ -129,6 +131,36 @@ def batch_norm_in_eval(
     result = centered * scale if bias is None else torch.addcmul(bias.view(channels), centered, scale)
     saved = (x.new_zeros(0), x.new_zeros(0)) if x.device.type == "cpu" else (mean.clone(), rstd)
     return result.to(x.dtype), *saved
+
+
+@decomposes(aten.narrow_copy.default)
+def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
+
+
+@decomposes(aten.max_unpool2d.default)
+@decomposes(aten.max_unpool3d.default)
+def max_unpool(x: Tensor, positions: Tensor, plane: list[int], *window: list[int]) -> Tensor:
+    first = -len(plane)
+    blank = x.new_zeros(*x.shape[:first], *plane).flatten(first)
+    result = blank.scatter(-1, positions.flatten(first), x.flatten(first)).unflatten(-1, plane)
+    is_channels_last = first == -2 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+    return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result
+
+
+@decomposes(aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """Needs only `x`'s layout and each maximum's offset in its window, so that the forward keeps two bytes a window."""
+    *window, ceil_mode, positions = settings
+    kernel, stride, padding, dilation = (list(pair or window[0]) * (2 // len(pair or window[0])) for pair in window)
+    rows, columns = (torch.arange(grad.shape[d], device=x.device) * stride[d] - padding[d] for d in (-2, -1))
+    corners = rows[:, None] * x.shape[-1] + columns
+    fits = statically_known_true(kernel[0] * dilation[0] * x.shape[-1] + kernel[1] * dilation[1] < 2**15)
+    positions = corners + (positions - corners).to(torch.int16 if fits else torch.int64)
+    blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    grad, blank, positions = (each.unsqueeze(-3) for each in (grad, blank, positions))
+    flat = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
+    return aten.max_pool3d_with_indices_backward(grad, blank, *flat, ceil_mode, positions).squeeze(-3)
 
 
 # The `_foreach_` operators whose function for one tensor has another name or signature.

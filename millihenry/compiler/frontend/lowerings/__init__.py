@@ -28,5 +28,7 @@ from millihenry.compiler.frontend.lowerings import (
     scatters,
     search,
     segments,
+    sorting,
+    special,
     views,
 )

@@ -64,8 +64,11 @@ def _gelu_gate(x: Value, approximate: str, rounded_to: torch.dtype) -> tuple[Val
     """What GELU multiplies `x` by, and the derivative of that."""
     square = x * x
     if approximate == "tanh":
-        gate = _over_one_plus_exp(1, x * apply("fma", square, -_CUBIC, -_LINEAR))
-        return gate, apply("fma", -gate, gate, gate) * apply("fma", square, 3 * _CUBIC, _LINEAR)
+        exponent = x * apply("fma", square, -_CUBIC, -_LINEAR)
+        gate = _over_one_plus_exp(1, exponent)
+        # gate * (1 - gate) cancels where the gate is near one. It is an even function, so the other side serves.
+        low = gate if rounded_to in HALVES else _over_one_plus_exp(1, apply("abs", exponent))
+        return gate, apply("fma", -low, low, low) * apply("fma", square, 3 * _CUBIC, _LINEAR)
     return _normal_cdf(x, rounded_to), apply("fast_exp", apply("fma", square, -0.5, -0.5 * math.log(math.tau)))
 
 

@@ -76,11 +76,9 @@ def _multiply_add(a: Value, b: Value, c: Value) -> Value:
 
 
 _AS_THEY_ARE = """neg abs maximum minimum fmod exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
-    asinh acosh atanh erf erfc erfinv lgamma i0 atan2 hypot sqrt rsqrt copysign mul"""
+    asinh acosh atanh erf erfc erfinv lgamma atan2 hypot sqrt rsqrt copysign mul"""
 for _name in _AS_THEY_ARE.split():
     formula(getattr(aten, _name))(functools.partial(apply, _name))
-formula(aten.special_erfcx)(functools.partial(apply, "erfcx"))
-formula(aten.special_i1)(functools.partial(apply, "i1"))
 formula(prims.exp)(functools.partial(apply, "fast_exp"))
 formula(aten.add.Tensor, aten.add.Scalar)(lambda a, b, alpha: _multiply_add(b, alpha, a))
 formula(aten.addcmul)(lambda x, a, b, value: _multiply_add(a * value, b, x))
@@ -92,6 +90,7 @@ formula(aten.fmax)(lambda a, b: where(is_nan(a) | (b > a), b, a))
 formula(aten.fmin)(lambda a, b: where(is_nan(a) | (b < a), b, a))
 formula(aten.sign, aten.sgn)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 formula(aten.ldexp.Tensor)(lambda x, exponent: x * power(const(2, x.dtype), exponent))
+formula(aten.angle)(lambda x: where(is_nan(x), x, cast(x < 0, x.dtype) * math.pi))
 
 
 def _whole(op: str, x: Value) -> Value:
@@ -184,10 +183,10 @@ def remainder(a: Value, b: Value) -> Value:
     return where(_overshoots(rest, b), rest + b, rest)
 
 
-def _power_by_squaring(base: Value, exponent: int) -> Value:
+def power_by_squaring(base: Value, exponent: int) -> Value:
     if exponent < 2:
         return base if exponent else const(1, base.dtype)
-    even = _power_by_squaring(base * base, exponent // 2)
+    even = power_by_squaring(base * base, exponent // 2)
     return even * base if exponent % 2 else even
 
 
@@ -198,11 +197,11 @@ def power(base: Value, exponent: Value) -> Value:
         if known in (0.5, -0.5):
             return apply("sqrt" if known == 0.5 else "rsqrt", base)
         if known in (-2, -1, 0, 1, 2, 3, 4):
-            product = _power_by_squaring(base, int(abs(known)))
+            product = power_by_squaring(base, int(abs(known)))
             return 1 / product if known < 0 else product
         return apply("exp2", exponent) if base is const(2, base.dtype) else apply("pow", base, exponent)
     if known is not None and known >= 0:
-        return _power_by_squaring(base, known)
+        return power_by_squaring(base, known)
     result: Value = const(1, base.dtype)
     square = base
     for bit in range(torch.iinfo(base.dtype).bits):
