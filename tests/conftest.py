@@ -16,8 +16,15 @@ def compile_for_reference(program, device, options):
 
 if os.environ.get("MILLIHENRY_TEST_REFERENCE") == "1":
     pipeline.compile_program = compile_for_reference
+    os.environ["MILLIHENRY_CACHE_MB"] = "0"
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """No test's fault can hide behind another's cache entry."""
+    monkeypatch.setenv("MILLIHENRY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))

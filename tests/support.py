@@ -34,20 +34,21 @@ def to_device(tree, widen=False):
     return tree_map_only(torch.Tensor, copy, tree)
 
 
-def compiled(fn, dynamic=False, **options):
+def compiled(fn, dynamic=False, fullgraph=True, **options):
     """`fn` compiled afresh. The result's `report()` covers the graphs that have run, and `graphs` holds them."""
     torch.compiler.reset()
     recorder = Recorder(Options.parse({"fallback": "error", **options}))
-    function = torch.compile(fn, backend=recorder, fullgraph=True, dynamic=dynamic)
+    function = torch.compile(fn, backend=recorder, fullgraph=fullgraph, dynamic=dynamic)
     function.report, function.graphs = recorder.report, recorder.graphs
     return function
 
 
-def check(fn, *args, grad=False, dynamic=False, also=(), strides=True, **options):
+def check(fn, *args, grad=False, dynamic=False, also=(), strides=True, recompiles=False, **options):
     """Asserts that compiled `fn` gives eager's values, dtypes, strides, aliasing and mutations. Returns the report.
 
     `grad` makes every floating-point argument require a gradient. Gradients are compared for those that do, and for a
-    module's parameters. `also` holds more tuples of arguments, which the same compiled code must serve.
+    module's parameters. `also` holds more tuples of arguments, which the same compiled code must serve unless
+    it `recompiles`.
     """
     if isinstance(fn, torch.nn.Module):
         fn.to(DEVICE)
@@ -56,7 +57,7 @@ def check(fn, *args, grad=False, dynamic=False, also=(), strides=True, **options
     for arguments in (args, *also):
         got, want = _observe(function, fn, arguments, grad), _observe(fn, fn, arguments, grad)
         graphs = graphs or len(function.graphs)
-        assert len(function.graphs) == graphs, "it was compiled again for other arguments"
+        assert recompiles or len(function.graphs) == graphs, "it was compiled again for other arguments"
         assert got.keys() == want.keys()
         exact = None
         for name in want:

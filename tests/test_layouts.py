@@ -48,7 +48,7 @@ def spied_on(double, bump):
         bump(y, 1.0)
         bump(z[:, 1:5:2], 2.0)
         bump(x[1:].t(), 3.0)
-        return double(y), double(z[:, ::2]), double(y[:1].expand(2, 4))
+        return double(y), double(z[:, 1::2]), double(y[:1].expand(2, 4))
 
     return function
 
@@ -198,3 +198,41 @@ def test_a_kernel_that_writes_to_a_view_of_an_input(traceable_kernels):
     x = ramp(3, 5).to(DEVICE)
     assert compiled(function)(x).tolist() == [15, 25, 65]
     assert x[1].tolist() == [1, 3, 5, 7, 9]
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.view(-1), lambda x: x[1], lambda x: x[1:].view(-1), lambda x: x.t()]
+)
+def test_a_kernel_updates_a_view_where_it_lies(traceable_kernels, view):
+    def function(x):
+        add_position[(1,)](view(x), view(x), view(x).numel(), BLOCK=16)
+
+    x, want = ramp(3, 5).to(DEVICE), ramp(3, 5)
+    count = view(want).numel()
+    view(want).as_strided((count,), (1,)).add_(torch.arange(count))
+    update = compiled(function)
+    update(x)
+    assert torch.equal(x.cpu(), want)
+    assert (update.report().kernels, update.report().temp_bytes) == ([], 0)
+
+
+def test_a_kernel_fills_an_output_through_a_view_without_a_copy(traceable_kernels):
+    def function(x):
+        result = torch.empty_like(x)
+        add_position[(1,)](x.view(-1), result.view(-1), x.numel(), BLOCK=16)
+        return result
+
+    fill = compiled(function)
+    assert torch.equal(fill(ramp(3, 5).to(DEVICE)).cpu(), 2 * ramp(3, 5) - 1)
+    assert (fill.report().kernels, fill.report().temp_bytes) == ([], 0)
+
+
+def test_a_view_keeps_its_old_values_for_those_that_read_them(traceable_kernels):
+    def function(x):
+        y = x * 2
+        old = y.clone()
+        add_position[(1,)](x, y[1], 5, BLOCK=8)
+        return y - old, y[1] + 1
+
+    difference, row = compiled(function)(ramp(3, 5).to(DEVICE))
+    assert difference.tolist() == [[0] * 5, [-11] * 5, [0] * 5] and row.tolist() == [2, 4, 6, 8, 10]

@@ -74,7 +74,7 @@ def always_pad(monkeypatch):
 def test_padded_products_equal_eager(always_pad, dynamic):
     def products(x, w, bias):
         y = F.linear(x, w, bias)
-        return y, y[1:].t(), (x @ w.t()).relu() @ w, torch.addmm(bias[:1], x[0].t(), x[1], beta=2)
+        return y, y[1:].mT, (x @ w.t()).relu() @ w, torch.addmm(bias[:1], x[0].t(), x[1], beta=2)
 
     shapes = [(2, 3, 5), (11, 5), (11,)]
     check(products, *(whole_numbers(*shape, dtype=torch.float64) for shape in shapes), grad=True, dynamic=dynamic)

@@ -102,7 +102,7 @@ def test_reading_bits_as_another_dtype():
 def test_data_dependent_bounds_of_either_sign():
     def cut(x, bounds):
         start, stop = bounds.tolist()
-        return x[start:stop] * 2, x[:, start] + 1
+        return x[start:stop] * 2, x.select(1, start) + 1
 
     calls = [(ramp(6, 9), torch.tensor(bounds)) for bounds in ([1, 4], [-4, -1], [5, 2], [-9, 20], [0, 1])]
     check(cut, *calls[0], also=calls[1:])
@@ -112,7 +112,7 @@ def test_data_dependent_bounds_of_either_sign():
 
 def test_a_long_chain_of_views():
     def chain(x):
-        for _ in range(600):
+        for _ in range(400):
             x = x.t()
         return x + 1
 

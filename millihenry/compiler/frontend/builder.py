@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -49,12 +50,13 @@ class Builder:
         self.constants: dict[Buffer | Opaque, Any] = {}
         self.copies: dict[tuple[Any, At], Buffer] = {}
         self.borrowed: set[Buffer] = set()  # inputs, constants and aliases, whose storage may be more than they show
+        self.foreseen: dict[torch.fx.Node, Tensor] = {}  # later nodes whose results a lowering has already made
         self.draws = 1  # how many seeds one call should draw
         self.seeds: list[Value] = []  # drawn, and not yet used
 
     def checkpoint(self) -> Callable[[], None]:
         """Returns a function that undoes everything built from now on."""
-        tables: list[dict[Any, Any]] = [self.strides, self.eager, self.constants, self.copies]
+        tables: list[dict[Any, Any]] = [self.strides, self.eager, self.constants, self.copies, self.foreseen]
         statements, lengths, seeds = len(self.body), [len(table) for table in tables], self.seeds
 
         def restore() -> None:
@@ -227,6 +229,9 @@ class Builder:
             target = self.opaque(target)
         positional = self.operand(args)
         named = tuple((name, self.operand(value)) for name, value in (kwargs | (keywords or {})).items())
+        # An argument that aliases a mutated one sees the writes. In training, equal tensors may have been merged.
+        shared = {old: new for new, old in bases if self.inference and self.strides[old] == self.strides[new]}
+        positional, named = _replaced((positional, named), shared) if shared else (positional, named)
         results, tensors = self._results(self.result if result is _EAGER else result)
         self.body.append(Call(target, positional, named, results, role, self.origin, tuple(bases), pure, aliases))
         if aliases:
@@ -282,3 +287,11 @@ class Builder:
             self.seeds = [load(drawn.buffer, [k]) for k in range(self.draws)]
         seed, *self.seeds = self.seeds
         return seed
+
+
+def _replaced(operand: Operand, buffers: dict[Buffer, Buffer]) -> Operand:
+    if isinstance(operand, tuple):
+        return tuple(_replaced(member, buffers) for member in operand)
+    if isinstance(operand, View):
+        return replace(operand, buffer=_replaced(operand.buffer, buffers))
+    return buffers.get(operand, operand) if isinstance(operand, Buffer) else operand

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from operator import getitem
 from typing import Any
 
@@ -11,14 +12,15 @@ from torch.fx.node import map_aggregate
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.builder import Builder, Role
-from millihenry.compiler.frontend.tensor import Tensor
+from millihenry.compiler.frontend.tensor import Meta, Tensor
 from millihenry.compiler.options import Layout
 from millihenry.ir.index import dense_strides
+from millihenry.ir.program import Origin
 from millihenry.runtime import host
 
 # Left to cuBLAS, cuDNN, cuSOLVER, cuFFT and the attention kernels by design.
 _LIBRARY = re.compile(
-    r"""(add|b|badd|addb|_int_|_scaled_|_grouped_|_scaled_grouped_)?mm(_v2)? | (add)?mv | v?dot | _trilinear
+    r"""(add|b|baddb|addb|_int_|_scaled_|_grouped_|_scaled_grouped_)?mm(_v2)? | (add)?mv | v?dot | _trilinear
     | .*conv(olution|_tbc|_depthwise|_transpose|[23]d).* | .*attention.* | .*_rnn.* | _fft_.*
     | _?linalg_(?!vector_norm|cross).* | .*cholesky.* | lu_unpack | triangular_solve | geqrf | ormqr""",
     re.VERBOSE,
@@ -40,13 +42,24 @@ def refuse_fallback(build: Builder, name: str) -> None:
         )
 
 
+def is_library(operator: Any) -> bool:
+    return operator.namespace not in _BUILT_IN or bool(_LIBRARY.fullmatch(operator.overloadpacket.__name__))
+
+
 def call_operator(build: Builder, operator: Any, args: Any, kwargs: Any, role: Role = "fallback", **how: Any) -> Any:
     """Calls a registered operator. `role` is for one that is neither a library's nor the user's."""
     schema, is_collective = operator._schema, operator.namespace in _COLLECTIVES
     if operator.namespace not in (*_BUILT_IN, *_COLLECTIVES):
         layout, role = layout_of(build, operator), "library"
         args, kwargs = map_aggregate((args, kwargs), lambda x: constrained(build, x, layout))
-    elif is_collective or _LIBRARY.fullmatch(operator.overloadpacket.__name__):
+    elif is_collective and not schema.is_mutable:
+        # They work on contiguous tensors, whatever their fake rules say, and a result in flight must not be copied.
+        args, role = map_aggregate(args, lambda x: constrained(build, x, Layout.needs_contiguous_strides)), "library"
+        results = how.get("result", build.result)
+        how["result"] = map_aggregate(
+            results, lambda x: replace(x, strides=dense_strides(x.shape)) if isinstance(x, Meta) else x
+        )
+    elif is_library(operator):
         role = "library"
     elif role == "fallback":
         refuse_fallback(build, str(operator))
@@ -80,7 +93,12 @@ def call_function(build: Builder, function: Any, args: Any, kwargs: Any) -> Any:
 
 def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> Any:
     """Has PyTorch run a higher-order operator and its subgraphs."""
-    refuse_fallback(build, f"higher_order.{operator.name()}")
+    wrapped = next((each for each in args if isinstance(each, torch._ops.OpOverload)), None)
+    role: Role = "library" if wrapped is not None and is_library(wrapped) else "fallback"
+    if wrapped is not None:
+        build.origin = Origin(wrapped.overloadpacket.__name__, build.origin.line)
+    if role == "fallback":
+        refuse_fallback(build, str(wrapped or f"higher_order.{operator.name()}"))
     leaves, arguments = torch_private.flatten((args, kwargs))
     results, returned = torch_private.flatten(build.result)
 
@@ -89,7 +107,7 @@ def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> 
         return torch_private.flatten(operator(*positional, **named))[0]
 
     leaves = [getattr(leaf, "module", leaf) for leaf in leaves]  # a subgraph runs as it is
-    flat = build.call(run, *leaves, result=results, role="fallback", pure=False, aliases=True)
+    flat = build.call(run, *leaves, result=results, role=role, pure=False, aliases=True)
     return torch_private.unflatten(flat, returned)
 
 

@@ -10,9 +10,11 @@ from torch.fx import GraphModule
 
 from millihenry.compiler.frontend import decompositions, torch_private
 from millihenry.compiler.frontend.alignment import pad_products
+from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.graph import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
+from millihenry.compiler.frontend.traced import Traced
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
 
@@ -21,21 +23,25 @@ Rewrite = Callable[[GraphModule], None]
 
 REWRITES: list[Rewrite] = [reroute_scans]  # of Dynamo's graph, before it is differentiated
 # Of the ATen graph, before it is split into a forward and a backward.
-JOINT_REWRITES: list[Rewrite] = [pad_products, recompute_padded]
+JOINT_REWRITES: list[Rewrite] = [pad_products, recompute_padded, seed_repeated_draws]
 
 
 def capture(
     module: GraphModule,
     example_inputs: Sequence[Any],
     options: Options,
-    compile_program: Callable[[Program, torch.device], Runner],
+    compile_program: Callable[[Program, torch.device], Any],
+    serve: Callable[[Traced, Callable[[], Any]], Runner] = lambda graph, compile: compile(),
 ) -> Callable[..., Any]:
-    """A replacement for `module`. The backward may be compiled only when it is first needed."""
+    """A replacement for `module`. The backward may be compiled only when it is first needed.
+
+    `serve` gets each graph and a function that compiles it, and may answer from a cache instead.
+    """
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any], inference: bool = False) -> Runner:
         torch_private.keep_saved_tensors()
         with torch_private.real_tensors():
-            run = compile_program(*lower(graph, options, inference))
+            run = serve(Traced(graph, inference), lambda: compile_program(*lower(graph, options, inference)))
         return torch_private.boxed(run)
 
     def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:

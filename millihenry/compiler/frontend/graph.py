@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +14,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from millihenry.compiler.frontend import calls, torch_private
+from millihenry.compiler.frontend import calls, draws, torch_private
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowering_for
-from millihenry.compiler.frontend.storage import escaping, is_alias, storage_keepers
+from millihenry.compiler.frontend.storage import device_of, escaping, is_alias, storage_keepers, tensors_in
 from millihenry.compiler.frontend.symbols import Symbols
 from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
 from millihenry.compiler.options import Options
@@ -37,8 +37,7 @@ _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, __file__.rpartition(
 
 def lower(module: GraphModule, options: Options, inference: bool = True) -> tuple[Program, torch.device]:
     """The program for a graph whose nodes hold eager's results in `meta["val"]`, and the device that it runs on."""
-    devices = (x.device for node in module.graph.nodes for x in _tensors(node.meta.get("val")))
-    device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+    device = device_of(module.graph)
     build = Builder(device, options)
     build.inference = inference
     return Lowering(module, build, Symbols(build)).program(), device
@@ -189,6 +188,9 @@ class Lowering:
 
     def dispatch(self, node: Node, args: Any, kwargs: Any) -> Any:
         build, target = self.build, node.target
+        if target is draws.seeded:
+            seeds, number, target, *args = args
+            build.seeds = [seeds[[number]], *build.seeds]
         lowering = lowering_for(target)
         if not isinstance(target, torch._ops.OpOverload):
             if not isinstance(target, torch._ops.HigherOrderOperator):
@@ -197,8 +199,10 @@ class Lowering:
             return calls.call_higher_order(build, target, args, kwargs) if result is NotImplemented else result
         if node in self.keepers:
             return calls.call_operator(build, target, args, kwargs, "host", aliases=True)
-        given = [x for source in node.all_input_nodes for x in _tensors(source.meta.get("val"))]
-        made = list(_tensors(node.meta.get("val")))
+        if node in build.foreseen:
+            return build.foreseen[node]
+        given = [x for source in node.all_input_nodes for x in tensors_in(source.meta.get("val"))]
+        made = list(tensors_in(node.meta.get("val")))
         if any(x.device != build.device for x in (*made, *(x for x in given if x.ndim))):
             return calls.call_operator(build, target, args, kwargs, "host")
         if all(x.dtype in _DTYPES and x.layout == torch.strided and not x.is_neg() for x in (*given, *made)):
@@ -299,14 +303,6 @@ def _with_size(result: Any, path: torch_private.SizePath, size: Index) -> Any:
     return size if dim is None else replace(result, shape=with_item(result.shape, dim, size))
 
 
-def _tensors(eager: Any) -> Iterator[torch.Tensor]:
-    if isinstance(eager, torch.Tensor):
-        yield eager
-    elif isinstance(eager, list | tuple):
-        for member in eager:
-            yield from _tensors(member)
-
-
 def _eager_value(node: Node) -> Any:
     """Some higher-order operators hold no value, though the nodes that pick from them do."""
     if "val" in node.meta or not isinstance(node.target, torch._ops.HigherOrderOperator):
@@ -337,7 +333,7 @@ def _by_schema(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
 
 def _origin(node: Node) -> Origin:
     target = node.target
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, torch._ops.OpOverload) or target is draws.seeded:
         target = node.meta.get("original_aten") or target  # what it was decomposed from
     name = getattr(target, "__name__", str(target)).partition(".")[0]
     return Origin(name, _user_line(node.meta.get("stack_trace") or ""))

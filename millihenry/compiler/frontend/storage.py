@@ -1,12 +1,14 @@
-"""Which nodes of an FX graph share a storage in eager."""
+"""Where the nodes of an FX graph are stored in eager, and which of them share a storage."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from millihenry.compiler.frontend.calls import is_view
 
@@ -24,6 +26,26 @@ _CLONE_STORAGE = (
     aten.diagonal_scatter.default,
     aten.copy.default,
 )
+# What functionalization undoes a mutated view with, given the same arguments.
+_INVERSES = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+    aten.transpose.int: aten.transpose.int,
+    aten.t.default: aten.t.default,
+}
+
+
+def tensors_in(eager: Any) -> Iterator[torch.Tensor]:
+    if isinstance(eager, torch.Tensor):
+        yield eager
+    elif isinstance(eager, list | tuple):
+        for member in eager:
+            yield from tensors_in(member)
+
+
+def device_of(graph: Graph) -> torch.device:
+    devices = (x.device for node in graph.nodes for x in tensors_in(node.meta.get("val")))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
 def is_alias(node: Node) -> bool:
@@ -57,6 +79,23 @@ def storage_keepers(graph: Graph) -> set[Node]:
         if inherits or node.op != "call_function" or (node.target in _CLONE_STORAGE and not _fills_storage(node)):
             partial.add(node)
     return {node for node in partial if node.target in _CLONE_STORAGE}
+
+
+def written_back(view: Node, changed: Node) -> Node | None:
+    """Given the node for a mutated view's new value, the one for its base's, if the graph plainly shows it."""
+    while is_alias(view):
+        if len(changed.users) != 1:
+            return None
+        base, (undo,) = view.all_input_nodes[0], changed.users
+        if view.target is undo.target is aten.view.default:
+            undoes = statically_known_true(sym_eq(undo.meta["val"].shape, base.meta["val"].shape))
+        else:
+            tensors = (changed,) if view.target is undo.target else (base, changed)
+            undoes = _INVERSES.get(view.target) is undo.target and undo.args == (*tensors, *view.args[1:])
+        if not undoes:
+            return None
+        view, changed = base, undo
+    return changed
 
 
 def _fills_storage(node: Node) -> bool:

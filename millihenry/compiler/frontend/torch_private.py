@@ -21,6 +21,7 @@ from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
+from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -38,6 +39,7 @@ is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 associative_scan, scan, cond, map_slices = associative_scan_op, scan_op, cond_op, map_impl
 while_loop, while_loop_stack_output = while_loop_op, while_loop_stack_output_op
 bypass_dynamo = dynamo_bypassing_wrapper  # (wrapper, function): runs wrapper(function's graph)(*all that it uses)
+call_through_dynamo = _maybe_compile_and_run_fn  # (function, *args): also in an export, unlike torch.compile
 triton_kernel_call = triton_kernel_wrap.triton_kernel_wrapper_functional
 
 SizePath = tuple[tuple[int, ...], int | None]  # the way into nested results, then a dimension or None for a number
@@ -55,7 +57,19 @@ def min_cut(
     kinds.view_ops.update(views)
     kinds.recomputable_ops.update([*cheap, *views])
     kinds.fusible_ops.update([*cheap, *views])
-    with mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
+    solve = partitioners.solve_min_cut
+
+    def is_cheap_output(node: Node) -> bool:
+        """PyTorch always keeps an output, though reading it back may cost more than computing it again."""
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and kinds.is_recomputable(node)
+        must_save = node.meta.get("recompute") is not None
+        return is_pointwise and not must_save and all(u.op == "output" or kinds.is_fusible(u) for u in node.users)
+
+    def solve_freely(graph: torch.fx.Graph, info: Any, settings: Any, dont_ban: Any = None) -> Any:
+        outputs = filter(is_cheap_output, graph.output_node().all_input_nodes)
+        return solve(graph, info, settings, {*(dont_ban or ()), *outputs})
+
+    with mock.patch.multiple(partitioners, get_default_op_list=lambda: kinds, solve_min_cut=solve_freely):
         return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
@@ -130,10 +144,11 @@ def value_of_rng_wrapper(node: Node) -> Any:
         return "state", picked.get(1)
     if picked:
         return tuple(picked.get(slot) for slot in range(1 + max(picked)))  # type: ignore[operator,type-var]
-    operator, args = node.args[1], node.args[2:]
-    args, kwargs = torch.fx.node.map_arg((args, node.kwargs), lambda source: source.meta["val"])
-    with torch._guards.detect_fake_mode(flatten(args)[0]) or contextlib.nullcontext():
-        return operator(*args, **kwargs)  # type: ignore[operator,misc]
+    given: Any = torch.fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    operator, *args = given[0][node.target is torch.ops.higher_order.run_with_rng_state :]  # which takes a state first
+    with torch._guards.detect_fake_mode([each.meta.get("val") for each in node.graph.nodes]):  # type: ignore[union-attr]
+        node.meta["val"] = operator(*args, **{name: x for name, x in given[1].items() if name != "rng_state"})
+    return node.meta["val"]
 
 
 @contextlib.contextmanager

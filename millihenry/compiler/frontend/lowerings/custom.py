@@ -14,12 +14,13 @@ from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.as_strided import addressing
 from millihenry.compiler.frontend.lowerings.views import Source, scattered, sliced
+from millihenry.compiler.frontend.storage import written_back
 from millihenry.compiler.frontend.strided import same_addresses
 from millihenry.compiler.frontend.tensor import At, Tensor
 from millihenry.compiler.options import Layout
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import dense_strides, dot, normal
-from millihenry.ir.program import Origin, View
+from millihenry.ir.program import Operand, Origin, View
 from millihenry.ir.values import Buffer
 
 if TYPE_CHECKING:
@@ -145,14 +146,29 @@ def triton_kernel(
     kernel, constants = torch_private.triton_kernel(kernel_idx, constant_args_idx)
     build.origin = Origin(triton_private.name_of(kernel), build.origin.line)
     layout = build.options.triton_kernel_layout
-    contiguous = layout is Layout.needs_contiguous_strides
-    bases = {
-        name: _mutable(build, kwargs[name], None if contiguous else kwargs[name].strides) for name in tensors_to_clone
-    }
-    operands = [bases[name][0] if name in bases else calls.constrained(build, x, layout) for name, x in kwargs.items()]
+    changes = {name: _changed(build, name, kwargs[name], layout) for name in tensors_to_clone}
+    operands = [
+        changes[name][1] if name in changes else calls.constrained(build, x, layout) for name, x in kwargs.items()
+    ]
     launch = functools.partial(triton_private.launch_users_kernel, kernel, constants, tuple(kwargs))
-    build.call(launch, grid, *operands, result=None, bases=list(bases.values()))
-    return {name: Tensor.of(bases[name][0]) if name in bases else kwargs[name] for name in build.result}
+    build.call(launch, grid, *operands, result=None, bases=[base for base, _, _ in changes.values()])
+    return {name: changes[name][2] if name in changes else kwargs[name] for name in build.result}
+
+
+def _changed(build: Builder, name: str, x: Tensor, layout: Layout) -> tuple[tuple[Buffer, Buffer], Operand, Tensor]:
+    """For an argument that a kernel writes to: the entry of `Call.bases`, the operand, and the new value."""
+    assert x.buffer is not None and x.strides is not None
+    strides = dense_strides(x.shape) if layout is Layout.needs_contiguous_strides else x.strides
+    picks = [user for user in build.node.users if user.args[1] == name]
+    if not x.whole and len(picks) == 1 and same_addresses(x.shape, x.strides, strides):
+        whole = written_back(build.node.kwargs["kwargs"][name], picks[0])  # type: ignore[index,call-overload,arg-type]
+        if whole is not None and 0 not in x.shape:  # the kernel can write straight into the view's base
+            new, old = _mutable(build, Tensor.of(x.buffer), build.eager[x.buffer])
+            build.foreseen[whole] = after = Tensor.of(new)
+            view = after.reindex(x.shape, lambda at: x[at].index)  # type: ignore[attr-defined]
+            return (new, old), View(new, x.shape, strides, build.offset(x)), view
+    new, old = _mutable(build, x, strides)
+    return (new, old), new, Tensor.of(new)
 
 
 @lowers(higher_order.invoke_subgraph)
