@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from millihenry.runtime.artifact import Binary, Build
+from millihenry.codegen import cache
+from millihenry.runtime.artifact import Artifact, Binary, Build
 
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
@@ -42,11 +43,18 @@ def inspect(wanted: Build) -> Inspection:
 
 
 def build(wanted: Build) -> Binary:
-    return inspect(wanted).binary
+    return build_all([wanted])[wanted]
 
 
 def build_all(builds: Iterable[Build]) -> dict[Build, Binary]:
-    """Threads suffice: all but Triton's front end runs without the GIL."""
-    distinct = list(dict.fromkeys(builds))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return dict(zip(distinct, pool.map(build, distinct), strict=True))
+    """Those that the disk cache lacks are built on threads: all but Triton's front end runs without the GIL."""
+    keys = {wanted: cache.key(repr(wanted)) for wanted in builds}
+    found = {wanted: entry[0].binaries[wanted] for wanted, key in keys.items() if (entry := cache.load(key))}
+    missing = sorted(keys.keys() - found.keys(), key=lambda wanted: -len(wanted.kernel.source))  # the slowest first
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        found |= {wanted: each.binary for wanted, each in zip(missing, pool.map(inspect, missing), strict=True)}
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C waits for no more than the builds that have begun
+    cache.store({keys[each]: (Artifact("", (each.kernel,), {}, {each: found[each]}), None) for each in missing})
+    return {wanted: found[wanted] for wanted in keys}

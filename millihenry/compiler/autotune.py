@@ -6,20 +6,22 @@ have other row lengths. What a kernel writes is put back afterwards, and nothing
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 import statistics
 import sys
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from millihenry.codegen.build import build, inspect
-from millihenry.codegen.host import Site
-from millihenry.codegen.kernels import Variant
+from millihenry.codegen.host import Generated, Site
+from millihenry.codegen.kernels import Chooser, Variant
 from millihenry.codegen.outline import Outline
 from millihenry.codegen.tiling import Tiling, neighbours
 from millihenry.ir.atoms import Index, estimate
@@ -27,6 +29,7 @@ from millihenry.ir.index import replace
 from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Build, Kernel
+from millihenry.runtime.executable import Executable
 from millihenry.runtime.torch_private import reinterpret
 
 ROUNDS = 4
@@ -45,7 +48,7 @@ class Stopwatch:
         from millihenry.runtime import cuda
 
         self.gpu = cuda.gpu(torch.cuda.current_device())
-        self.launcher = functools.partial(cuda.launcher, gpu=self.gpu, binary=build)
+        self.launcher = functools.partial(cuda.launcher, gpu=self.gpu, binary=lambda wanted: inspect(wanted).binary)
 
     def spill_bytes(self, kernel: Kernel) -> int:
         """Builds the kernel. Several threads call this at once."""
@@ -70,38 +73,68 @@ class Stopwatch:
         return [1e3 * statistics.median(start.elapsed_time(end) for start, end in column) for column in columns]
 
 
+class Tuning:
+    """Tunes during its first call, and afterwards runs the tuned kernels, which it also hands to `keep`.
+
+    `generate(chooser=, probe=)` writes the program's artifact. If the call fails, the next one goes on from there.
+    """
+
+    def __init__(
+        self, device: torch.device, tuner: Tuner, generate: Callable[..., Generated], keep: Callable[[Generated], None]
+    ) -> None:
+        self.device, self.tuner, self.generate, self.keep = device, tuner, generate, keep
+        self.tuned: Executable | None = None
+        self.lock = threading.Lock()
+
+    def __call__(self, args: list[Any]) -> Any:
+        if self.tuned is None:
+            with self.lock:
+                if self.tuned is None:
+                    return self._tune(args)
+        return self.tuned(args)
+
+    def _tune(self, args: list[Any]) -> Any:
+        probing = self.generate(chooser=self.tuner.start, probe=self.tuner.probe)
+        results = Executable(probing.artifact, self.device, build)(args)
+        best = self.generate(chooser=self.tuner.choose)
+        self.tuned = Executable(best.artifact, self.device, build)
+        self.keep(best)
+        return results
+
+
 class Tuner:
     """`probe` finds the best tilings while a host program runs, and `choose` then gives them to the code generator."""
 
-    def __init__(self, target: Target, stopwatch: Callable[[], Stopwatch] = Stopwatch) -> None:
-        self.target, self.stopwatch = target, stopwatch
+    def __init__(self, target: Target, start: Chooser | None = None) -> None:
+        self.target, self.start = target, start or (lambda outline, default: default)
         self.winners: dict[Hashable, Tiling] = {}
 
     def choose(self, outline: Outline, default: Tiling) -> Tiling:
-        return self.winners.get(_identity(outline), default)
+        return self.winners.get(_identity(outline)) or self.start(outline, default)
 
     def probe(self, site: Site, stream: int, *values: Any) -> None:
         asked: list[tuple[Outline, Tiling]] = []
 
         def note(outline: Outline, default: Tiling) -> Tiling:
-            asked.append((outline, default))
-            return default
+            asked.append((outline, self.start(outline, default)))
+            return asked[-1][1]
 
         usual = site.variants(note)[0]
         (outline, default), arguments = asked[0], _Arguments(site, stream, values)
         if _identity(outline) in self.winners or not arguments.suit(usual):
             return
         try:
-            times = self._climb(site, outline, default, arguments)
-        finally:
-            arguments.restore()
-        best = min(times, key=times.__getitem__)
-        best = best if _beats(times[best], times[default]) else default
+            with arguments.preserved():
+                best, times = self._climb(site, outline, default, arguments)
+        except torch.OutOfMemoryError:
+            return log.warning("no memory is left to tune %s in", usual.kernel.name)
         self.winners[_identity(outline)] = best
         _announce(len(self.winners), usual.kernel.name, outline, default, best, times)
 
-    def _climb(self, site: Site, outline: Outline, default: Tiling, arguments: _Arguments) -> dict[Tiling, float]:
-        stopwatch, best = self.stopwatch(), default
+    def _climb(
+        self, site: Site, outline: Outline, default: Tiling, arguments: _Arguments
+    ) -> tuple[Tiling, dict[Tiling, float]]:
+        stopwatch, best = Stopwatch(), default
         seen, times = {default}, dict[Tiling, float]()
 
         def variant(tiling: Tiling) -> Variant:
@@ -142,7 +175,7 @@ class Tuner:
             if not _beats(times[leader], times[best]):
                 break
             best = leader
-        return times
+        return best, times
 
 
 class _Arguments:
@@ -156,11 +189,15 @@ class _Arguments:
         self.in_place = any(self.values[buffer].untyped_storage().data_ptr() in read for buffer in self.written)
         self.device = tensors[0][1].device if tensors else None
 
-    @functools.cached_property
-    def saved(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
         lengths = {buffer: self.number(buffer.shape[0]) for buffer in self.written if self.values[buffer].numel()}
         spans = [reinterpret(self.values[buffer], (length,), (1,), 0) for buffer, length in lengths.items()]
-        return [(span, span.clone()) for span in spans]
+        self.saved = [(span, span.clone()) for span in spans]
+        try:
+            yield
+        finally:
+            self.restore()
 
     def restore(self) -> None:
         for span, copy in self.saved:
@@ -180,7 +217,7 @@ class _Arguments:
                 return torch.zeros(count, dtype=torch.int64, device=self.device)
             return self.values[argument] if isinstance(argument, Buffer) else self.number(argument)
 
-        if self.saved and self.in_place:
+        if self.in_place:
             self.restore()
         return functools.partial(launch, self.stream, *map(value, (variant.programs, *variant.arguments)))
 
@@ -206,7 +243,8 @@ def _announce(
             for dim in outline.dims
         )
         leaders = "; ".join(map(timed, sorted(times, key=times.__getitem__)[:3]))
-        log.info("%s [%s] vector %d: default %s; best %s", name, dims, outline.vector, timed(default), leaders)
+        kept = "" if best == default else f"; kept {timed(best)}"
+        log.info("%s [%s] vector %d: chosen %s; best %s%s", name, dims, outline.vector, timed(default), leaders, kept)
     else:
         change = f"{times[default]:.1f} -> {times[best]:.1f} us, of {len(times)} tilings"
         print(f"millihenry: tuned kernel {number}, {name}: {change}", file=sys.stderr, flush=True)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 _C: Any = torch._C
+
+pytree = _pytree
 
 # Each takes (shape, strides, dtype), the first two as tuples. CUDA's allocates on the current device.
 ALLOCATORS: dict[str, Callable[..., torch.Tensor]] = {
@@ -40,3 +43,20 @@ def find_operator(namespace: str, name: str, overload: str) -> Callable[..., Any
     if type(found) is torch._ops.OpOverload:
         return found._op
     return found if isinstance(found, torch._ops.OpOverload) else None  # a subclass has its own __call__
+
+
+copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
+
+
+def storage_uses(storage: torch.UntypedStorage) -> int:
+    """Grows by one with each tensor that shares the storage."""
+    return _C._storage_Use_Count(storage._cdata)
+
+
+def is_marked_static(x: torch.Tensor) -> bool:
+    """By `mark_static_address`, as KV caches and optimiser states are."""
+    return hasattr(x, "_dynamo_static_input_type")
+
+
+def drop_cublas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()

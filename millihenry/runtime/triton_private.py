@@ -16,6 +16,12 @@ from typing import Any
 
 import numpy as np
 import triton
+
+from millihenry.runtime import versions
+
+versions.check("triton", triton.__version__)
+
+# ruff: noqa: E402
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
@@ -153,6 +159,9 @@ class _Builder(interpreter.InterpreterBuilder):
 
     def get_bf16(self, value: float) -> Any:
         return _handle(np.array([value]), tl.bfloat16)
+
+    def get_all_ones_value(self, type: Any) -> Any:
+        return TensorHandle(~np.zeros(1, _numpy_type(type)), type.scalar)
 
     def cast_impl(self, source: Any, dtype: Any) -> Any:
         return _handle(_numbers(source), dtype.scalar)
@@ -375,7 +384,7 @@ def name_of(kernel: Any) -> str:
 def launch_users_kernel(
     kernel: Any, constants: dict[str, Any], names: Sequence[str], grids: Sequence[Sequence[int]], *values: Any
 ) -> None:
-    """Launches a user's kernel as eager would. There is a grid for each of an autotuner's configurations, or just one."""
+    """Launches a user's kernel as eager does. There is one grid, or one for each of an autotuner's configurations."""
     arguments = constants | dict(zip(names, values, strict=True))
     settings = [config.kwargs for config in getattr(kernel, "configs", ())] or [{}]
     if any(getattr(value, "is_cuda", False) for value in values):

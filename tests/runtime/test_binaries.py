@@ -22,7 +22,7 @@ def test_the_same_build_gives_the_same_bytes():
 def test_build_all_builds_each_once():
     builds = [Build(SCALE, capability, True) for capability in (80, 90, 100, 90)]
     binaries = build_all(builds)
-    assert len(set(binaries.values())) == 3 and all(binaries[each] is build(each) for each in builds)
+    assert len(set(binaries.values())) == 3 and all(binaries[each] == build(each) for each in builds)
 
 
 def test_arithmetic_is_neither_contracted_nor_flushed():

@@ -1,0 +1,115 @@
+"""Seconds of a first call, each in a fresh process: cold (every cache empty), and warm (the same caches again).
+
+    python compile_time.py models [-k gpt2,bert] [--jobs 4]
+    python compile_time.py scaling
+
+A back end's own time is its first call less `aot_eager`'s, since Dynamo and AOTAutograd cost every back end the same.
+`--jobs` runs processes side by side, which is quicker, and slows those that build on many cores.
+`scaling` compiles a small and a ten times larger program of each kind, and also runs without a GPU.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+MODELS = ["gpt2_train", "llama_train", "resnet50_infer", "bert_latency"]
+SCALED = {"layers": (4, 40), "chain": (500, 5000), "inputs": (100, 1000)}
+CACHES = ["MILLIHENRY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
+
+
+def scaled_step(kind: str, size: int, backend: str) -> Callable[[], Any]:
+    import torch
+
+    def chain(x: torch.Tensor) -> torch.Tensor:
+        for _ in range(size // 2):
+            x = x.sin() + 1
+        return x
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        if kind == "layers":
+            layers = (torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True) for _ in range(size))
+            model, x = torch.compile(torch.nn.Sequential(*layers), backend=backend), torch.randn(2, 4, 16)
+            return lambda: model(x).sum().backward()
+        xs = [torch.randn(64) for _ in range(size if kind == "inputs" else 1)]
+    return lambda: torch.compile(chain if kind == "chain" else lambda *xs: sum(xs), backend=backend)(*xs)
+
+
+def measure_here(name: str, backend: str) -> None:
+    """Prints the seconds of a first call, and the megabytes by which it raised this process's peak."""
+    import torch
+    import torch._dynamo  # every back end pays for this alike
+    from race import compiled, make_job, stepper
+    from workloads import WORKLOADS
+
+    if name in MODELS:
+        job, seed = make_job(WORKLOADS[f"model/{name}"])
+        stepper(job, job.fn, seed)()  # loads the libraries' kernels
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+        def step() -> None:
+            stepper(job, compiled(job, backend, False), seed)()
+            torch.cuda.synchronize()
+    else:
+        kind, size = name.split()
+        step = scaled_step(kind, int(size), backend)
+    start, held = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    step()
+    print(json.dumps([time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - held) / 1e3]))
+
+
+def measure(name: str, backend: str, runs: int) -> list[list[float]]:
+    """Seconds and megabytes of each of `runs` processes that share their caches, which start empty."""
+    found = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        environment = os.environ | {cache: os.path.join(folder, cache) for cache in CACHES}
+        for _ in range(runs):
+            command = [sys.executable, __file__, "one", "-k", name, "--backends", backend]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            found.append([float("nan")] * 2 if done.returncode else json.loads(done.stdout.splitlines()[-1]))
+            print(
+                f"{name} with {backend}: {found[-1][0]:.1f} s", done.stderr[-1500:] * bool(done.returncode), flush=True
+            )
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["models", "scaling", "one"])
+    parser.add_argument("-k", default="", help="comma-separated parts of names")
+    parser.add_argument("--backends", help="by default inductor,millihenry for models, and millihenry for scaling")
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_args()
+    if args.what == "one":
+        return measure_here(args.k, args.backends)
+    models = args.what == "models"
+    kinds = [kind for kind in (MODELS if models else SCALED) if any(part in kind for part in args.k.split(","))]
+    names = kinds if models else [f"{kind} {size}" for kind in kinds for size in SCALED[kind]]
+    backends = (args.backends or ("inductor,millihenry" if models else "millihenry")).split(",")
+    with ThreadPoolExecutor(args.jobs) as pool:
+        pending = {
+            (name, backend): pool.submit(measure, name, backend, 1 + (models and backend == "millihenry"))
+            for backend in [*backends, "aot_eager"]
+            for name in names
+        }
+    print()
+    for name in names:
+        ((seconds, megabytes),) = pending[name, "aot_eager"].result()
+        line = f"{name:15} aot_eager {seconds:5.1f} s"
+        for backend in backends:
+            cold, *warm = pending[name, backend].result()
+            line += f" | {backend} own: cold {cold[0] - seconds:5.1f} s, {cold[1] - megabytes:4.0f} MB"
+            line += "".join(f", warm {each[0] - seconds:4.1f} s" for each in warm)
+        print(line)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""What the cache and CUDA graphs need to know of a traced graph, without lowering it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.lowerings import lowering_for
+
+LARGEST_CONSTANT = 2**24  # bytes
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_BUILT_IN = ("millihenry.compiler.frontend.lowerings.", "millihenry.compiler.frontend.scans.")
+_FUNCTIONS = ("_operator", "math", "builtins", "torch", "millihenry.compiler.frontend.draws")
+_SHAPING = ("val", "original_aten", "stack_trace", "millihenry")  # how the keys of `meta` that lowering reads start
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    text: str  # equal for graphs that lower to the same program
+    constants: list[torch.Tensor]
+    devices: list[torch.device]
+
+
+@dataclass(frozen=True)
+class Traced:
+    module: GraphModule
+    inference: bool
+
+    @property
+    def saved(self) -> int:
+        """How many of the last outputs are there only for the backward."""
+        descriptions = self.module.graph.output_node().meta.get("desc", ())
+        return sum(type(each).__name__.startswith("SavedForBackwards") for each in descriptions)
+
+    def fingerprint(self) -> Fingerprint | None:
+        """None if the graph holds something that text cannot pin down, such as an operator with a user's lowering."""
+        writer = _Writer()
+        try:
+            text = writer.module(self.module)
+        except _IndescribableError:
+            return None
+        state = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.enabled
+        return Fingerprint(f"{self.inference} {state}\n{text}", writer.constants, list(writer.devices))
+
+
+class _IndescribableError(Exception):
+    pass
+
+
+@dataclass
+class _Writer:
+    constants: list[torch.Tensor] = field(default_factory=list)
+    devices: dict[torch.device, None] = field(default_factory=dict)
+    known: dict[Any, str] = field(default_factory=dict)  # operators and sizes, which repeat
+
+    def module(self, module: GraphModule) -> str:
+        lines = []
+        for node in module.graph.nodes:
+            target = operator.attrgetter(node.target)(module) if node.op == "get_attr" else node.target
+            meta = {key: value for key, value in node.meta.items() if key.startswith(_SHAPING)}
+            unbacked = [
+                (str(symbol), path, self.size(symbol, sizes), self.size(sizes.replace(symbol), sizes))
+                for symbol, path, sizes in torch_private.unbacked_symbols(node)
+            ]
+            values = self.constant(target) if isinstance(target, torch.Tensor) else ""
+            lines.append(f"{node.name} {node.op} {self.text((target, node.args, node.kwargs, meta, unbacked))}{values}")
+        return "\n".join(lines)
+
+    def constant(self, x: torch.Tensor) -> str:
+        if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_meta or x.nbytes > LARGEST_CONSTANT:
+            raise _IndescribableError
+        self.constants.append(x)
+        flat = torch.empty(x.numel(), dtype=x.dtype, device="cpu").copy_(x.detach().flatten())
+        return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).hexdigest()
+
+    def text(self, x: Any) -> str:
+        match x:
+            case _ if type(x) in _PLAIN:
+                return repr(x)
+            case Node():
+                return f"%{x.name}"
+            case list() | tuple():
+                return f"[{','.join(map(self.text, x))}]"
+            case dict():
+                return "{" + self.text(list(x.items())) + "}"
+            case torch.Tensor() if x.layout == torch.strided:
+                self.devices[x.device] = None
+                layout = x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
+                return f"{x.dtype} {x.device} {x.is_neg()} {x.is_conj()} {self.text(layout)}"
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                return f"{type(x).__name__} {self.size(x.node.expr, x.node.shape_env)}"
+            case GraphModule():
+                return f"<{self.module(x)}>"
+            case _ if callable(x):
+                return self.known.get(x) or self.known.setdefault(x, _function(x))
+        raise _IndescribableError
+
+    def size(self, expression: sympy.Expr, shape_env: Any) -> str:
+        if expression not in self.known:
+            symbols = sorted((each for each in expression.free_symbols if each.is_integer), key=str)
+            self.known[expression] = f"{expression} {[torch_private.range_and_hint(s, shape_env) for s in symbols]}"
+        return self.known[expression]
+
+
+def _function(target: Any) -> str:
+    lowering = lowering_for(target)
+    while isinstance(lowering, functools.partial):
+        lowering = lowering.func
+    if lowering is not None and not str(getattr(lowering, "__module__", "")).startswith(_BUILT_IN):
+        raise _IndescribableError
+    how = getattr(lowering, "__qualname__", None)
+    if isinstance(target, torch._ops.OpOverload):
+        if lowering is not None and target.namespace not in ("aten", "prims", "millihenry"):
+            raise _IndescribableError
+        return f"{target._schema} {target.tags} {how}"
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()} {how}"
+    if getattr(target, "__module__", None) in _FUNCTIONS:
+        return f"{target.__module__}.{target.__name__}"
+    raise _IndescribableError

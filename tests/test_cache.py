@@ -1,0 +1,188 @@
+"""The disk cache: what it serves, what it never serves, and what it survives."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import stat
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import millihenry
+from millihenry.codegen import build, cache
+from millihenry.compiler import pipeline
+from millihenry.compiler.frontend.lowerings import registry
+from millihenry.compiler.passes import default_passes
+from millihenry.runtime.artifact import Artifact, Build
+from tests.runtime.handwritten import SCALE
+from tests.support import DEVICE, TINY
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MILLIHENRY_CACHE_DIR", str(tmp_path / "a cache"))
+    return tmp_path / "a cache"
+
+
+@pytest.fixture
+def compiles(folder, monkeypatch):
+    """`compiles(fn, *args)` checks a fresh `torch.compile` against eager, and gives how many graphs missed."""
+    calls, usual = [], pipeline.compile_program
+    monkeypatch.setattr(pipeline, "compile_program", lambda *args, **named: calls.append(1) or usual(*args, **named))
+
+    def run(fn, *args, dynamic=False, **options):
+        torch.compiler.reset()
+        calls.clear()
+        got, want = torch.compile(fn, backend="millihenry", options=options, dynamic=dynamic)(*args), fn(*args)
+        assert_close(got, want, check_stride=True)
+        if want.requires_grad:
+            assert_close(torch.autograd.grad(got.sum(), args), torch.autograd.grad(want.sum(), args))
+        return len(calls)
+
+    return run
+
+
+def ramp(*shape):
+    return torch.arange(torch.Size(shape).numel(), device=DEVICE).view(shape) / 8
+
+
+def scaled(factor):
+    return lambda x: x * factor + torch.tensor([factor, 1.0, 2.0], device=DEVICE)
+
+
+def test_a_second_compile_is_served(compiles):
+    def fn(x):
+        return (x.sin() @ x.t()).softmax(1).square()
+
+    x = ramp(4, 3).requires_grad_()
+    assert [compiles(fn, x), compiles(fn, x)] == [2, 0]
+    assert [compiles(fn, x, dynamic=True), compiles(fn, x, dynamic=True)] == [2, 0]
+
+
+def test_data_dependent_sizes_are_served(compiles):
+    def fn(x):
+        return x[x > 0.5] * 2
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert [compiles(fn, ramp(9)), compiles(fn, ramp(9) * 2)] == [1, 0]
+
+
+def test_the_key_covers_all_that_shapes_the_result(compiles, monkeypatch):
+    x, fn = ramp(2, 3), scaled(2.0)
+    assert [compiles(fn, x), compiles(fn, x + 1)] == [1, 0]
+    assert compiles(scaled(3.0), x) == compiles(scaled(0.0), x) == compiles(scaled(-0.0), x) == 1
+    assert compiles(fn, ramp(4, 3)) == compiles(fn, x.double()) == compiles(fn, ramp(3, 2).t()) == 1
+    assert compiles(fn, x, target=TINY) == compiles(fn, x, bounds="raise") == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        assert compiles(fn, x) == 1
+    assert compiles(fn, x) == 0
+    monkeypatch.setattr(cache, "_code", lambda: "another version")
+    assert compiles(fn, x) == 1
+
+
+def test_hooks_neither_read_nor_fill_the_cache(compiles, monkeypatch):
+    def fn(x):
+        return x.flip(0) + 1
+
+    x, usual = ramp(4), registry.lowering_for(torch.ops.aten.flip.default)
+    assert [compiles(fn, x, passes=default_passes()) for _ in range(2)] == [1, 1]
+    assert compiles(fn, x) == compiles(fn, x, tiling=lambda outline, default: default) == 1
+    monkeypatch.setitem(registry.LOWERINGS, torch.ops.aten.flip.default, lambda *args: usual(*args))
+    assert [compiles(fn, x), compiles(fn, x)] == [1, 1]
+
+
+@pytest.mark.parametrize("damage", ["truncated", "altered", "emptied", "writable by others"])
+def test_a_damaged_entry_is_rebuilt(compiles, folder, damage):
+    fn, x = scaled(2.0), ramp(2, 3)
+    compiles(fn, x)
+    for path in folder.iterdir():
+        data = path.read_bytes()
+        changed = {"truncated": data[:-9], "altered": data.replace(b"tl.store", b"tl.stork"), "emptied": b""}
+        path.write_bytes(changed.get(damage, data))
+        path.chmod(0o600 if damage in changed else 0o666)
+    assert [compiles(fn, x), compiles(fn, x)] == [1, 0]
+
+
+def test_an_entry_under_another_name_is_not_served(folder):
+    first, second = cache.key("first"), cache.key("second")
+    cache.store({first: (Artifact("", ()), 1)})
+    (folder / f"{first}.mh").rename(folder / f"{second}.mh")
+    assert cache.load(second) is None
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_folder_warns_once(compiles, folder, monkeypatch, code):
+    def refuse(*args):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(cache.os, "replace", refuse)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert compiles(scaled(2.0), ramp(3)) == compiles(scaled(3.0), ramp(3)) == 1
+    ours = [str(each.message) for each in caught if "millihenry cannot write" in str(each.message)]
+    assert len(ours) == 1 and os.strerror(code) in ours[0] and not list(folder.iterdir())
+
+
+def forked(target, count=1):
+    processes = [multiprocessing.get_context("fork").Process(target=target) for _ in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+    return [process.exitcode for process in processes]
+
+
+def test_a_process_killed_while_writing(folder):
+    key, entry = cache.key("killed"), (Artifact("host", ()), None)
+
+    def die():
+        os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
+        cache.store({key: entry})
+
+    assert forked(die) == [-signal.SIGKILL] and list(folder.iterdir()) and cache.load(key) is None
+    cache.store({key: entry})
+    assert cache.load(key) == entry
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a process that has used CUDA cannot fork")
+def test_eight_processes_share_one_cache(compiles, folder):
+    compiles(scaled(1.0), ramp(3))  # so that each process has the compiler loaded
+    assert forked(lambda: compiles(scaled(2.0), ramp(2, 3)), 8) == [0] * 8
+    assert compiles(scaled(2.0), ramp(2, 3)) == 0 and len(list(folder.iterdir())) == 2
+
+
+def test_it_is_private_and_drops_the_least_recently_used(folder, monkeypatch):
+    monkeypatch.setenv("MILLIHENRY_CACHE_MB", "0.25")
+    keys, entry = [cache.key(name) for name in "abc"], (Artifact("#" * 100_000, ()), None)
+    for age, key in enumerate(keys[:2]):
+        cache.store({key: entry})
+        os.utime(folder / f"{key}.mh", (age, age))
+    assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *folder.iterdir())} == {0}
+    (folder / "notes.mh").write_bytes(bytes(10**6))
+    assert cache.load(keys[0]) == entry
+    cache.store({keys[2]: entry})
+    assert [cache.load(key) for key in keys] == [entry, None, entry] and (folder / "notes.mh").exists()
+
+
+def test_it_can_be_switched_off(compiles, folder, monkeypatch):
+    monkeypatch.setenv("MILLIHENRY_CACHE_MB", "0")
+    assert compiles(scaled(2.0), ramp(3)) == 1 and not folder.exists()
+    monkeypatch.setenv("MILLIHENRY_CACHE_MB", "lots")
+    with pytest.raises(ValueError, match="MILLIHENRY_CACHE_MB must be a number"):
+        cache.limit()
+
+
+def test_binaries_are_kept_by_kernel(folder, monkeypatch):
+    wanted = Build(SCALE, 90, True)
+    binary = build.build(wanted)
+    monkeypatch.setattr(build, "inspect", lambda wanted: pytest.fail("it was built again"))
+    assert build.build(wanted) == binary
+
+
+def test_explain_always_compiles(compiles):
+    compiles(scaled(2.0), ramp(3))
+    assert len(millihenry.explain(scaled(2.0), ramp(3)).kernels) == 1
