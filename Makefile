@@ -3,8 +3,9 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
 BENCH ?= --backends inductor,millihenry
+FUZZ ?= --count 10000
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo bench fuzz conformance architectures
 
 test: | $(BIN)/pytest
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
@@ -20,6 +21,15 @@ demo: | $(BIN)/pytest
 
 bench: | $(BIN)/pytest
 	$(BIN)/python benchmarks/race.py benchmarks/workloads.py $(BENCH)
+
+fuzz: | $(BIN)/pytest
+	$(BIN)/python -m tests.fuzz $(FUZZ)
+
+conformance: | $(BIN)/pytest
+	$(BIN)/python -m tests.conformance.operators --results build/operators.jsonl $(CONFORMANCE)
+
+architectures: | $(BIN)/pytest
+	$(BIN)/python -m tests.conformance.architectures $(ARCHITECTURES)
 
 # A failed install takes this target away, so the next run tries again.
 .DELETE_ON_ERROR:

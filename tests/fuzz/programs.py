@@ -1,0 +1,74 @@
+"""The strategy that gives random programs."""
+
+import re
+
+from hypothesis import strategies as st
+
+from millihenry.compiler.passes import default_passes
+from tests.fuzz.case import Case, names_in
+from tests.fuzz.draft import Draft
+from tests.fuzz.steps import STEPS
+
+SMALL = [2, 2, 3, 3, 4, 4, 5, 6, 7]
+# A target, sizes around its blocks and rows, and the most elements that keep Triton's interpreter quick on it.
+MACHINES = [
+    (None, [8, 13, 31, 32, 33, 64, 127, 257, 1023, 1024, 1025, 2049], 12000),
+    ("Target(processors=4, block=8, row=32)", [8, 9, 12, 15, 16, 17, 31, 32, 33, 67], 500),
+    ("Target(processors=4, block=8, row=32)", [8, 9, 13, 16, 33, 40, 64, 129], 500),
+    ("Target(processors=1, block=4, row=64)", [8, 9, 11, 12, 16, 17, 37], 300),
+    ("Target(processors=2, block=64, row=256)", [8, 13, 31, 32, 33, 63, 64, 65, 131, 257, 523], 3000),
+]
+
+
+def generate(random):
+    target, large, most = random.choice(MACHINES)
+    dynamic, grad = random.random() < 0.2, random.random() < 0.25
+    sizes = [random.choice(SMALL), random.choice(SMALL + [1, 1]), random.choice(large), random.choice(large + SMALL)]
+    sizes += [0] * (random.random() < 0.07)
+    later = {n: n if n < 2 else max(n + random.choice([1, 2, 4, n, -1]), 2) for n in sizes}
+    sizes = [(n, later[n]) if dynamic else (n,) for n in sizes]
+    draft = Draft(random, sizes, most, grad, special=not grad and random.random() < 0.2)
+    favourites = random.sample(STEPS, random.choice([2, 3, 5, len(STEPS)]))  # a narrow choice makes rare pairs meet
+    for _ in range(random.choice([2, 3, 4, 5, 6, 7, 12])):
+        while not draft.attempt(random.choice(favourites if draft.chance(0.7) else STEPS)):
+            pass
+    settings = {"grad": grad, "dynamic": dynamic, "target": target, "passes": _passes(random)}
+    settings["audit"] = random.random() < 0.06
+    return _case(draft, {name: value for name, value in settings.items() if value})
+
+
+def _passes(random):
+    """Mostly None, for the default ones. Otherwise some are left out, or some run again in other places."""
+    names, roll = [step.__name__ for step in default_passes()], random.random()
+    if roll < 0.2:
+        dropped = random.sample(names, random.choice([1, 1, 2, 4, len(names)]))
+        return repr(" ".join(name for name in names if name not in dropped))
+    if roll < 0.3:
+        for name in random.sample(names, random.choice([2, 4, 8])):
+            names.insert(random.randint(0, len(names)), name)
+        return repr(" ".join(names))
+    return None
+
+
+def _case(draft, settings):
+    read = {name for line in draft.lines for name in names_in(re.sub(r"^v\d+ = ", "", line))}
+    made = [x for x in draft.variables.values() if x.name not in draft.inputs]
+    indexing = [(name, texts[0]) for name, texts in draft.inputs.items() if texts[0].startswith("indices")]
+    spoiled = None
+    if indexing and draft.chance(0.4):
+        name, text = draft.choice(*indexing)
+        high = int(text.partition(", seed")[0].rpartition(" ")[2])
+        spoiled = name, f"{text[:-1]}, first={draft.choice(high, high, -1, -high - 1, high + 999)})"
+    return Case(
+        inputs=draft.inputs,
+        lines=tuple(draft.lines),
+        outputs=tuple(x.name for x in made if x.name not in read or draft.chance(0.12)),
+        rounded=frozenset(x.name for x in draft.variables.values() if draft.is_rounded(x)),
+        settings=settings,
+        spoiled=spoiled,
+        stand_ins={x.name: [f"data({list(t.shape)}, {t.dtype}, seed=0)" for t in x.tensors] for x in made},
+    )
+
+
+def programs():
+    return st.randoms(use_true_random=True).map(generate)

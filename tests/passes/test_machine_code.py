@@ -1,0 +1,86 @@
+"""Full-size programs, compiled for sm_90 and not run: the widths of their accesses and indices, and their spills."""
+
+import re
+
+import pytest
+
+from millihenry.codegen.build import inspect
+from millihenry.codegen.host import generate
+from millihenry.ir.target import Target
+from millihenry.runtime.artifact import Build
+from tests.passes.harness import optimised
+
+WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64"  # 16 bytes
+
+
+def rows(dtype, m, n, value, sizes="", layout=""):
+    return f"""
+        {sizes}
+        def program(x: {dtype}[{m}, {n}]{layout}, k: i64[{m}]):
+            y = {dtype}[{m}, {n}]
+            for i, j in loops({m}, {n}):
+                y[i, j] = {dtype}({value.format(n=n)})
+            return y
+    """
+
+
+def kernels(text):
+    return generate(optimised(text, Target()), asserts=True).artifact.kernels
+
+
+def accesses(text):
+    """The loads and stores of the usual kernel, which must not spill."""
+    (kernel,) = (kernel for kernel in kernels(text) if not kernel.rare)
+    built = inspect(Build(kernel, 90, aligned=True))
+    assert built.spill_bytes == 0
+    return [re.findall(rf"\b{verb}\.global\S*", built.ptx) for verb in ("ld", "st")]
+
+
+SCALED = "f32(x[i, j]) * 2"
+CENTRED = "f32(x[i, j]) - reduce(add, [f32(x[i, r]) for r in range({n})])"
+SCANNED = "scan(add, [f32(x[i, r]) for r in range({n})], at=j)"
+ALIGNED = {
+    "pointwise": rows("f32", 4096, 4096, SCALED),
+    "pointwise bf16": rows("bf16", 4096, 4096, SCALED),
+    "dynamic": rows("bf16", "m", "n", SCALED, sizes="m = size(low=2, hint=4096); n = size(low=2, hint=4096)"),
+    "transpose": rows("f32", 4096, 4096, SCALED, layout="(strides=(1, 4096))"),
+    "short row": rows("bf16", 16384, 768, CENTRED),
+    "row in registers": rows("f32", 4096, 16384, CENTRED),
+    "looped row": rows("f32", 2048, 262144, CENTRED),
+    "scan": rows("f32", 4096, 4096, SCANNED),
+}
+
+
+@pytest.mark.parametrize("name", ALIGNED)
+def test_aligned_rows_move_only_in_16_byte_accesses(name):
+    for instructions in accesses(ALIGNED[name]):
+        assert instructions and all(re.search(WIDE, each) for each in instructions), set(instructions)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        rows("bf16", 4096, 50257, CENTRED),
+        rows("f32", 1, 10_000_019, SCALED),
+        rows("f32", 8192, 1024, "x[indirect(k[i], below=8192), j]"),
+    ],
+    ids=["odd row", "odd length", "gather"],
+)
+def test_awkward_rows_keep_16_byte_accesses(text):
+    for instructions in accesses(text):
+        assert any(re.search(WIDE, each) for each in instructions), set(instructions)
+
+
+def is_wide(kernel):
+    return "program_id(0).to(tl.int64)" in kernel.source
+
+
+@pytest.mark.parametrize("value", [SCALED, CENTRED, SCANNED], ids=["pointwise", "reduction", "scan"])
+def test_indices_have_64_bits_only_where_32_could_overflow(value):
+    assert [*map(is_wide, kernels(rows("bf16", 2**19, 2048, value)))] == [False]
+    assert [*map(is_wide, kernels(rows("bf16", 2**20 + 1, 2048, value)))] == [True]
+    assert [*map(is_wide, kernels(rows("bf16", "m", 2048, value, sizes="m = size(low=2, hint=4096)")))] == [False, True]
+
+
+def test_a_few_elements_that_lie_far_apart_take_64_bits():
+    assert [*map(is_wide, kernels(rows("f32", 3, 8, SCALED, layout=f"(strides=({2**30}, 1))")))] == [True]

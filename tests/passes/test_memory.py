@@ -1,0 +1,74 @@
+"""Planning memory. The kernels' programs run in a shuffled order, so a write over what another still reads shows."""
+
+import pytest
+
+from millihenry.compiler.passes.memory import plan_memory
+from tests.passes.harness import after, homes
+
+
+@pytest.mark.parametrize(
+    ("value", "in_place"),
+    [
+        ("x[i, j] + 1", True),
+        ("x[j, i]", False),
+        ("x[i, j] + x[0, j]", False),
+        ("x[i, 11 - j]", False),
+        ("x[indirect(k[i], below=12), j]", False),
+        ("x[i, j] - reduce(add, [x[r, j] * x[i, r] for r in range(12)])", False),
+    ],
+)
+def test_an_input_is_overwritten_only_where_each_element_is_read_by_its_own_writer(value, in_place):
+    text = f"""
+        def program(x: f32[12, 12], k: i64[12]):
+            y = f32[12, 12]
+            for i, j in loops(12, 12):
+                y[i, j] = {value}
+            update(x, y)
+            return ()
+    """
+    assert homes(after([plan_memory], text)) == ({"y": "x"} if in_place else {})
+
+
+@pytest.mark.parametrize(("outputs", "expected"), [("y", {"y": "t"}), ("y, t", {})])
+def test_a_scatter_takes_its_base_unless_that_is_still_needed(outputs, expected):
+    text = f"""
+        def program(x: f32[20], k: i64[3]):
+            t = f32[20]
+            for i in loops(20):
+                t[i] = x[i] * 2
+            y = f32[20](base=t)
+            for i in loops(3):
+                y[indirect(k[i], below=20)] += x[i]
+            return {outputs}
+    """
+    assert homes(after([plan_memory], text)) == expected
+
+
+def test_an_input_keeps_its_old_value_for_a_later_reader():
+    text = """
+        def program(x: f32[20]):
+            new = f32[20]
+            for i in loops(20):
+                new[i] = x[i] + 1
+            y = f32[20]
+            for i in loops(20):
+                y[i] = x[19 - i] * new[i]
+            update(x, new)
+            return y
+    """
+    assert "x" not in homes(after([plan_memory], text)).values()
+
+
+def test_storage_that_a_call_may_keep_is_never_reused():
+    text = """
+        def program(x: f32[20]):
+            t = f32[20]
+            for i in loops(20):
+                t[i] = x[i] + 1
+            alias: f32[20] = call(aten.alias.default(t), aliases=True)
+            y = f32[20]
+            for i in loops(20):
+                y[i] = t[i] * 2
+            return y, alias
+    """
+    assert homes(after([plan_memory], text)) == {}

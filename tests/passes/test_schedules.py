@@ -1,0 +1,82 @@
+"""The passes that reshape work for the machine: merged and split reductions, shared sweeps, runs of a scatter."""
+
+import pytest
+import torch
+
+from millihenry.compiler.passes.combine_runs import combine_runs
+from millihenry.compiler.passes.merge_reductions import merge_reductions
+from millihenry.compiler.passes.share_sweeps import share_sweeps
+from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.ir.printer import to_text
+from millihenry.ir.target import Target
+from tests.passes.harness import after
+
+STATISTIC = """
+    def program(x: f32[16, {n}]):
+        y = f32[16]
+        for i in loops(16):
+            k = reduce({first}, [x[i, r] for r in range({n})]) / {divisor}
+            y[i] = reduce(add, [{second} for r in range({n})])
+        return y
+"""
+SOFTMAX = {"first": "maximum", "divisor": 1, "second": "fast_exp(x[i, r] - k)"}
+SPREAD = {"first": "add", "divisor": 64, "second": "(x[i, r] - k) * (x[i, r] - k)"}
+
+
+@pytest.mark.parametrize(("statistic", "combine"), [(SOFTMAX, "online_softmax"), (SPREAD, "moments")])
+def test_dependent_statistics_share_a_sweep_only_on_a_long_row(statistic, combine):
+    long = after([merge_reductions], STATISTIC.format(n=70, **statistic))
+    assert combine in to_text(long)
+    assert {fold.height for fold in long.nests[0].folds} == {1}
+    assert combine not in to_text(after([merge_reductions], STATISTIC.format(n=7, **statistic)))
+
+
+def test_an_online_softmax_keeps_infinities_and_nan():
+    x = torch.randn(16, 70)
+    x[0, :40], x[1], x[2, 9], x[3, 9] = -torch.inf, -torch.inf, torch.inf, torch.nan
+    assert "online_softmax" in to_text(after([merge_reductions], STATISTIC.format(n=70, **SOFTMAX), x=x))
+
+
+@pytest.mark.parametrize(("rows", "nests"), [(1, 2), (32, 1)])
+def test_a_long_reduction_splits_where_rows_are_few(rows, nests):
+    text = f"""
+        n = size(low=1, hint=131)
+        def program(x: f32[{rows}, n]):
+            y = i64[{rows}]
+            for i in loops({rows}):
+                peak, position = reduce(argmax, [(x[i, r], index(r)) for r in range(n)])
+                y[i] = position
+            return y
+    """
+    assert len(after([split_reductions], text).body) == nests
+
+
+def test_column_sums_ride_along_with_row_sums():
+    text = """
+        def program(x: f32[203, 8]):
+            y = f32[203, 8]
+            for i, j in loops(203, 8):
+                y[i, j] = x[i, j] - reduce(add, [x[i, r] for r in range(8)])
+            columns = f32[8]
+            for j in loops(8):
+                columns[j] = reduce(add, [x[r, j] for r in range(203)])
+            return y, columns
+    """
+    program = after([split_reductions, share_sweeps], text, Target(processors=4, block=16, row=64))
+    assert sum(program.inputs[0] in nest.reads for nest in program.nests) == 1
+
+
+@pytest.mark.parametrize(("updates", "width", "sorts"), [(45, 1, False), (131, 8, True)])
+def test_updates_of_one_address_are_combined_before_they_are_stored(updates, width, sorts):
+    text = f"""
+        def program(table: f32[5, {width}], x: f32[{updates}, {width}], k: i64[{updates}]):
+            y = f32[5, {width}](base=table)
+            for i, j in loops({updates}, {width}):
+                y[indirect(k[i], below=5, wrap=True), j] += x[i, j]
+                check(k[i], below=5, wrap=True)
+            return y
+    """
+    k = torch.randint(-5, 5, [updates]).repeat_interleave(3)[:updates]
+    program = after([combine_runs], text, Target(processors=1, block=4, row=16), k=k)
+    assert sum(bool(store.guard) for store in program.nests[-1].stores) > 1
+    assert ("aten.sort" in to_text(program)) == sorts
