@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from millihenry.ir.program import Program
+from millihenry.codegen.outline import Outline
+from millihenry.codegen.tiling import Tiling
+from millihenry.ir.program import Nest, Program
 from millihenry.ir.target import Target
 
 
@@ -40,6 +42,8 @@ class Options:
     custom_op_layout: the same for a custom operator that has no layout tag of its own.
     target: the machine that the cost models plan for. None means the one in use.
     passes: functions from program to program, to run in place of the default ones.
+    fusion_score: a function of two nests that ranks their fusion; they stay apart unless it is positive.
+    tiling: a function from a kernel's outline and its default tiling to the tiling to use.
     verify: checks the program after every pass, and names the first pass that changes a result.
     dump: a folder for the FX graph, the IR after each pass, the kernels and the host program.
     cuda_graphs: replays each graph as a CUDA graph.
@@ -52,6 +56,8 @@ class Options:
     custom_op_layout: Layout = Layout.needs_exact_strides
     target: Target | None = None
     passes: Sequence[Callable[[Program], Program]] | None = None
+    fusion_score: Callable[[Nest, Nest], float] | None = None
+    tiling: Callable[[Outline, Tiling], Tiling] | None = None
     verify: bool = False
     dump: str | os.PathLike[str] | None = None
     cuda_graphs: bool = False
@@ -72,24 +78,37 @@ class Options:
             self._refuse("target", "a millihenry.Target or None")
         if not isinstance(self.dump, str | os.PathLike | None):
             self._refuse("dump", "a folder's path or None")
+        if self.verify and (self.cuda_graphs or self.autotune):
+            raise ValueError(
+                "the option verify runs every call in the reference interpreter: turn off cuda_graphs and autotune"
+            )
+        for name in ("fusion_score", "tiling"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                self._refuse(name, "a function or None")
         if self.passes is not None:
             if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
                 self._refuse("passes", "a list of functions from program to program, or None")
             object.__setattr__(self, "passes", tuple(self.passes))
+
+    @property
+    def experimental(self) -> bool:
+        """Whether the passes must really run, so that no cached result will do."""
+        return self.verify or any(each is not None for each in (self.passes, self.fusion_score, self.tiling, self.dump))
 
     def _refuse(self, name: str, valid: str) -> NoReturn:
         raise ValueError(f"the option {name} cannot be {getattr(self, name)!r}: it takes {valid}")
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
-        """The options that a mode stands for, overridden by those that are given."""
+        """The options that a mode and MILLIHENRY_DUMP stand for, overridden by those that are given."""
         if mode is not None and mode not in MODES:
             raise ValueError(f"unknown mode {mode!r}: it must be {_one_of(list(MODES))}")
         names = [field.name for field in dataclasses.fields(cls)]
         for name in options or {}:
             if name not in names:
                 raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}")
-        return cls(**{**MODES[mode or "default"], **(options or {})})
+        defaults: dict[str, Any] = {"dump": os.environ.get("MILLIHENRY_DUMP") or None, **MODES[mode or "default"]}
+        return cls(**{**defaults, **(options or {})})
 
 
 def _one_of(choices: Sequence[str]) -> str:

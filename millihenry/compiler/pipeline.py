@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from millihenry.codegen.build import build, build_all
-from millihenry.codegen.host import Launch, generate
+from millihenry.codegen.host import Generated, Launch, generate
+from millihenry.compiler.dumps import dump_code, dumper
+from millihenry.compiler.faults import blaming
+from millihenry.compiler.options import Options
 from millihenry.compiler.passes import Pass, default_passes
+from millihenry.compiler.passes.fuse import fuse
+from millihenry.compiler.passes.memory import plan_memory
+from millihenry.compiler.verification import check_results
+from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Operand, Program
 from millihenry.ir.target import Target
-from millihenry.runtime.artifact import Build
+from millihenry.ir.verifier import verify
+from millihenry.runtime.artifact import Artifact, Build
 from millihenry.runtime.executable import Executable
 
-if TYPE_CHECKING:
-    from millihenry.compiler.options import Options
+
+@dataclass(frozen=True)
+class Step:
+    """A pass that ran, and the program that it left."""
+
+    name: str
+    program: Program
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,9 @@ class Compiled:
     optimised: Program
     launches: tuple[Launch, ...]
     temp_bytes: int
+    artifact: Artifact = field(default_factory=lambda: Artifact("", ()))
+    device: torch.device = torch.device("cpu")
+    steps: Sequence[Step] = ()
 
 
 def target_of(device: torch.device) -> Target:
@@ -52,21 +72,72 @@ def everywhere(step: Pass, program: Program) -> Program:
         program = program.with_body(
             [dataclasses.replace(s, args=nested[s]) if s in nested else s for s in program.body]
         )
-    return step(program)
+    if not isinstance(result := step(program), Program):
+        raise TypeError(f"a pass must return a program, not {result!r:.80}")
+    # A memory plan holds only for the statements that it was made for.
+    return plan_memory(result) if program.homes and result.body != program.body else result
+
+
+def name_of(step: Pass) -> str:
+    function = getattr(step, "func", step)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def run_passes(program: Program, target: Target, options: Options) -> Iterator[Step]:
+    """The first step is the program as it was lowered."""
+    dump, built_in = dumper(options, program), default_passes()
+
+    def lowered(each: Program) -> Program:
+        return dataclasses.replace(each, target=target)
+
+    for number, step in enumerate([lowered, *(built_in if options.passes is None else options.passes)]):
+        name, start = name_of(step), time.perf_counter()
+        spelling = name if step in built_in else f"{getattr(step, 'func', step).__module__}:{name}"
+        stage = (f"the pass {name}", spelling) if number else ("lowering", "")
+        if step is fuse and options.fusion_score is not None:
+            step = functools.partial(fuse, score=options.fusion_score)
+        with blaming(stage[0], program, f"millihenry opt FILE --passes={stage[1]}"):
+            program = everywhere(step, program)
+            seconds = time.perf_counter() - start
+            if options.verify:
+                verify(program)
+        dump(f"{number:02}_{name}.ir", functools.partial(to_text, program))
+        yield Step(name, program, seconds)
 
 
 def optimise(program: Program, target: Target, options: Options) -> Program:
-    program = everywhere(lambda each: dataclasses.replace(each, target=target), program)
-    for step in default_passes() if options.passes is None else options.passes:
-        program = everywhere(step, program)
-    return program
+    return [*run_passes(program, target, options)][-1].program
+
+
+def generating(program: Program) -> contextlib.AbstractContextManager[None]:
+    return blaming("code generation", program, "millihenry compile FILE --passes= -o reproduced.mh")
+
+
+def write_code(steps: Sequence[Step], options: Options, asserts: bool) -> Generated:
+    with generating(steps[-1].program):
+        generated = generate(steps[-1].program, asserts, options.tiling)
+    dump_code(dumper(options, steps[0].program), generated.artifact)
+    return generated
+
+
+def verify_steps(steps: Sequence[Step], args: Sequence[Any], device: torch.device) -> None:
+    check_results([(step.name, step.program) for step in steps], args, device)
 
 
 def compile_program(program: Program, device: torch.device, options: Options) -> Compiled:
-    optimised = optimise(program, options.target or target_of(device), options)
-    generated = generate(optimised, asserts=device.type == "cuda" and options.bounds == "assert")
-    artifact = generated.artifact
+    steps = [*run_passes(program, options.target or target_of(device), options)]
+    generated = write_code(steps, options, asserts=device.type == "cuda" and options.bounds == "assert")
+    artifact, optimised = generated.artifact, steps[-1].program
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        artifact.binaries |= build_all(Build(k, 10 * major + minor, True) for k in artifact.kernels if not k.rare)
-    return Compiled(Executable(artifact, device, build), program, optimised, generated.launches, generated.temp_bytes)
+        with generating(optimised):
+            artifact.binaries |= build_all(Build(k, 10 * major + minor, True) for k in artifact.kernels if not k.rare)
+    run: Callable[[list[Any]], Any] = Executable(artifact, device, build)
+    if options.verify:
+        run = functools.partial(_run_verified, run, steps, device)
+    return Compiled(run, program, optimised, generated.launches, generated.temp_bytes, artifact, device, steps)
+
+
+def _run_verified(run: Callable[[list[Any]], Any], steps: Sequence[Step], device: torch.device, args: list[Any]) -> Any:
+    verify_steps(steps, args, device)
+    return run(args)

@@ -1,4 +1,4 @@
-"""An artifact as bytes: an uncompressed zip file that ends in its own checksum. docs/offline.md describes the format."""
+"""An artifact as bytes: an uncompressed zip file that ends in its own checksum. docs/offline.md has the format."""
 
 from __future__ import annotations
 

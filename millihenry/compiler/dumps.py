@@ -1,0 +1,37 @@
+"""The `dump` option: a folder for each graph, named after its contents so that processes never clash."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from millihenry.compiler.options import Options
+from millihenry.ir.printer import to_text
+from millihenry.ir.program import Program
+from millihenry.runtime.artifact import Artifact
+
+Dump = Callable[[str, Callable[[], str]], None]  # takes a file's name, and a function that makes its text
+
+
+def dumper(options: Options, lowered: Program) -> Dump:
+    if options.dump is None:
+        return lambda name, text: None
+    return writer(
+        Path(options.dump).expanduser() / f"graph_{hashlib.sha256(to_text(lowered).encode()).hexdigest()[:8]}"
+    )
+
+
+def writer(folder: Path) -> Dump:
+    def write(name: str, text: Callable[[], str]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / re.sub(r"[^\w.]", "_", name)).write_text(text(), encoding="utf-8", errors="backslashreplace")
+
+    return write
+
+
+def dump_code(dump: Dump, artifact: Artifact) -> None:
+    dump("host.py", lambda: artifact.host)
+    for number, kernel in enumerate(artifact.kernels):
+        dump(f"k{number}_{kernel.name}.py", lambda source=kernel.source: source)  # type: ignore[misc]

@@ -1,0 +1,87 @@
+"""The private PyTorch names that exporting needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from millihenry.compiler.frontend import torch_private
+
+LEAST_TRACED = 2  # PyTorch traces every dynamic size as if it were at least this
+
+
+class Sizes:
+    """An exported program's dynamic sizes, made again so that tracing it leaves the original alone."""
+
+    def __init__(self, ranges: Mapping[sympy.Symbol, Any]) -> None:
+        self.ranges, self.env = ranges, ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.made: dict[sympy.Symbol, torch.SymInt] = {}
+
+    def like(self, size: int | torch.SymInt) -> int | torch.SymInt:
+        if isinstance(size, int):
+            return size
+        for symbol in sorted(size.node.expr.free_symbols - self.made.keys(), key=str):
+            low, high, hint = torch_private.range_and_hint(symbol, size.node.shape_env)
+            hint = max(hint, low or 0, LEAST_TRACED)
+            new = self.env.create_symbol(hint, ConstantSource(f"size{len(self.made)}"), DimDynamic.DYNAMIC)
+            self.env.constrain_symbol_range(
+                new, max(low or 0, LEAST_TRACED), size.node.shape_env.var_to_range[symbol].upper
+            )
+            self.made[symbol] = self.env.create_symintnode(new, hint=hint)
+        return sympy_interp(PythonReferenceAnalysis, self.made, size.node.expr)
+
+    def widen(self, strict: bool) -> None:
+        """Admits 0 and 1 where the range does. Unless `strict`, so does PyTorch's default range, which starts at 2."""
+        for symbol, size in self.made.items():
+            traced, declared = self.env.var_to_range.get(size.node.expr), self.ranges.get(symbol)
+            if traced is not None and declared is not None and traced.lower == LEAST_TRACED:
+                is_default = not strict and declared.lower == LEAST_TRACED and not declared.upper.is_Integer
+                self.env.var_to_range[size.node.expr] = ValueRanges(
+                    1 if is_default else max(declared.lower, 0), traced.upper
+                )
+
+    def assumptions(self, names: Mapping[sympy.Symbol, str]) -> Iterator[str]:
+        """What tracing has assumed of the sizes, in Python."""
+        symbols = {symbol: sympy.Symbol(name, integer=True) for symbol, name in names.items()}
+        for guard in self.env.guards:
+            condition = guard.expr.xreplace({symbol: self.env.replace(symbol) for symbol in guard.expr.free_symbols})
+            if condition.free_symbols and condition.free_symbols <= symbols.keys():
+                yield PythonPrinter().doprint(condition.xreplace(symbols))
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return sympy.sympify(size if isinstance(size, int) else size.node.expr)
+
+
+def is_fake(x: torch.Tensor) -> bool:
+    return isinstance(x, FakeTensor)
+
+
+def fake_like(x: torch.Tensor, other: Any) -> torch.Tensor:
+    with other.fake_mode:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+
+
+def move_fake(x: Any, device: torch.device) -> None:
+    x.fake_device = device
+
+
+def overload_of(operator: Any) -> Any:
+    """`torch.library.custom_op` returns a wrapper."""
+    operator = getattr(operator, "_opoverload", operator)
+    if not isinstance(operator, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        raise TypeError(
+            f"a lowering is for an operator, such as torch.ops.mylib.myop.default, not for {operator!r:.80}"
+        )
+    return operator

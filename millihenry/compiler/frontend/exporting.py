@@ -1,0 +1,208 @@
+"""From a model to one program for a GPU, through `torch.export`, on a machine that need not have one."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from millihenry.compiler.frontend import capture, decompositions, export_private, torch_private
+from millihenry.compiler.frontend.export_attention import keep_attention_whole
+from millihenry.compiler.frontend.observed import lower
+from millihenry.compiler.frontend.tensor import stride_order
+from millihenry.compiler.frontend.torch_private import pytree
+from millihenry.compiler.options import Options
+from millihenry.compiler.pipeline import everywhere
+from millihenry.ir.atoms import leaves_of
+from millihenry.ir.program import Call, Opaque, Operand, Program
+from millihenry.runtime import trees
+
+GPU = torch.device("cuda", 0)
+DEVICE = Opaque("running_device")
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The program takes the leaves of the arguments, and then the state."""
+
+    program: Program
+    positional: list[str]
+    arguments: dict[str, trees.Tree]
+    result: trees.Tree
+    state: dict[str, torch.Tensor] = field(default_factory=dict)
+    conditions: list[str] = field(default_factory=list)  # Python, with the name of each size in braces
+    examples: list[Any] | None = None  # of the leaves
+    device: torch.device = torch.device("cpu")  # that it was traced on
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any, options: Options) -> Exported:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise ValueError("an ExportedProgram has its dynamic shapes already: give them to torch.export.export")
+        return _trace(model, options, strict=False)
+    if isinstance(model, Graph):
+        model = GraphModule(model.owning_module or torch.nn.Module(), copy.deepcopy(model))
+    if not callable(model):
+        raise TypeError(f"export takes a module, a function, an FX graph or an ExportedProgram, not {model!r:.80}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"the example arguments must be a tuple, such as (x,), not a {type(args).__name__}")
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    args, kwargs = pytree.tree_map_only(torch.Tensor, _dense_copy, (tuple(args), kwargs or {}))
+    with torch.no_grad():
+        exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    strict = any(getattr(dim, "min", None) == export_private.LEAST_TRACED for dim in pytree.tree_leaves(dynamic_shapes))
+    traced = _trace(exported, options, strict)
+    parameters = inspect.signature(module.forward).parameters.values()
+    later = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][len(args) :]
+    return replace(traced, positional=traced.positional + later)
+
+
+def _order(x: torch.Tensor) -> list[int]:
+    """The dimensions, outermost first. A tensor that repeats elements counts as row-major."""
+    strides = list(map(torch_private.hint, x.stride()))
+    return list(range(x.ndim)) if 0 in strides or x.is_contiguous() else stride_order(strides)
+
+
+def _dense_copy(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty_permuted(x.shape, _order(x), dtype=x.dtype, device=x.device).copy_(x.detach())
+
+
+def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exported:
+    signature, sizes = exported.module_call_graph[0].signature, export_private.Sizes(exported.range_constraints)
+    assert signature is not None
+    unlifted = exported.module()
+    values = [node.meta.get("val") for node in unlifted.graph.find_nodes(op="placeholder")]
+    varies = [isinstance(x, torch.Tensor | torch.SymInt) for x in values]
+    module, state = _lifted(unlifted)
+
+    def fake(x: Any) -> Any:
+        if isinstance(x, torch.SymInt):
+            return sizes.like(x)
+        shape, order = list(map(sizes.like, x.shape)), _order(x)
+        with sizes.mode:
+            return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+    fakes = [fake(x) for x, varying in zip(values, varies, strict=True) if varying]
+    inputs = fakes + list(map(fake, state.values()))
+    program, device = _lowered(module, inputs, options, lambda: sizes.widen(strict))
+    names = {}
+    for x, operand in zip(fakes, program.inputs, strict=False):
+        for size, index in zip(getattr(x, "shape", [x]), getattr(operand, "shape", [operand]), strict=True):
+            if len(symbols := export_private.expression(size).free_symbols) == len(leaves := leaves_of(index)) == 1:
+                names[symbols.pop()] = f"{{{leaves[0].name}}}"
+    given = (trees.LEAF if varying else {"constant": x} for x, varying in zip(values, varies, strict=True))
+    by_position, by_name = trees.from_spec(signature.in_spec, given)["children"]
+    count = len(by_position["children"])
+    positional = (signature.forward_arg_names or [f"arg_{n}" for n in range(count)])[:count]
+    arguments = zip(positional + by_name["keys"], by_position["children"] + by_name["children"], strict=True)
+    result = trees.from_spec(signature.out_spec, itertools.repeat(trees.LEAF))
+    examples = None
+    if exported.example_inputs is not None:
+        leaves = pytree.tree_leaves(pytree.tree_map_only(torch.Tensor, _dense_copy, exported.example_inputs))
+        examples = [x for x, varying in zip(leaves, varies, strict=True) if varying]
+    conditions = list(dict.fromkeys(sizes.assumptions(names)))
+    return Exported(program, positional, dict(arguments), result, state, conditions, examples, device)
+
+
+def _lifted(unlifted: GraphModule) -> tuple[GraphModule, dict[str, torch.Tensor]]:
+    """A copy that takes the inputs that vary, then copies of the weights that it uses; and those copies by name."""
+    graph, state = Graph(), {}
+    copies: dict[Node, Any] = {}
+    shared: dict[Any, Node] = {}  # tied weights are stored once
+    for node in unlifted.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        copies[node] = graph.placeholder(node.name) if isinstance(value, torch.Tensor | torch.SymInt) else value
+    for node in unlifted.graph.find_nodes(op="get_attr"):
+        if isinstance(x := operator.attrgetter(str(node.target))(unlifted), torch.Tensor):
+            if node.users and (x.is_meta or export_private.is_fake(x)):
+                raise ValueError(f"{node.target} holds no data, so it cannot be exported: load the weights first")
+            copies[node] = None
+            if node.users:
+                if (identity := (x.data_ptr(), x.dtype, x.shape, x.stride())) not in shared:
+                    shared[identity] = graph.placeholder(node.name)
+                    state[f"model.{node.target}"] = _dense_copy(x)
+                copies[node] = shared[identity]
+    outputs = graph.graph_copy(unlifted.graph, copies)
+    graph.output(tuple(outputs))  # type: ignore[arg-type]
+    module = GraphModule(unlifted, graph)
+    for node in _nodes(module):
+        node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+    keep_attention_whole(module)
+    return module, state
+
+
+def _nodes(module: GraphModule) -> Iterator[Node]:
+    return (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
+
+
+def _lowered(
+    module: GraphModule, inputs: Sequence[Any], options: Options, once_traced: Callable[[], None]
+) -> tuple[Program, torch.device]:
+    """Through the same decompositions and rewrites as under `torch.compile`."""
+    graphs: list[GraphModule] = []
+
+    def keep(graph: GraphModule, _: Sequence[Any]) -> Any:
+        graphs.append(graph)
+        return torch_private.boxed(lambda args: None)
+
+    for rewrite in capture.REWRITES:
+        rewrite(module)
+    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # oneDNN's operators need a CPU
+        settings = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
+        torch_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
+    (graph,) = graphs
+    if len(graph.graph.output_node().args[0]) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
+        raise ValueError("a model that changes the shape or strides of an input in place cannot be exported")
+    fakes = [x for node in _nodes(graph) for x in pytree.tree_leaves(node.meta.get("val")) if export_private.is_fake(x)]
+    device = next((x.device for x in fakes if x.is_cuda), torch.device("cpu"))
+    constants = _move_to_gpu(graph, fakes) if device.type == "cpu" else {}
+    for rewrite in capture.JOINT_REWRITES:
+        rewrite(graph)
+    once_traced()
+    with torch_private.real_tensors():
+        program, _ = lower(graph, options, True)
+    return everywhere(lambda each: portable(each, device, constants), program), device
+
+
+def _move_to_gpu(graph: GraphModule, fakes: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Relabels a graph that was traced on the CPU. Returns the real constants, by the id of what stands for each."""
+    constants, stand_ins = {}, []
+    for node in (node for node in _nodes(graph) if node.op == "get_attr"):
+        owner, name = node.graph.owning_module, str(node.target)
+        if isinstance(x := getattr(owner, name), torch.Tensor) and not export_private.is_fake(x):
+            stand_ins.append(export_private.fake_like(x, fakes[0]))
+            constants[id(stand_ins[-1])] = x
+            setattr(owner, name, stand_ins[-1])
+    for x in (*fakes, *stand_ins):
+        export_private.move_fake(x, GPU)
+    return constants
+
+
+def portable(program: Program, traced_on: torch.device, real: dict[int, torch.Tensor]) -> Program:
+    """With the real constants, and with the constant DEVICE in place of each mention of the device."""
+    constants = {key: real.get(id(x), x) for key, x in program.constants.items()}
+
+    def operand(given: Operand) -> Operand:
+        if isinstance(given, torch.device) and given.type in (traced_on.type, GPU.type):
+            constants[DEVICE] = traced_on
+            return DEVICE
+        return tuple(map(operand, given)) if isinstance(given, tuple) else given
+
+    body = [
+        replace(s, args=operand(s.args), kwargs=operand(s.kwargs)) if isinstance(s, Call) else s for s in program.body
+    ]
+    return replace(program, body=tuple(body), constants=constants)
