@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from millihenry.codegen import scalars
-from millihenry.codegen.memory import MULTIPLY_ATOMICALLY, MemoryWriter
-from millihenry.codegen.outline import Outline
-from millihenry.codegen.tiling import WARP, Tiling, longest
-from millihenry.codegen.writer import Register, Scope, Writer
+from millihenry.codegen.memory import MemoryWriter
+from millihenry.codegen.outline import Outline, large_accesses
+from millihenry.codegen.tiling import WARP, Tiling, longest, must_hold
+from millihenry.codegen.writer import Register, Scope, Writer, define
 from millihenry.ir.atoms import Axis, Index, axes_of
 from millihenry.ir.folds import combined, combiner, simple_op
 from millihenry.ir.index import ceildiv, normal, prod, unflatten
-from millihenry.ir.program import Check, Effect, roots_of
+from millihenry.ir.program import Check, Effect, Store, roots_of
 from millihenry.ir.values import (
     Combine,
     Fold,
     Holds,
+    Load,
     Node,
     Param,
     Pick,
@@ -34,14 +34,16 @@ from millihenry.ir.values import (
     where,
 )
 
-HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
-
 
 class Emitter(MemoryWriter):
     def __init__(self, outline: Outline, tiling: Tiling, wide: bool, asserts: bool) -> None:
         super().__init__(outline, tiling, wide, asserts)
         self.outline, self.tiling = outline, tiling
         self.backward = {fold.axis for fold in outline.nest.folds if fold.at is not None and fold.reverse}
+        # Triton reverses a scan by many shuffles. Where no vector access is at stake, the lanes count down instead.
+        self.mirrored = {
+            axis for axis in self.backward if not self.dims[axis].contiguous and not must_hold(outline, self.dims[axis])
+        }
         self.functions: dict[Combine, tuple[str, str]] = {}
         self.tiles = {
             axis: ceildiv(longest(dim), self.blocks[axis])
@@ -68,14 +70,6 @@ class Emitter(MemoryWriter):
                 self.bind(axis, self.operand(normal(tile * self.blocks[axis]), self.body), self.body)
         self.effects(self.outline.nest.effects, self.body)
 
-    def source(self, name: str, parameters: Iterable[str]) -> str:
-        kernel = Scope()
-        kernel.block(f"def {name}({', '.join(parameters)}):", self.body.lines)
-        functions = [*(text for _, text in self.functions.values()), "\n".join(kernel.lines)]
-        helpers = {**scalars.HELPERS, "atomic_mul": MULTIPLY_ATOMICALLY}
-        used = [text for helper, text in helpers.items() if any(re.search(rf"\b{helper}\(", f) for f in functions)]
-        return "\n\n\n@triton.jit\n".join([HEADER, *used, *functions]) + "\n"
-
     def arange(self, axis: Axis, length: int) -> str:
         position = ", ".join(":" if other is axis else "None" for other in self.lanes)
         return f"tl.arange(0, {length})" + f"[{position}]" * (len(self.lanes) > 1)
@@ -83,6 +77,7 @@ class Emitter(MemoryWriter):
     def bind(self, axis: Axis, first: str, scope: Scope) -> None:
         if axis in self.lanes:
             lanes = self.arange(axis, self.lanes[axis]) + ".to(tl.int64)" * (self.index_dtype == torch.int64)
+            lanes = f"({self.lanes[axis] - 1} - {lanes})" if axis in self.mirrored else lanes
             text = f"{first} + {lanes}".removeprefix("0 + ")
         else:
             text = f"tl.full([], 0, {self.index_type})" if first == "0" else first
@@ -114,11 +109,13 @@ class Emitter(MemoryWriter):
                 self.value(root, scope)
         if self.fenced and len(here) > 1:
             scope.lines.append("tl.debug_barrier()")
-        for effect in sorted(here, key=lambda effect: isinstance(effect, Check) == self.asserts):
-            if isinstance(effect, Check):
-                self.check(effect, scope)
-            else:
+        checks = [effect for effect in here if isinstance(effect, Check)]
+        for check in () if self.asserts else checks:
+            self.report(check, scope)
+        for effect in here:
+            if isinstance(effect, Store):
                 self.store(effect, scope)
+        self.assert_all(checks if self.asserts else (), scope)
 
     def pending(self, axis: Axis, scope: Scope) -> list[Fold]:
         """The reductions along `axis` that belong in this scope and are not computed yet."""
@@ -139,8 +136,10 @@ class Emitter(MemoryWriter):
         if self.shape(axes_of(axis.extent)):
             stop = self.assign(scope, f"tl.max({stop})", "j")
         inner, counter = Scope(scope, axis), self.fresh("step")
-        first = counter
-        if axis in self.backward:
+        first, reread = counter, self.reread(axis)
+        inner.names.update({("eviction", each): "evict_first" if body else "evict_last" for each in reread})
+        # A second sweep starts where the first ended, which is what the cache is likeliest to hold.
+        if axis in self.backward or (body and reread and not self.outline.scans(self.dims[axis])):
             first = self.assign(inner, f"({stop} - 1) // {block} * {block} - {counter}", "j")
         self.bind(axis, first, inner)
         inner.names["counter"] = counter
@@ -162,6 +161,13 @@ class Emitter(MemoryWriter):
         for fold in folds:
             scope.names[fold] = self.across_lanes(fold, [total.name for total in totals[fold]], scope)
 
+    def reread(self, axis: Axis) -> set[Node]:
+        """The loads that one sweep of `axis` reduces and a later one needs for its stores."""
+        nest = self.outline.nest
+        reduced = walk(value for fold in nest.folds if fold.axis is axis and fold.at is None for value in fold.operands)
+        stored = walk((store.value for store in nest.stores), lambda node: axis not in node.axes)
+        return {each for each in large_accesses(nest) if isinstance(each, Load)} & set(reduced) & set(stored)
+
     def update(self, registers: Sequence[Register], values: Sequence[Value], scope: Scope) -> None:
         names = self.blocks_of(values, registers[0].axes, scope)
         scope.lines.append(f"{', '.join(register.name for register in registers)} = {', '.join(names)}")
@@ -181,9 +187,8 @@ class Emitter(MemoryWriter):
             names = [f"{side}{slot}" for side in "ab" for slot in range(count)]
             scope.names = {Param(slot, combine.results[slot % count].dtype): name for slot, name in enumerate(names)}
             results = ", ".join(writer.value(result, scope) for result in combine.results)
-            name, text = f"combine_{simple_op(combine) or 'tuples'}{len(self.functions)}", Scope()
-            text.block(f"def {name}({', '.join(names)}):", [*scope.lines, f"return {results}"])
-            self.functions[combine] = name, "\n".join(text.lines)
+            name = f"combine_{simple_op(combine) or 'tuples'}_{combine.key % 16**6:06x}"
+            self.functions[combine] = name, define(name, names, [*scope.lines, f"return {results}"])
         return self.functions[combine][0]
 
     def unpack(self, scope: Scope, text: str, count: int) -> list[str]:
@@ -229,12 +234,13 @@ class Emitter(MemoryWriter):
             else:
                 combine, operands = _skipping(combine), (*operands, Holds(tuple(self.inside([axis]))))
         names = self.blocks_of(operands, fold.axes, scope)
+        reverse = fold.reverse and axis not in self.mirrored
         if axis in self.lanes:
-            names = self.scan_lanes(combine, names, axis, fold.reverse, scope)
+            names = self.scan_lanes(combine, names, axis, reverse, scope)
         if self.modes[axis] == "held":
             return names
         partial = [Register(name, value.dtype, fold.axes) for name, value in zip(names, operands, strict=True)]
-        last = f"{self.arange(axis, self.blocks[axis])} == {0 if fold.reverse else self.blocks[axis] - 1}"
+        last = f"{self.arange(axis, self.blocks[axis])} == {0 if reverse else self.blocks[axis] - 1}"
 
         def ends(values: Sequence[Value]) -> list[Value]:
             return [self.one_lane(value, axis, last, fold.axes, scope) for value in values]

@@ -8,12 +8,13 @@ import keyword
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
 import torch
 
+from millihenry.codegen.batches import batched, independent_parts
 from millihenry.codegen.kernels import Chooser, Variant, kernel_name, variants
 from millihenry.codegen.outline import addressed
 from millihenry.codegen.traffic import buffer_bytes, bytes_moved
@@ -245,35 +246,40 @@ class _Function:
         if not effects:
             return
         nest = nest if effects == nest.effects else Nest(effects, nest.origins)
-        effects, flat = addressed(nest, self.program)
-        fenced = not {*map(self.storage, nest.writes)}.isdisjoint(self.storage(each.buffer) for each in nest.loads)
-        module, name = self.module, kernel_name(nest.origins)
-        tiled = functools.partial(variants, effects, name, self.program.target, module.asserts, fenced)
-        found = tiled(module.chooser)
-        module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins))
-        real = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
-        if module.probe is not None:
-            sizes = [size for size in Nest(effects).sizes if size in self.known]
-            site, probe = Site(tiled, (*real, *sizes), Nest(effects).writes), module.name(object(), "probe")
-            module.constants[probe] = functools.partial(module.probe, site)
-            self.lines.append(f"{probe}(stream, {self.arguments(site.operands, real)})")
+        parts = independent_parts(nest)
+        found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
+        self.module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins))
         for variant in found:
             if len(found) > 1:
                 test = " and ".join(f"{self.index(condition)} >= 0" for condition in variant.assumes)
                 self.lines.append(f"if {test}:" if test else "else:")
-            self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant, real))
+            self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant))
 
-    def arguments(self, values: Iterable[Any], real: dict[Buffer, Buffer]) -> str:
+    def variants(self, nest: Nest, probed: bool) -> list[Variant]:
+        """The nest's kernels, with real buffers for their arguments."""
+        effects, flat = addressed(nest, self.program)
+        fenced = not {*map(self.storage, nest.writes)}.isdisjoint(self.storage(each.buffer) for each in nest.loads)
+        module, name = self.module, kernel_name(nest.origins)
+        tiled = functools.partial(variants, effects, name, self.program.target, module.asserts, fenced)
+        real: dict[Any, Any] = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
+        if probed and module.probe is not None:
+            sizes = [size for size in Nest(effects).sizes if size in self.known]
+            site, probe = Site(tiled, (*real, *sizes), Nest(effects).writes), module.name(object(), "probe")
+            module.constants[probe] = functools.partial(module.probe, site)
+            self.lines.append(f"{probe}(stream, {self.arguments([*real.values(), *sizes])})")
+        return [replace(v, arguments=tuple(real.get(a, a) for a in v.arguments)) for v in tiled(module.chooser)]
+
+    def arguments(self, values: Iterable[Any]) -> str:
         def argument(given: Any) -> str:
             if isinstance(given, Buffer):
-                return self.name(real[given]) + ".item()" * (real[given].place not in ("", "python"))
+                return self.name(given) + ".item()" * (given.place not in ("", "python"))
             return given if isinstance(given, str) else self.index(given)
 
         return ", ".join(map(argument, values))
 
-    def launch_lines(self, variant: Variant, real: dict[Buffer, Buffer]) -> list[str]:
+    def launch_lines(self, variant: Variant) -> list[str]:
         launcher = self.module.kernels.setdefault(variant.kernel, f"k{len(self.module.kernels)}")
-        arguments = self.arguments((variant.programs, *variant.arguments), real)
+        arguments = self.arguments((variant.programs, *variant.arguments))
         lines = [f"{launcher}(stream, {arguments})  # {variant.kernel.name}"]
         if variant.scratch != 0:
             lines.insert(0, f"scratch = zeros({self.index(variant.scratch)}, torch.int64)")

@@ -14,6 +14,7 @@ from millihenry.codegen.memory import passed_as
 from millihenry.codegen.outline import VECTOR_BYTES, Outline, large_accesses, outline
 from millihenry.codegen.tiling import Tiling
 from millihenry.codegen.traffic import step
+from millihenry.codegen.writer import define, module
 from millihenry.ir.atoms import Atom, Binary, Index, Size, atoms_of, axes_of, estimate, leaves_of
 from millihenry.ir.index import Guard, extreme, floordiv, guard, linear, mod, replace
 from millihenry.ir.interning import memoised
@@ -36,8 +37,10 @@ class Variant:
     assumes: Guard
     programs: Index
     arguments: tuple[Any, ...]  # flat buffers, indices, "scratch" and "faults"
-    scratch: Index
-    checks: tuple[Check, ...]  # those that report through "faults"
+    scratch: Index = 0
+    checks: tuple[Check, ...] = ()  # those that report through "faults"
+    functions: tuple[str, ...] = ()  # that the kernel calls
+    body: tuple[str, ...] = ()  # its own lines; the first sets `program`
 
 
 def kernel_name(origins: tuple[Origin, ...]) -> str:
@@ -125,11 +128,13 @@ def variants(
             arguments[Parameter(extra, "*i64")] = extra
         for size, parameter in emitter.sizes.items():
             arguments[Parameter(parameter, scalars.signature_name(emitter.index_dtype))] = restore(size)
-        source = emitter.source(name, (parameter.name for parameter in arguments))
+        functions, body = tuple(text for _, text in emitter.functions.values()), tuple(emitter.body.lines)
+        source = module([*functions, define(name, (parameter.name for parameter in arguments), body)])
         has_asserts = asserts and not all(isinstance(effect, Store) for effect in effects)
         kernel = Kernel(name, source, tuple(arguments), chosen.warps, has_asserts, rare=multiples is None)
         programs, scratch = restore(emitter.programs), restore(emitter.scratch)
-        return Variant(kernel, guard(*assumes), programs, tuple(arguments.values()), scratch, tuple(emitter.checks))
+        values, checks = tuple(arguments.values()), tuple(emitter.checks)
+        return Variant(kernel, guard(*assumes), programs, values, scratch, checks, functions, body)
 
     multiples = _Multiples(nest)
     flat = outline(nest.rebuilt(multiples) if multiples.units else nest, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,17 +17,7 @@ from millihenry.ir.index import ceildiv, floordiv, linear, normal
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Store
 from millihenry.ir.ranges import factor
-from millihenry.ir.values import Load, Node, cast, const, index_value
-
-MULTIPLY_ATOMICALLY = """def atomic_mul(pointers, values, mask, spare, BITS: tl.constexpr):
-    # Compare-and-swap takes no mask, so a finished lane swaps an element for itself.
-    words = tl.where(mask, pointers, spare).to(tl.pointer_type(BITS))
-    seen = tl.load(words, volatile=True)
-    while tl.max(mask.to(tl.int32)) > 0:
-        product = (seen.to(values.dtype, bitcast=True) * values).to(BITS, bitcast=True)
-        found = tl.atomic_cas(words, seen, tl.where(mask, product, seen), sem="relaxed")
-        mask = mask & (found != seen)
-        seen = found"""
+from millihenry.ir.values import Load, Node, Value, cast, const, index_value
 
 
 class MemoryWriter(Writer):
@@ -98,9 +89,11 @@ class MemoryWriter(Writer):
             name = self.assign(scope, f"{node.buffer.name}.to({scalars.type_name(node.dtype)})")
             return self.where_or_zero(mask, name, node, scope) if node.guard else name
         pointers = self.pointers(node, node.axes, scope)
-        other = ", other=0" * bool(node.guard or not node.dtype.is_floating_point)
+        policy = scope.names.get(("eviction", node))
+        hint = f', eviction_policy="{policy}"' * bool(policy)
+        other = ", other=0" * bool(node.guard or not node.dtype.is_floating_point) + hint
         if mask is None:
-            return self.assign(scope, f"tl.load({pointers})")
+            return self.assign(scope, f"tl.load({pointers}{hint})")
         # Reading a few neighbours is harmless, as long as they are in the buffer and are no indices.
         outward = (
             node.dtype.is_floating_point and factor(node.buffer.shape[0]) * node.dtype.itemsize % VECTOR_BYTES == 0
@@ -151,20 +144,27 @@ class MemoryWriter(Writer):
         else:
             scope.lines.append(f"tl.store({operands}{f', {all_lanes}' * bool(all_lanes)})")
 
-    def check(self, check: Check, scope: Scope) -> None:
-        valid, axes = is_valid(check.value, check.below, check.wrap), frozenset(check.axes)
-        ok, mask = self.value(valid, scope), self.all_of(self.inside(axes), scope)
-        if self.asserts:
+    def assert_all(self, checks: Iterable[Check], scope: Scope) -> None:
+        """Each assert costs a barrier, so checks with one message share one."""
+        alike: dict[tuple[str, frozenset[Axis]], list[Value]] = {}
+        for check in checks:
             size = str(check.below) if type(check.below) is int else "?"
             message = f"{check.message.replace('{index}', '?').replace('{size}', size)}, {check.where()}"
+            valid = is_valid(check.value, check.below, check.wrap)
+            alike.setdefault((message, frozenset(check.axes)), []).append(valid)
+        for (message, axes), valids in alike.items():
+            ok = self.value(functools.reduce(Value.__and__, valids), scope)
+            mask = self.all_of(self.inside(axes), scope)
             scope.lines.append(f"tl.device_assert({ok}{f' | ~{mask}' * bool(mask)}, {message!a})")
-            return
+
+    def report(self, check: Check, scope: Scope) -> None:
+        valid, axes = is_valid(check.value, check.below, check.wrap), frozenset(check.axes)
+        ok, mask = self.value(valid, scope), self.all_of(self.inside(axes), scope)
         bad = self.assign(scope, f"~{ok}" + f" & {mask}" * bool(mask), "m")
         report = const(1, torch.int64), cast(check.value, torch.int64), index_value(check.below)
         for slot, value in enumerate(report, 3 * len(self.checks)):
-            scope.lines.append(
-                f"tl.store({self.spread(f'faults + {slot}', (), axes)}, {self.value(value, scope)}, {bad})"
-            )
+            pointers = self.spread(f"faults + {slot}", (), axes)
+            scope.lines.append(f"tl.store({pointers}, {self.value(value, scope)}, {bad})")
         self.checks.append(check)
 
 

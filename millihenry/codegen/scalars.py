@@ -67,8 +67,19 @@ def _assembly(name: str, note: str, text: str, registers: str, operand: str, dty
     return f"def {name}(x):\n    # {note}\n    return {call}"
 
 
+_MULTIPLY_ATOMICALLY = """def atomic_mul(pointers, values, mask, spare, BITS: tl.constexpr):
+    # Compare-and-swap takes no mask, so a finished lane swaps an element for itself.
+    words = tl.where(mask, pointers, spare).to(tl.pointer_type(BITS))
+    seen = tl.load(words, volatile=True)
+    while tl.max(mask.to(tl.int32)) > 0:
+        product = (seen.to(values.dtype, bitcast=True) * values).to(BITS, bitcast=True)
+        found = tl.atomic_cas(words, seen, tl.where(mask, product, seen), sem="relaxed")
+        mask = mask & (found != seen)
+        seen = found"""
+
 _PAIRS = "Two at a time: one alone costs as much."
 HELPERS = {
+    "atomic_mul": _MULTIPLY_ATOMICALLY,
     "floor_divide": "def floor_divide(a, b):\n    inexact = (a % b != 0) & ((a < 0) != (b < 0))\n"
     "    return tl.where(inexact, a // b - 1, a // b)",
     "floor_modulo": "def floor_modulo(a, b):\n    rest = a % b\n"
@@ -120,6 +131,9 @@ def spell(node: Apply, operands: Sequence[str], is_block: bool) -> str:
         # Eager wraps a float that is out of a narrow integer's range; a direct conversion would saturate.
         through = ".to(tl.int64)" * (kind(source) == "f" and kind(dtype) == "i" and dtype.itemsize < 4)
         return f"{operands[0]}{through}.to({type_name(dtype)})"
+    if node.op in ("floordiv", "mod") and isinstance(last := node.operands[1], Const):
+        if source.itemsize >= 4 and 0 < last.value < 2**31 and last.value.bit_count() == 1:
+            return operands[0] + (f" & {last.value - 1}" if node.op == "mod" else f" >> {last.value.bit_length() - 1}")
     special = _INTEGER if kind(source) != "f" else _FLOAT | _FLOAT32 if source == torch.float32 else _FLOAT
     template = special.get(node.op) or _ANY_DTYPE.get(node.op) or f"libdevice.{node.op}({{all}})"
     return template.format(*operands, all=", ".join(operands))

@@ -6,7 +6,8 @@ A value's block shape is that of the dimensions with lanes among its axes. With 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,8 @@ from millihenry.ir.bounds import in_range, never_negative
 from millihenry.ir.ranges import nonnegative
 from millihenry.ir.values import Apply, Const, Holds, IndexValue, Node, Value, cast, const, index_value, walk, where
 
+HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
+
 
 @dataclass(eq=False)
 class Scope:
@@ -52,6 +55,16 @@ class Scope:
 
     def block(self, header: str, lines: Iterable[str]) -> None:
         self.lines += [header, *(f"    {line}" for line in lines)]
+
+
+def define(name: str, parameters: Iterable[str], lines: Iterable[str]) -> str:
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])
+
+
+def module(functions: Sequence[str]) -> str:
+    """The source of these functions and of the helpers that they call."""
+    used = [text for name, text in scalars.HELPERS.items() if any(re.search(rf"\b{name}\(", f) for f in functions)]
+    return "\n\n\n@triton.jit\n".join([HEADER, *used, *dict.fromkeys(functions)]) + "\n"
 
 
 @dataclass(eq=False, repr=False)

@@ -233,6 +233,9 @@ def estimate(index: Index, position: float = 0.5) -> int:
     """A typical value: sizes at their hints, and axes and indirect symbols at `position` along their ranges."""
     if isinstance(index, Size):
         return index.hint
+    if isinstance(index, Indirect) and varies(index.below) and 0 < position < 1:
+        # A length, bounded by what its start leaves: typically the rows share that range among them.
+        return -(-estimate(index.below, 0) // max(math.prod(estimate(axis.extent) for axis in index.axes), 1))
     if isinstance(index, Axis | Indirect):
         return int(max(estimate(index.operands[0], position) - 1, 0) * position)
     if isinstance(index, Binary):

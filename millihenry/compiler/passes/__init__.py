@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.fuse import fuse
 from millihenry.compiler.passes.inline import inline
@@ -16,6 +17,7 @@ from millihenry.compiler.passes.prune import prune
 from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.split_axes import split_axes
 from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.compiler.passes.unroll_pieces import unroll_pieces
 from millihenry.ir.program import Program
 
 Pass = Callable[[Program], Program]
@@ -35,10 +37,13 @@ def default_passes() -> list[Pass]:
         split_axes,
         assign_layouts,
         fuse,
+        inline,  # readers that now share a nest count once
         prove_bounds,  # checks that now share a nest can merge
         merge_reductions,
         split_reductions,
         share_sweeps,
         combine_runs,
+        unroll_pieces,
+        batch_alike,
         plan_memory,
     ]

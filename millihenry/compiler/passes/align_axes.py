@@ -41,6 +41,12 @@ def _facing(first: Nest, second: Nest, program: Program) -> Iterator[tuple[_Digi
             yield from ((digit, other) for other in theirs if other.stride == digit.stride)
 
 
+def _same_dimensions(first: Nest, second: Nest) -> list[Axis]:
+    both = set(first.loads) & set(second.loads)
+    common = (axis for axis in first.axes if axis in second.axes and not varies(axis.extent))
+    return [axis for axis in common if any(axis in each.index for each in both)]
+
+
 def aligned(first: Nest, second: Nest, program: Program) -> tuple[Nest, Nest]:
     pairs: dict[Axis, tuple[Axis, bool]] = {}
     for mine, theirs in _facing(first, second, program):
@@ -53,6 +59,9 @@ def aligned(first: Nest, second: Nest, program: Program) -> tuple[Nest, Nest]:
                 return aligned(finer, second, program)
         elif (finer := split(second, theirs.axis, mine.axis.extent)) is not None:
             return aligned(first, finer, program)
+    matched = {other for other, _ in pairs.values()}
+    if pairs:  # a broadcast dimension has no stride to go by
+        pairs |= {axis: (axis, False) for axis in _same_dimensions(first, second) if axis not in (*pairs, *matched)}
     indices: dict[Axis, Index] = {}
     domains: dict[Axis, tuple[Axis, ...]] = {}
     names = unused_names(first, second)

@@ -1,12 +1,10 @@
 """Merges nests that share reads or feed each other, in order of the bytes that it saves.
 
-The second nest's loads from the first are replaced by the stored expressions, which is sound for any two nests. The rest of
-this file decides whether the result is a good kernel: nothing is computed twice, and no parallelism is lost.
+The second nest's loads from the first are replaced by the stored expressions, which is sound for any two nests.
+The rest of this file decides whether the result is a good kernel: nothing is computed twice, no parallelism is lost.
 """
 
 from __future__ import annotations
-
-import functools
 
 from millihenry.codegen.traffic import bytes_moved, points, row_axes
 from millihenry.compiler.passes.align_axes import aligned
@@ -25,22 +23,36 @@ SWEEP_PER_FOLD = 4  # a store's sweep may be this many times as long as the fold
 
 
 def fuse(program: Program, score: Score = bytes_saved) -> Program:
-    return merge_nests(program, functools.partial(_fused, program), score)
+    def rule(first: Nest, second: Nest) -> Nest | None:
+        merged = _fused(program, first, second)
+        return merged if isinstance(merged, Nest) else None
+
+    return merge_nests(program, rule, score)
 
 
-def _fused(program: Program, first: Nest, second: Nest) -> Nest | None:
-    if (
-        len(first.nodes) + len(second.nodes) > MOST_NODES
-        or len({*first.reads, *second.reads, *first.writes, *second.writes}) > MOST_BUFFERS
-    ):
-        return None
-    feeds = not set(first.writes).isdisjoint(second.reads)
-    if not feeds and first.stores and second.stores:
-        if 8 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
-            return None  # too little gain to risk keeping buffers alive for longer
+def why_apart(program: Program, first: Nest, second: Nest) -> str:
+    """Why two nests of a fused program, of which the first comes earlier, are not one."""
+    if not bytes_saved(first, second):
+        return "they have no buffer in common"
+    merged = _fused(program, first, second)
+    return merged if isinstance(merged, str) else "another statement must run between them, or the score was against it"
+
+
+def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
+    """One nest for both, or the reason against it."""
+    buffers = {*first.reads, *second.reads, *first.writes, *second.writes}
+    if len(first.nodes) + len(second.nodes) > MOST_NODES or len(buffers) > MOST_BUFFERS:
+        return "the kernel would be too large"
+    siblings = first.stores and second.stores and set(first.writes).isdisjoint(second.reads)
+    if siblings and 8 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
+        return "they share too few bytes to be worth keeping buffers alive for longer"
     first, second = _as_epilogue(first, second) or aligned(first, second, program)
     merged = join(first, second)
-    return merged if merged is not None and _is_good(merged, first, second, program) else None
+    if merged is None:
+        return "a program would need what other programs compute"
+    if not _scans_fit(merged, program.target):
+        return "their scans cannot share a loop"
+    return merged if _is_good(merged, first, second, program) else "their shapes differ, or parallelism would be lost"
 
 
 def _as_epilogue(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
@@ -112,13 +124,11 @@ def _is_good(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
     def moving(axes: tuple[Axis, ...]) -> set[Axis]:
         return {axis for axis in axes if axis.extent != 1}
 
-    rows, target = moving(row_axes(merged)), program.target
+    rows = moving(row_axes(merged))
     if not merged.folds:
         # One domain, which checks may cover in part. Ragged sweeps stay as they were.
         widest = max((moving(row_axes(part)) for part in (first, second)), key=len)
         return rows == widest and all(moving(row_axes(part)) == rows for part in (first, second) if part.stores)
-    if not _scans_fit(merged, target):
-        return False
     longest = max(estimate(fold.axis.extent) for fold in merged.folds)
     for part in (first, second):
         own = moving(row_axes(part))

@@ -6,6 +6,7 @@ which knows when they would be computed twice.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from millihenry.codegen.traffic import buffer_bytes, footprints, points
@@ -14,7 +15,7 @@ from millihenry.compiler.passes.prune import prune
 from millihenry.ir.atoms import Indirect, axes_of, estimate, leaves_of
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Origin, Program, Statement, Store
-from millihenry.ir.values import Apply, Buffer, Holds, Load
+from millihenry.ir.values import Apply, Buffer, Const, Holds, Load
 
 MOST_NODES = 256
 MOST_LOADS = 32
@@ -52,6 +53,12 @@ def _is_indirect(indices: tuple[object, ...]) -> bool:
     return any(isinstance(leaf, Indirect) for index in indices for leaf in leaves_of(index))
 
 
+def _cost(node: Apply) -> int:
+    if node.op in ("floordiv", "mod", "truncdiv") and isinstance(node.operands[1], Const):
+        return 2  # a multiplication or a shift
+    return OPS[node.op].cost if node.op in OPS else 1
+
+
 def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, program: Program) -> bool:
     (store,) = producer.stores
     if store.value.height or len(producer.nodes) > MOST_NODES or len(producer.loads) > MOST_LOADS:
@@ -61,19 +68,16 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, progr
     if not required and any(isinstance(node, Holds) and _is_indirect(node.guard) for node in producer.nodes):
         return True  # padding is never worth storing, and the hints cannot tell how much of it there is
     elements, size = max(estimate(store.buffer.numel), 1), buffer_bytes(store.buffer)
-    read = sum(footprints(producer.loads).values())
-    share = evaluations = 0.0
+    read = footprints(producer.loads)
+    saved, evaluations = 0.0 if required else sum(read.values()) + size, 0.0
     for reader, loads in readers.items():
         counts = [points(axes_of(*each.index)) for each in loads]
         # The cache serves a reader's regular repeats, but not its gathers.
-        share += (
-            sum(counts) / elements
-            if any(_is_indirect(each.index) for each in loads)
-            else min(sum(counts) / elements, 1)
-        )
+        share = min(sum(counts) / elements, math.inf if any(_is_indirect(each.index) for each in loads) else 1)
+        already = footprints(each for each in reader.loads if each.buffer in read) if len(reader.loads) > 1 else {}
+        saved += share * (size - sum(max(amount - already.get(buffer, 0), 0) for buffer, amount in read.items()))
         evaluations += sum(max(count, points(reader.axes) / SHARED_BY) for count in counts)
-    saved = share * (size - read) + (0 if required else read + size)
-    instructions = sum(OPS[node.op].cost if node.op in OPS else 1 for node in producer.nodes if isinstance(node, Apply))
+    instructions = sum(_cost(node) for node in producer.nodes if isinstance(node, Apply))
     repeated = (evaluations - (0 if required else elements)) * instructions / INSTRUCTIONS_PER_BYTE
     launch = 0 if required else 16 * program.target.processors * program.target.block  # as bytes
     return saved > 0 and repeated <= saved + launch

@@ -1,0 +1,68 @@
+"""Joins independent nests that come from the same operators, as in an optimiser's step, so that one launch serves all.
+
+Each keeps its own axes, so it is still tiled on its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+
+from millihenry.codegen.batches import can_batch
+from millihenry.codegen.traffic import buffer_bytes
+from millihenry.compiler.passes.merging import dependences
+from millihenry.compiler.passes.producers import joined
+from millihenry.compiler.passes.split_axes import moved
+from millihenry.ir.atoms import Axis, Index
+from millihenry.ir.program import Effect, Nest, Program, Statement
+from millihenry.ir.rewrite import Substitution
+
+MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes
+LEAST_MEMBERS = 3
+
+
+def batch_alike(program: Program) -> Program:
+    graph = dependences(program)
+    kinds: dict[int, tuple[object, int]] = {}  # a nest's operators, and how many nests of those lead up to it
+    waiting: dict[object, deque[tuple[int, Nest]]] = defaultdict(deque)
+    for number, statement in enumerate(program.body):
+        if isinstance(statement, Nest) and not statement.bases and can_batch(statement):
+            ops = frozenset(origin.op for origin in statement.origins)
+            stages = [kinds[n][1] + 1 for n in graph.predecessors(number) if n in kinds and kinds[n][0] == ops]
+            kinds[number] = ops, max(stages, default=0)
+            waiting[kinds[number]].append((number, statement))
+    done: set[int] = set()
+    body: list[Statement] = []
+    for number, statement in enumerate(program.body):
+        if number in done:
+            continue
+        queue, room = waiting[kinds.get(number)], MOST_PARAMETERS
+        members: dict[int, Nest] = {}
+        for position, nest in queue:
+            room -= len(nest.reads) + len(nest.writes) + 2 * len(nest.sizes) + bool(nest.sizes)
+            in_time = position == number + len(members) or _may_hurry(nest, program)
+            if room < 0 or not in_time or not done.issuperset(graph.predecessors(position)):
+                break
+            members[position] = nest
+        batch = len(members) >= LEAST_MEMBERS
+        body.append(_side_by_side(list(members.values())) if batch else statement)
+        done.update(members if batch else [number])
+        while queue and queue[0][0] in done:
+            queue.popleft()
+    return program.with_body(body)
+
+
+def _may_hurry(nest: Nest, program: Program) -> bool:
+    """Running it early must not keep a large temporary alive."""
+    return all(b in program.kept or buffer_bytes(b) <= 1024 * program.target.block for b in nest.writes)
+
+
+def _side_by_side(members: list[Nest]) -> Nest:
+    names = (f"i{n}" for n in itertools.count())
+    effects: list[Effect] = []
+    for nest in members:
+        renamed: dict[Axis, Index] = {}
+        for axis in nest.axes:
+            renamed[axis] = Axis(next(names), Substitution(renamed).index(axis.extent))
+        effects += moved(nest, renamed, {}).effects
+    return Nest(tuple(effects), joined(*(nest.origins for nest in members)))

@@ -1,0 +1,48 @@
+"""Where guards cut an axis into a few equal pieces, as `cat` does, computes the pieces side by side.
+
+Each element then costs one branch and not all of them, and the pieces share what they have in common.
+"""
+
+from __future__ import annotations
+
+from millihenry.codegen.traffic import step
+from millihenry.compiler.passes.split_axes import moved
+from millihenry.ir.atoms import Axis, Index, estimate, varies
+from millihenry.ir.index import dot, exact_quotient, linear, normal
+from millihenry.ir.program import Nest, Program
+from millihenry.ir.values import Holds
+
+MOST_PIECES = 4
+LEAST_RUN = 64  # contiguous bytes that a piece must keep
+
+
+def unroll_pieces(program: Program) -> Program:
+    return program.with_body([_unrolled(each, program) if isinstance(each, Nest) else each for each in program.body])
+
+
+def _unrolled(nest: Nest, program: Program) -> Nest:
+    if nest.folds or nest.bases or any(varies(axis.extent) for axis in nest.axes):
+        return nest
+    for axis in nest.axes:
+        length = _piece_length(nest, axis)
+        count = None if length is None else exact_quotient(axis.extent, length)
+        if type(count) is not int or not 1 < count <= MOST_PIECES:
+            continue
+        for store in nest.stores:
+            stride = step(dot(store.index, program.strides_of(store.buffer)), axis)
+            if stride is None or abs(estimate(stride * length)) * store.buffer.dtype.itemsize < LEAST_RUN:
+                return nest
+        within = Axis(axis.name, length)
+        pieces = (moved(nest, {axis: n * length + within}, {axis: (within,)}) for n in range(count))
+        return Nest(tuple(dict.fromkeys(effect for piece in pieces for effect in piece.effects)), nest.origins)
+    return nest
+
+
+def _piece_length(nest: Nest, axis: Axis) -> Index | None:
+    """The first place at which a guard on this axis alone changes."""
+    cuts = []
+    for condition in (condition for node in nest.nodes if isinstance(node, Holds) for condition in node.guard):
+        sign = linear(condition).get((axis,))
+        if sign in (1, -1) and not varies(cut := normal(axis - condition if sign == 1 else condition + axis + 1)):
+            cuts.append(cut)
+    return min(cuts, key=estimate, default=None)
