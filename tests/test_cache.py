@@ -76,9 +76,11 @@ def test_the_key_covers_all_that_shapes_the_result(compiles, monkeypatch):
     assert compiles(scaled(3.0), x) == compiles(scaled(0.0), x) == compiles(scaled(-0.0), x) == 1
     assert compiles(fn, ramp(4, 3)) == compiles(fn, x.double()) == compiles(fn, ramp(3, 2).t()) == 1
     assert compiles(fn, x, target=TINY) == compiles(fn, x, bounds="raise") == 1
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    torch.use_deterministic_algorithms(True)
+    try:
         assert compiles(fn, x) == 1
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert compiles(fn, x) == 0
     monkeypatch.setattr(cache, "_code", lambda: "another version")
     assert compiles(fn, x) == 1

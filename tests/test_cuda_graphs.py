@@ -200,10 +200,17 @@ def test_dynamic_sizes_and_floats_are_recorded_up_to_a_limit(graphs, monkeypatch
         return x.sum(0) * scale / x.shape[0]
 
     function = graphs(fn, dynamic=True)
-    for x, scale in [(randn(n, 7), scale) for n, scale in [(2, 0.5), (3, 0.5), (3, 1.5), (5, 0.5)] * 3]:
+    for x, scale in [(randn(n, 7), scale) for n, scale in [(2, 0.5), (3, 0.5), (4, 1.5), (5, 0.5)] * 3]:
         assert_close(function(x, scale), fn(x, scale))
     graphs.expect(6, [3])
     assert "as many recordings" in graphs.all[0].obstacle
+    assert_close(function(x := randn(3, 7), 2.5), fn(x, 2.5))
+
+
+def test_an_input_that_starts_to_move_replaces_the_recording(graphs):
+    function, xs = graphs(lambda x: x.exp()), [randn(4) for _ in range(3)]
+    assert_close([function(x) for x in xs[:1] * 2 + xs], [x.exp() for x in xs[:1] * 2 + xs])
+    graphs.expect(4, [1])
 
 
 def test_recordings_for_inputs_that_are_gone_make_room(graphs, monkeypatch):
@@ -250,7 +257,7 @@ def test_threads_on_their_own_streams(graphs):
         (lambda x: x[x > 0] * 2, {}, "depends on data"),
         (lambda x: x + x.sum().long().item(), {}, "depends on data"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), {}, "branches on data"),
-        (lambda x: x[x.abs().long() * 0 + x.argmax()], {"bounds": "raise"}, 'bounds="raise"'),
+        (lambda x: x[x.tanh().long()], {"bounds": "raise"}, 'bounds="raise"'),
         pytest.param(lambda x: x.cpu().flip(0).cuda() + 1, {}, "on the CPU", marks=needs_gpu),
     ],
 )

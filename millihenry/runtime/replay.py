@@ -63,12 +63,9 @@ class Replayer:
         for recording in self.recordings.get(sizes, ()):
             if (results := recording.replay(args, addresses)) is not None:
                 return results
-        moving = self._worth_recording(args, sizes, addresses)
-        if moving is not None and (made := self._record(args, moving, addresses)):
-            results = made.replay(args, addresses)
-            self.recordings.setdefault(sizes, []).append(made)
-            return results
-        return self.run(args)
+        made = self._record_if_worthwhile(args, sizes, addresses)
+        results = made and made.replay(args, addresses)
+        return self.run(args) if results is None else results
 
     def rehearse(self, args: list[Any]) -> Any:
         """Runs once without a graph, and then finds any obstacle that only recording shows."""
@@ -87,8 +84,7 @@ class Replayer:
             return x if type(x) is int else repr(x)  # which tells -0.0 from 0.0
         return (x.shape, x.stride()) if x.device == self.device else repr(x.item())
 
-    def _worth_recording(self, args: list[Any], sizes: Hashable, addresses: list[int]) -> list[int] | None:
-        """The positions of the inputs to copy in, if this call is to be recorded."""
+    def _record_if_worthwhile(self, args: list[Any], sizes: Hashable, addresses: list[int]) -> _Recording | None:
         usage, caller = self.usage, threading.current_thread()
         fixed = {*usage.in_place, *(n for n in usage.tensors if _is_fixed(args[n]))}
         places = tuple(address for n, address in zip(usage.tensors, addresses, strict=True) if n in fixed)
@@ -101,14 +97,18 @@ class Replayer:
             return None
         earlier[:] = [then if then == now else -1 for then, now in zip(earlier, addresses, strict=True)]
         moving = [n for n, then in zip(usage.tensors, earlier, strict=True) if then == -1 and args[n].numel()]
+        if sizes in self.recordings:  # without those that rely on an input which has since moved
+            self.recordings[sizes] = [r for r in self.recordings[sizes] if r.places != places or r.moving == moving]
         if any(other is not caller and other.is_alive() for other in list(self._callers)):
             self._refuse("other threads are using it, whose random draws and waits would fail during a capture")
         elif sum(args[n].nbytes for n in moving) > MOST_COPIED_BYTES:
             self._refuse(f"more than {MOST_COPIED_BYTES:,} bytes of its inputs move from call to call")
         elif not self._make_room():
             self._refuse("it has as many recordings as it may")
-        else:
-            return moving
+        elif made := self._record(args, moving, addresses):
+            made.places = places
+            self.recordings.setdefault(sizes, []).append(made)
+            return made
         return None
 
     def _make_room(self) -> bool:
@@ -143,6 +143,8 @@ class Replayer:
 
 
 class _Recording:
+    places: tuple[int, ...] = ()  # the addresses of the inputs that are never copied
+
     def __init__(self, function: Replayer, args: list[Any], moving: list[int], addresses: list[int]) -> None:
         tensors, device = function.usage.tensors, function.device
         self.slots = [slot for slot, n in enumerate(tensors) if n not in moving and args[n].numel()]
