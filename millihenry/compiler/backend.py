@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from millihenry.compiler import pipeline
+from millihenry.compiler import pipeline, serving
 from millihenry.compiler.frontend.capture import capture
 from millihenry.compiler.options import Options
 
@@ -15,6 +16,5 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `Options` describes the options; a mode is shorthand for some of them."""
     chosen = Options.parse(options, mode)
-    return capture(
-        gm, example_inputs, chosen, lambda program, device: pipeline.compile_program(program, device, chosen).run
-    )
+    compile_program = functools.partial(pipeline.compile_program, options=chosen)
+    return capture(gm, example_inputs, chosen, compile_program, functools.partial(serving.serve, chosen))
