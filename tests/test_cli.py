@@ -1,0 +1,156 @@
+"""The command line, and the HTML report."""
+
+import html.parser
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import millihenry
+from millihenry.cli import main
+from tests.support import DEVICE, ramp
+from tests.test_export import TARGETS
+
+TEXT = """\
+def program(x: f32[n, 4]):
+    y = f32[n, 4]
+    for i, j in loops(n, 4):
+        y[i, j] = x[i, j] * 2.0  # caf\xe9
+    z = f32[n]
+    for i in loops(n):
+        z[i] = reduce(add, [y[i, j] for j in range(4)])
+    return z
+"""
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(4, 4)
+
+    def forward(self, x, shift):
+        y = self.linear(x.relu())  # </code><script>alert(1)</script>
+        return {"spread": y - y.sum(0), "total": (y + shift).sum(1)}
+
+
+@pytest.fixture(scope="module")
+def exported():
+    return torch.export.export(Model(), (ramp(3, 4), ramp(4)))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys, exported):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    torch.export.save(exported, "model.pt2")
+    (tmp_path / "program.ir").write_text(TEXT)
+
+    def run(line, status=0):
+        try:
+            returned = main(line.split())
+        except SystemExit as exit:
+            returned = exit.code
+        output = capsys.readouterr()
+        assert returned == status, output.err
+        return output
+
+    return run
+
+
+def test_compile_then_run(command, exported, tmp_path):
+    assert "wrote model.mh" in command(f"compile model.pt2 --target {TARGETS[0]} --emit code").err
+    inputs = {"x": torch.randn(3, 4), "shift": torch.randn(4)}
+    save_file(inputs, "inputs.safetensors")
+    command("run model.mh inputs.safetensors -o outputs.safetensors")
+    want = {f"output.{key}": x for key, x in exported.module()(*inputs.values()).items()}
+    torch.testing.assert_close(load_file("outputs.safetensors"), want)
+    kernels, ptx = list(tmp_path.glob("code/k*.py")), list(tmp_path.glob("code/*.ptx"))
+    assert len(kernels) == len(ptx) > 0 and all(".entry fused" in path.read_text() for path in ptx)
+    assert all("@triton.jit" in path.read_text() and "millihenry" not in path.read_text() for path in kernels)
+
+
+def test_ir_text_is_optimised_compiled_and_run(command, tmp_path):
+    optimised = command("opt program.ir --passes inline,fuse").out
+    assert "y =" not in optimised and "y =" in command("opt program.ir --passes=").out
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        (tmp_path / "saved.ir").write_bytes(TEXT.replace("    ", "\t").replace("\n", "\r\n").encode(encoding))
+        assert command("opt saved.ir --passes inline,fuse").out == optimised
+    command("opt program.ir -o better.ir")
+    command(f"compile better.ir -o program.mh --target {TARGETS[0]}")
+    save_file({"anything": ramp(2, 4)}, "inputs.safetensors")
+    assert command("run program.mh inputs.safetensors").out == "output = tensor([20., 52.])\n"
+    listed = [line.split()[0] for line in command("opt --list").out.splitlines()]
+    assert sorted(listed) == sorted({step.__name__ for step in millihenry.default_passes()})
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("href", "src")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_explain_as_a_table_as_json_and_as_a_page(command, tmp_path):
+    report = json.loads(command("explain model.pt2 --json --html report.html").out)
+    assert report["externs"] == ["aten.addmm.default"] and report["kernels"][0]["bytes_moved"] == 96
+    assert "aten.addmm.default" in command("explain model.pt2").out
+    page = Page(tmp_path / "report.html")
+    assert "svg" in page.tags and "script" not in page.tags and all(link.startswith("#") for link in page.links)
+    wanted = ["</code><script>alert(1)</script>", " registers", "is left to its library", "plan_memory", " ms"]
+    assert all(text in page.text for text in wanted + [kernel["source"] for kernel in report["kernels"]])
+    assert ("times the floor" in page.text) == (DEVICE.type == "cuda")
+
+
+def test_a_report_with_a_backward_becomes_a_page(tmp_path):
+    x = ramp(3, 4).to(DEVICE).requires_grad_()
+    millihenry.explain(lambda x: x.softmax(0).softmax(1), x, timed=True).save_html(tmp_path / "report.html")
+    text = Page(tmp_path / "report.html").text
+    assert "Graph 2 of 2" in text and ("times the floor" in text) == (DEVICE.type == "cuda")
+
+
+def test_doctor(command):
+    output = command("doctor").out
+    assert all(word in output for word in ("triton", "GPU", "cache", "agrees with eager"))
+
+
+def test_a_mistake_is_one_line(command, tmp_path):
+    command(f"compile program.ir --target {TARGETS[0]}")
+    (tmp_path / "bad.ir").write_text(TEXT.replace("* 2.0", "* __import__('os')"))
+    (tmp_path / "short.pt2").write_bytes((tmp_path / "model.pt2").read_bytes()[:500])
+    save_file({"x": ramp(2, 5)}, "wide.safetensors")
+    save_file({"a": ramp(1), "b": ramp(1)}, "other.safetensors")
+    for line, message in [
+        ("compile missing.pt2", "missing.pt2: No such file"),
+        ("compile short.pt2", "short.pt2 cannot be read"),
+        ("compile program.mh -o again.mh", "is an artifact"),
+        ("compile model.pt2 --target sm_50", "one of sm_80"),
+        ("compile model.pt2 -o nowhere/model.mh", "cannot write"),
+        ("compile model.pt2 -o model.pt2", "is an input"),
+        ("compile model.pt2 --import absent_module", "absent_module"),
+        ("opt bad.ir", "bad.ir: line 4, column 29"),
+        ("opt program.ir --passes inlin", "one of prune, inline"),
+        ("opt program.ir --machine 4", "three positive numbers"),
+        ("opt", "needs a file"),
+        ("run model.pt2 wide.safetensors", "not a millihenry artifact"),
+        ("run program.mh program.ir", "not a safetensors file"),
+        ("run program.mh wide.safetensors", "must have the shape [2, 4]"),
+        ("run program.mh other.safetensors", "lacks the inputs ['x']"),
+    ]:
+        (error,) = command(line, status=1).err.splitlines()
+        assert message in error
+
+
+def test_wrong_usage_is_one_line_and_imports_no_pytorch():
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "millihenry.cli", "bake"], capture_output=True)
+    (error,) = (line for line in result.stderr.splitlines() if not line.startswith(b"import time"))
+    assert result.returncode == 2 and b"invalid choice" in error and b"torch" not in result.stderr

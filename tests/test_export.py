@@ -1,0 +1,271 @@
+"""Exporting, saving, loading and calling a model."""
+
+import collections
+import dataclasses
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import millihenry
+from tests.support import DEVICE, ramp, to_device
+
+TARGETS = ["sm_{}{}".format(*torch.cuda.get_device_capability())] if DEVICE.type == "cuda" else ["sm_90"]
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Stats:
+    total: torch.Tensor
+    count: int
+
+
+torch.export.register_dataclass(Stats, serialized_type_name="tests.Stats")
+
+
+@pytest.fixture
+def reloaded(tmp_path):
+    def export_and_load(*args, **kwargs):
+        millihenry.export(*args, **{"targets": TARGETS, **kwargs}).save(tmp_path / "model.mh")
+        return millihenry.load(tmp_path / "model.mh")
+
+    return export_and_load
+
+
+def agrees(model, eager, *args, **kwargs):
+    """The model is given copies on the tests' device. Results and mutated arguments must be eager's on the CPU."""
+    ours = to_device((args, kwargs))
+    got = model(*ours[0], **ours[1])
+    with torch.no_grad():
+        want = eager(*args, **kwargs)
+    leaves, structure = torch.utils._pytree.tree_flatten((got, ours))
+    wanted, wanted_structure = torch.utils._pytree.tree_flatten((want, (args, kwargs)))
+    assert structure == wanted_structure
+    torch.testing.assert_close(leaves, wanted, check_device=False, atol=1e-4, rtol=1e-4)
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+        self.tied.weight = self.first.weight
+        self.unused = torch.nn.Parameter(torch.ones(3))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64), persistent=False)
+        self.plain = torch.randn(8)
+
+    def forward(self, x, extra, *, scale=1.0):
+        self.calls += 1
+        y = self.tied(self.first(x)) * scale + extra["shift"] + self.plain * self.calls + torch.arange(8)
+        extra["log"][0].add_(1)
+        return {"y": y, "ends": Pair(y[:, 0], None), "rest": [Stats(y.sum(), x.size(0))]}
+
+
+def arguments(rows):
+    return torch.randn(rows, 8), {"shift": torch.randn(rows, 1), "log": [ramp(2, 3)]}
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    module, path, rows = Counter(), tmp_path_factory.mktemp("export") / "counter.mh", Dim("rows", max=40)
+    shapes = {"x": {0: rows}, "extra": {"shift": {0: rows}, "log": [None]}, "scale": None}
+    millihenry.export(module, arguments(4), {"scale": 0.5}, dynamic_shapes=shapes, targets=TARGETS).save(path)
+    return module, path
+
+
+def test_the_calling_convention_dynamic_sizes_and_mutation_are_kept(counter):
+    module, path = counter
+    model = millihenry.load(path)
+    assert module.calls == 0
+    for rows in (4, 1, 0, 37):
+        agrees(model, module, *arguments(rows), scale=0.5)
+    x, extra = arguments(3)
+    agrees(model, module, scale=0.5, extra=dict(reversed(extra.items())), x=x)
+    with torch.inference_mode():
+        agrees(model, module, x, extra, scale=0.5)
+    assert model.state_dict()["calls"] == 6 and millihenry.load(path).state_dict()["calls"] == 0
+    assert sum(x.numel() for x in model.state_dict().values()) == 64 + 8 + 8 + 1 + 8
+    module.calls.zero_()
+
+
+def test_unusual_strides_and_alignment(counter):
+    module, path = counter
+    model = millihenry.load(path)
+    for x in (torch.randn(8, 4).t(), torch.randn(33)[1:].view(4, 8), torch.randn(8).expand(4, 8)):
+        for log in (ramp(2, 6)[:, ::2], ramp(7)[1:].view(2, 3)):
+            agrees(model, module, x, {"shift": torch.randn(4, 3)[:, 1:2], "log": [log]}, scale=0.5)
+    module.calls.zero_()
+
+
+def test_a_wrong_call_names_its_cause_and_changes_nothing(counter):
+    model = millihenry.load(counter[1])
+    x, extra = to_device(arguments(4))
+    for args, message in [
+        ((x[:, :7], extra), r"x must have the shape \[4, 8\], not \[4, 7\]"),
+        ((x[0], extra), "x must have 2 dimensions"),
+        ((x[:3], extra), r"extra.shift must have the shape \[3, 1\]"),
+        ((x.double(), extra), "dtype torch.float32, not .* torch.float64"),
+        ((x, extra | {"shift": extra["shift"].to("meta")}), "extra.shift is on the device meta"),
+        (to_device(arguments(41)), "dimension 0 of x is 41, out of its exported range of 0 to 40"),
+        ((x.tolist(), extra), "x must be a dense tensor"),
+        ((x, {"shift": x}), r"extra must be a dict with exactly the members \['shift', 'log'\]"),
+        ((x,), r"arguments \(x, extra, scale\)"),
+        ((x, extra | {"log": [x.view(-1)[:6].view(2, 3)]}), "writes to extra.log.0, which shares memory with x"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            model(*args, scale=0.5)
+    with pytest.raises(ValueError, match="scale was fixed as 0.5"):
+        model(x, extra, scale=2.0)
+    assert model.state_dict()["calls"] == 0 and extra["log"][0][0, 0] == 1
+
+
+def test_loading_needs_neither_the_compiler_nor_triton(counter):
+    code = f"""
+import sys, torch, millihenry
+model = millihenry.load({str(counter[1])!r})
+if torch.cuda.is_available():
+    with torch.device("cuda"):
+        result = model(torch.ones(2, 8), dict(shift=torch.ones(2, 1), log=[torch.ones(2, 3)]), scale=0.5)
+    assert result["ends"].high is None and result["rest"][0].count == 2
+heavy = ("triton", "sympy", "millihenry.compiler", "millihenry.codegen", "millihenry.ir")
+sys.exit(", ".join(name for name in heavy if name in sys.modules) or None)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_classes_that_are_not_imported_get_stand_ins(counter):
+    with mock.patch.dict(sys.modules, {__name__: None}):
+        result = millihenry.load(counter[1])(*to_device(arguments(2)), scale=0.5)
+    assert result["ends"]._fields == Pair._fields and result["rest"][0].count == result["rest"][0]["count"] == 2
+
+
+def test_the_same_input_gives_the_same_bytes_with_no_gpu_and_no_c_compiler(tmp_path):
+    code = """
+import sys, torch, millihenry
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Embedding(9, 8), torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+shapes = [{0: torch.export.Dim("rows")}]
+millihenry.export(model, (torch.tensor([1, 2]),), dynamic_shapes=shapes, targets=["sm_100", "sm_80"]).save(sys.argv[1])
+"""
+    bare = os.environ | {"PATH": "", "CC": "false", "CUDA_VISIBLE_DEVICES": "", "MILLIHENRY_CACHE_MB": "0"}
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.mh"], check=True, env=bare | {"PYTHONHASHSEED": "1"})
+    with mock.patch.object(sys, "argv", ["", tmp_path / "b.mh"]):
+        exec(code, {})
+    millihenry.load(tmp_path / "b.mh").save(tmp_path / "c.mh")
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+    model = millihenry.load(tmp_path / "a.mh")
+    assert model.targets == ["sm_80", "sm_100"]
+    with mock.patch("torch.cuda.get_device_capability", return_value=(8, 6)):
+        usable = model._binaries(torch.device("cuda"))
+    assert {(b.kernel, b.capability, b.aligned) for b in usable} == {
+        (kernel, 86, aligned) for kernel in model.artifact.kernels for aligned in (False, True)
+    }
+    message = "no binary for this GPU, which is sm_90, only for sm_80, sm_100"
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        pytest.raises(RuntimeError, match=message),
+    ):
+        model._binaries(torch.device("cuda"))
+
+
+def attend(q, k, mask):
+    masked = F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
+    return masked.transpose(1, 2).reshape(2, 5, -1) + 1, F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+
+def test_every_kind_of_input_gives_attention_that_runs_anywhere(reloaded, tmp_path):
+    args = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), torch.ones(5, 5, dtype=torch.bool).tril()
+    graph = make_fx(attend)(*args)
+    torch.export.save(torch.export.export(graph, args), tmp_path / "attend.pt2")
+    for given in [(attend, args), (graph.graph, args), (torch.export.load(tmp_path / "attend.pt2"),)]:
+        model = reloaded(*given)
+        assert model.interface.operators == ["aten.scaled_dot_product_attention.default"]
+        agrees(model, attend, *args)
+
+
+def test_the_example_leaves_no_trace(reloaded):
+    def function(x, y):
+        return x.reshape(-1) - y.flip(0).reshape(-1) * torch.tensor([1.0, 2, 3, 4, 5, 6])
+
+    repeated = torch.ones(3).expand(2, 3)
+    agrees(reloaded(function, (repeated, repeated)), function, ramp(2, 3), -ramp(2, 3))
+
+
+def test_derived_sizes_integers_and_assumptions(reloaded):
+    def pairs(x, n):
+        return x.view(-1, 2).sum(1) * n
+
+    model = reloaded(pairs, (ramp(8), 3), dynamic_shapes=({0: 2 * Dim("half", min=2, max=9)}, Dim.DYNAMIC))
+    agrees(model, pairs, ramp(14), 7)
+    for length in (7, 2, 20):
+        with pytest.raises(ValueError, match="range of 4 to 18, in steps of 2"):
+            model(ramp(length).to(DEVICE), 3)
+
+    def branch(x):
+        return x + 1 if x.size(0) % 3 else x - 1
+
+    model = reloaded(branch, (ramp(4),), dynamic_shapes=({0: Dim.AUTO},))
+    agrees(model, branch, ramp(1))
+    with pytest.raises(ValueError, match="exported for shapes with .*% 3.* 6 from dimension 0 of x"):
+        model(ramp(6).to(DEVICE))
+
+
+def test_control_flow_data_dependent_sizes_and_fallbacks(reloaded):
+    def function(x):
+        chosen = torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: -x, (x,))
+        return chosen[chosen > 3] + 1, torch.linspace(0, 1, 5).to(torch.complex64).exp() + torch.ones(
+            5, dtype=torch.cfloat
+        )
+
+    model = reloaded(function, (ramp(6),))
+    agrees(model, function, ramp(6))
+    agrees(model, function, -ramp(6))
+
+
+def test_a_missing_custom_operator_is_named(reloaded, tmp_path):
+    with torch.library._scoped_library("mh_export", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+        agrees(reloaded(lambda x: torch.ops.mh_export.twice(x), (ramp(3),)), lambda x: x * 2, ramp(3))
+    with pytest.raises(LookupError, match="mh_export.twice.default is not registered"):
+        millihenry.load(tmp_path / "model.mh")
+
+
+def test_a_bad_index_raises_if_asked(reloaded):
+    model = reloaded(lambda x, i: x[i], (ramp(4), torch.tensor([1])), options={"bounds": "raise", "verify": True})
+    with pytest.raises(IndexError, match="index 7 is out of bounds"):
+        model(*to_device((ramp(4), torch.tensor([7]))))
+
+
+def test_mistakes_are_refused():
+    with pytest.raises(ValueError, match="one of sm_80"):
+        millihenry.export(torch.nn.ReLU(), (ramp(2),), targets=["sm_70"])
+    with pytest.raises(TypeError, match=r"such as \(x,\)"):
+        millihenry.export(torch.nn.ReLU(), ramp(2))
+    with pytest.raises(TypeError, match="takes a module"):
+        millihenry.export("model.pt2")
+
+
+def test_gpt2(reloaded):
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, n_positions=16, use_cache=False)
+    module, shapes = transformers.GPT2LMHeadModel(config).eval(), {"input_ids": {0: Dim("b"), 1: Dim("t", max=16)}}
+    model = reloaded(module, (torch.randint(50, (2, 6)),), dynamic_shapes=shapes, options={"fallback": "error"})
+    for shape in [(3, 9), (1, 1)]:
+        agrees(model, module, input_ids=torch.randint(50, shape))
+
+
+def test_convolutions_and_running_statistics(reloaded, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.MaxPool2d(2), torch.nn.Flatten()
+    module = torch.nn.Sequential(*layers)
+    model = reloaded(module, (torch.randn(2, 3, 6, 6),), options={"fallback": "error"})
+    for _ in range(2):
+        agrees(model, module, torch.randn(2, 3, 6, 6))
+    torch.testing.assert_close(model.state_dict(), dict(module.state_dict()), check_device=False)
