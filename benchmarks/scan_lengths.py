@@ -44,7 +44,9 @@ def prepare(contender: str, scan: str, x: np.ndarray):
 
     combine, mode = (torch.add, "pointwise") if scan == "sum" else (torch.matmul, "generic")
     function = torch.compile(
-        lambda x: associative_scan(lambda a, b: combine(a, b), x, 0, combine_mode=mode), backend=contender, dynamic=False
+        lambda x: associative_scan(lambda a, b: combine(a, b), x, 0, combine_mode=mode),
+        backend=contender,
+        dynamic=False,
     )
     tensor = torch.from_numpy(x).cuda()
     return lambda: function(tensor), lambda result: torch.cuda.synchronize()

@@ -107,9 +107,9 @@ def _to_padded(values: Tensor, offsets: list[Tensor], max_lengths: list[int], pa
 
 @torch.library.custom_op("millihenry::from_padded", mutates_args=())
 def _from_padded(dense: Tensor, offsets: list[Tensor], total: int | None) -> Tensor:
-    values = _jagged_like(dense, offsets, max(sum(offsets[-1][-1:].tolist()), 0) if total is None else total)
-    _, coordinates = _coordinates(offsets, len(values), dense.shape[1 : len(offsets) + 1], exact=True)
-    return values.copy_(dense[coordinates])
+    total = max(sum(offsets[-1][-1:].tolist()), 0) if total is None else total
+    _jagged_like(dense.to("meta"), offsets, total)  # checks the shapes
+    return dense[_coordinates(offsets, total, dense.shape[1 : len(offsets) + 1], exact=True)[1]].contiguous()
 
 
 @torch.library.custom_op("millihenry::to_padded_backward", mutates_args=())

@@ -44,6 +44,8 @@ def test_raising_leaves_the_context_usable():
         bad = good.clone()
         bad[position] = index
         for args, operator in [((bad, good), "index"), ((good, bad), "index_add")]:
-            with pytest.raises(IndexError, match=rf"index {index} .* size 1000\n  in {operator}, at test_gpu_faults.py"):
+            with pytest.raises(
+                IndexError, match=rf"index {index} .* size 1000\n  in {operator}, at test_gpu_faults.py"
+            ):
                 function(table, *args)
         assert torch.equal(function(table, good, good), fn(table, good, good))

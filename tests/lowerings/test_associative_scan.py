@@ -38,7 +38,9 @@ def observed(fn, args):
     """The results, and the gradients of an uneven sum of them."""
     outputs = tree_leaves(fn(*args))
     leaves = [x for x in tree_leaves(args) if x.requires_grad]
-    terms = [(y.flatten() * torch.arange(y.numel(), device=DEVICE).cos()).sum().real for y in outputs if y.requires_grad]
+    terms = [
+        (y.flatten() * torch.arange(y.numel(), device=DEVICE).cos()).sum().real for y in outputs if y.requires_grad
+    ]
     return outputs, torch.autograd.grad(sum(terms), leaves, materialize_grads=True) if terms else ()
 
 
@@ -177,8 +179,22 @@ def test_generic_mode_has_logarithmic_depth_and_linear_work():
     assert len(rows) <= 2 * 10 and sum(rows) <= 2 * 1000
 
 
-def test_pytorchs_generic_mode():
+def test_the_gradient_of_pytorchs_generic_mode():
     check(lambda x: torch_scan(torch.matmul, x, 0, combine_mode="generic"), rand(11, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("scan", "lengths"),
+    [(torch_scan, [21]), (millihenry.associative_scan, [22]), (millihenry.associative_scan, [37, 60])],
+)
+def test_matrix_products_are_written_straight_into_the_result(scan, lengths):
+    def model(scan, x):
+        return scan(lambda a, b: b @ a, x, 0, combine_mode="generic")
+
+    first, *more = [(rand(n, 3, 3, grad=False) / 2,) for n in lengths]
+    report = agrees(model, *first, also=more, scan=scan, dynamic=bool(more)).report()
+    assert report.externs.count("aten.bmm.out") >= 3
+    assert more or sum(kernel.bytes_moved for kernel in report.kernels) < first[0].nbytes
 
 
 def test_complex_leaves_take_the_generic_path():
@@ -202,7 +218,7 @@ def test_pointwise_mode_compiles_once_for_every_length(grad):
 
 @pytest.mark.parametrize("grad", [False, True])
 def test_generic_mode_compiles_once_for_each_doubling(grad):
-    first, *more = [(rand(n, 2, 2, grad=grad),) for n in (5, 4, 6, 7, 8, 15, 10, 13)]
+    first, *more = [(rand(n, 2, 2, grad=grad),) for n in (5, 4, 6, 7, 3, 8, 15, 10, 13)]
     function = agrees(lambda scan, x: scan(torch.matmul, x, 0), *first, also=more, dynamic=True)
     assert len(function.graphs) == 2 * (1 + grad)
 
@@ -229,7 +245,9 @@ def test_functional_transforms_and_second_derivatives():
 def test_other_back_ends(backend):
     args = rand(6, 2), rand(6, 2)
     torch.compiler.reset()
-    function = torch.compile(lambda *xs: millihenry.associative_scan(recurrence, xs, 0), backend=backend, fullgraph=True)
+    function = torch.compile(
+        lambda *xs: millihenry.associative_scan(recurrence, xs, 0), backend=backend, fullgraph=True
+    )
     torch.testing.assert_close(observed(function, args), observed(lambda *xs: loop(recurrence, xs, 0), args))
 
 
@@ -250,7 +268,12 @@ BAD = [
     (recurrence, lambda x: (x, x[0]), {"dim": 1}, r"dim=1 is out of range for xs\[1\]"),
     (recurrence, lambda x: (x, 3), {}, r"xs\[1\] must be a tensor"),
     (lambda a, b: a[0], lambda x: (x, x), {}, r"keep the structure of xs, whose leaves are xs\[0\], xs\[1\]"),
-    (lambda a, b: {"h": a["h"].sum()}, lambda x: {"h": x}, {}, r"shape of a slice of xs\[.*h.*\], but turns \[4\] into \[\]"),
+    (
+        lambda a, b: {"h": a["h"].sum()},
+        lambda x: {"h": x},
+        {},
+        r"shape of a slice of xs\[.*h.*\], but turns \[4\] into \[\]",
+    ),
     (lambda a, b: a > b, lambda x: x, {}, "keep the dtype of xs, but turns torch.float64 into torch.bool"),
     (lambda a, b: a + b.flip(0), lambda x: x, {"combine_mode": "pointwise"}, "aten.flip, which is not elementwise"),
     (torch.add, lambda x: x, {"combine_mode": "fast"}, "combine_mode must be one of"),

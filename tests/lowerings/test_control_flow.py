@@ -79,7 +79,9 @@ def test_scan_of_a_tanh_rnn(dim, reverse, dynamic):
             states.append(state)
         return state, torch.stack(states).sum(), torch.stack(states).square().sum()
 
-    calls = [(rand(2, 3), rand(n, 2, 3).movedim(0, dim).detach().requires_grad_(), rand(3, 3)) for n in (5, 5 + dynamic)]
+    calls = [
+        (rand(2, 3), rand(n, 2, 3).movedim(0, dim).detach().requires_grad_(), rand(3, 3)) for n in (5, 5 + dynamic)
+    ]
     assert len(agrees(fn, plain, *calls, dynamic=dynamic).graphs) == 2
 
 
@@ -87,7 +89,9 @@ def test_map_and_nested_bodies():
     def fn(xs, y):
         return map_slices(lambda x, y: torch.cond(x[0] > 0.75, lambda: x * y, lambda: x - y), xs, y)
 
-    agrees(fn, lambda xs, y: torch.where(xs[:, :1] > 0.75, xs * y, xs - y), (rand(6, 3, grad=False), rand(3, grad=False)))
+    agrees(
+        fn, lambda xs, y: torch.where(xs[:, :1] > 0.75, xs * y, xs - y), (rand(6, 3, grad=False), rand(3, grad=False))
+    )
 
 
 def test_a_bad_index_in_a_body_is_reported():

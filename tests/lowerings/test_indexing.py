@@ -93,7 +93,7 @@ def test_gathers(options):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_advanced_indexing(dynamic):
     def fn(x, i, j):
-        return x[i], x[:, i], x[i, j], x[:, i, j], x[i, :, j], x[..., j], x[:, j, :, i.int()], x[i[0], 1:, j], x[i[:0]]
+        return x[i], x[:, i], x[i, j], x[:, i, j], x[i, :, j], x[..., j], x[:, j, :, i.int()], x[i[:1], 1:, j], x[i[:0]]
 
     check(fn, ramp(3, 4, 5, 3), T([-3, 2, 0, -1]), T([[0], [-4]]), grad=True, dynamic=dynamic)
 
@@ -135,7 +135,7 @@ def test_stores_through_masks():
             x.index_put((mask,), values[0], accumulate=True),
             x.index_put((mask,), values),
             x.index_put((mask[:, 0],), values, accumulate=True),
-            x.index_put((mask[:, 0], columns), values[:2]),
+            x.index_put((mask[:, 0], columns), values[:2].detach()),  # PyTorch cannot trace that gradient
             x.masked_scatter(mask, x.t() * 3),
             x.masked_scatter(mask[0], x.t() * 3),
         )
@@ -151,7 +151,7 @@ def test_index_put(options):
             x.index_put((unique,), values[:3]),
             x.index_put((repeated,), values, accumulate=True),
             x.index_put((repeated,), values[0], accumulate=True),
-            aten.index_put(x, [None, unique[1:]], values[None, :5, :2]),
+            aten.index_put(x, [None, unique[1:]], values[:5, :2]),
             x.index_put((unique[:, None], unique[1:]), values[0, 0]),
             x.t().put(repeated, values[:, 0], accumulate=True),
         )

@@ -119,7 +119,8 @@ def test_dynamic_shapes(api):
 def test_integers_bools_and_halves(api):
     def model(pad, unpad, values, offsets):
         tensors = values.long(), values > 5, values.bfloat16()
-        return [(dense := pad(x, offsets, 4, 1), unpad(dense, offsets, 6)) for x in tensors]
+        padded = [pad(x, offsets, 4, 1) for x in tensors]
+        return padded, [unpad(dense, offsets, 6) for dense in padded]
 
     agrees(model, rand(6, 2, grad=False) * 8, offsets_of(2, 0, 4), api=api)
 
@@ -253,7 +254,9 @@ def test_a_nested_tensor_made_in_the_graph_is_pooled_in_one_kernel():
 def test_embedding_bag(mode, options):
     def fn(table, indices, offsets, factors):
         return (
-            F.embedding_bag(indices, table, offsets[:-1], mode=mode, per_sample_weights=factors if mode == "sum" else None),
+            F.embedding_bag(
+                indices, table, offsets[:-1], mode=mode, per_sample_weights=factors if mode == "sum" else None
+            ),
             F.embedding_bag(indices.int(), table, offsets.int(), mode=mode, include_last_offset=True, padding_idx=1),
             F.embedding_bag(indices.view(4, -1), table, mode=mode),
         )

@@ -14,7 +14,7 @@ from millihenry.compiler.frontend.tensor import Meta, Tensor, scalar
 from millihenry.ir.atoms import Axis, Index, Size, estimate
 from millihenry.ir.index import Guard, dense_strides, dot, equal, guard, loops, unflatten
 from millihenry.ir.ranges import interval
-from millihenry.ir.values import Value, cast, const, holds, index_value, indirect, where
+from millihenry.ir.values import Value, apply, cast, const, holds, index_value, indirect, where
 
 aten = torch.ops.aten
 
@@ -88,6 +88,23 @@ def nonzero_static(build: Builder, x: Tensor, size: Index, fill_value: int = -1)
     positions = _compact(build, Tensor.full([size], -1, torch.int64), *_counts(build, x), _iota(x.numel))
     found = _coordinates(positions, x)
     return Tensor(found.shape, torch.int64, lambda at: where(positions[at[:1]] < 0, fill_value, found[at]))
+
+
+@lowers(aten._unique.default)
+def unique(build: Builder, x: Tensor, is_sorted: bool, with_inverse: bool) -> tuple[Tensor, Tensor]:
+    """The gradient of `index_fill` needs it."""
+    if with_inverse:
+        return NotImplemented
+    results = Meta.dense([x.numel], x.dtype), None
+    ordered, _ = build.call(aten.sort.default, x.reshape([x.numel]), result=results)
+
+    def is_new(at: Sequence[Index]) -> Value:
+        later = guard(at[0] - 1)
+        return ~holds(later) | apply("ne", ordered[at], ordered.guarded([at[0] - 1], later))
+
+    flags, counts = _counts(build, Tensor(ordered.shape, torch.bool, is_new))
+    target = Meta.dense([host_size(build, last(counts))], x.dtype)
+    return _compact(build, target, flags, counts, ordered), Tensor.full([0], 0, torch.int64)
 
 
 @lowers(aten.masked_scatter)

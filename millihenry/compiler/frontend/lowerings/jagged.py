@@ -14,7 +14,7 @@ from millihenry.compiler.frontend.lowerings.compaction import check_equal, host_
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar
 from millihenry.ir.atoms import Axis, Index, estimate
 from millihenry.ir.index import Guard, equal, guard, loops, minimum, prod
-from millihenry.ir.values import Value, cast, const, holds, index_value, indirect, where
+from millihenry.ir.values import Value, apply, cast, const, holds, index_value, indirect, where
 
 aten, ours = torch.ops.aten, torch.ops.millihenry
 
@@ -84,7 +84,9 @@ def _unpad(build: Builder, target: Tensor | Meta, dense: Tensor, levels: Sequenc
 @lowers(aten._padded_dense_to_jagged_forward, ours.from_padded)
 def from_padded(build: Builder, dense: Tensor, offsets: Sequence[Tensor], total: Index | None) -> Tensor:
     if total is None:
-        total = host_size(build, last(offsets[-1]), hint=estimate(prod(dense.shape[: len(offsets) + 1])) // 4)
+        room = prod(dense.shape[: len(offsets) + 1])  # a bad offset is reported, rather than allocated for
+        wanted = apply("minimum", cast(last(offsets[-1]), torch.int64), index_value(room))
+        total = host_size(build, wanted, hint=estimate(room) // 4)
     levels = _levels(build, offsets, total)
     for rows, longest in zip(levels, dense.shape[1:], strict=False):
         build.check((), rows.offsets[[0]], 1, message="offsets must start at 0, not {index}")

@@ -11,7 +11,7 @@ import torch
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.calls import refuse_fallback
-from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings import interleaving, lowers  # noqa: F401  (generic scans)
 from millihenry.compiler.frontend.lowerings.control import arguments, call_loop
 from millihenry.compiler.frontend.tensor import Tensor, with_item
 from millihenry.ir.atoms import Axis, Index

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.scans import closures
 from millihenry.compiler.frontend.scans.pointwise import refuse_unless_pointwise
 from millihenry.compiler.frontend.scans.tree import tree_scan
@@ -47,9 +47,7 @@ def associative_scan(
     if torch.compiler.is_dynamo_compiling():
         ys = closures.traced_scan(step, ys, combine_mode)
     elif torch.compiler.is_exporting():
-        ys = torch.compile(functools.partial(closures.traced_scan, step), backend="eager", fullgraph=True)(
-            ys, combine_mode
-        )
+        ys = torch_private.call_through_dynamo(closures.traced_scan, step, ys, combine_mode)
     else:
         if combine_mode == "pointwise":
             refuse_unless_pointwise(step, ys, ())

@@ -81,7 +81,7 @@ def scan_leaves(step: Step, xs: Sequence[Tensor], extras: Sequence[Any], mode: s
         return tree_scan(lambda *slices: step(*slices, *extras), xs, traced=True)
 
     def widened(*args: Any) -> list[Tensor]:
-        return [y.to(x.dtype).expand_as(x).clone() for y, x in zip(step(*args), args, strict=False)]
+        return [torch.zeros_like(x).copy_(y) for y, x in zip(step(*args), args, strict=False)]
 
     ranked = [x[(slice(None), *[None] * (len(shape) + 1 - x.ndim))] for x in xs]
     ys = FusedScan.apply(widened, len(xs), *(x.expand(-1, *shape) for x in ranked), *extras)
@@ -120,8 +120,12 @@ class FusedScan(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Any, ...]:
+        if all(tangent is None for tangent in tangents):
+            return (None,) * len(ctx.needs_input_grad)
         count, saved, wanted = ctx.count, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        steps = torch.arange(saved[0].shape[0], device=saved[0].device)
+        # Made from a tangent, so that nothing that is shifted by it can be computed by the forward, and saved.
+        origin = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=torch.int64)
+        steps = origin + torch.arange(saved[0].shape[0], device=saved[0].device)
         first = (steps == 0).view(-1, *[1] * (saved[0].ndim - 1))
         earlier = [y[(steps - 1).clamp(min=0)].detach().requires_grad_(y.is_floating_point()) for y in saved[:count]]
         args = [

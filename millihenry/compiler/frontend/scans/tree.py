@@ -7,13 +7,19 @@ down, each even position combines the result before it with its own element.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from millihenry.compiler.frontend import torch_private
 
+aten = torch.ops.aten
 Step = Callable[..., Sequence[Tensor]]  # of the earlier leaves, the later leaves, and whatever else it needs
+Weave = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+# Below this length a level may have one element or none. PyTorch would compile a dynamic length anew for each case.
+SHORT = 7
 
 
 def tree_scan(step: Step, xs: Sequence[Tensor], traced: bool = False) -> list[Tensor]:
@@ -23,57 +29,69 @@ def tree_scan(step: Step, xs: Sequence[Tensor], traced: bool = False) -> list[Te
         if xs[0].shape[0]:
             combine(*xs, *xs)  # so that a faulty function is reported
         return [x.clone() for x in xs]
+    if traced or torch_private.active_transforms():
+        return _scanned(combine, xs, interleave)
     pairs = _paired(combine, xs)
-    if traced or torch_private.active_transforms() or any(x.requires_grad for x in (*xs, *pairs)):
-        return _interleaved(combine, xs, pairs)
+    if any(x.requires_grad for x in (*xs, *pairs)):  # mutation would make the gradient's work grow with the depth
+        return _joined(combine, xs, _scanned(combine, pairs, _woven), _woven)
     results = [torch.empty_like(x) for x in xs]
     _fill(combine, xs, pairs, results)
     return results
 
 
 def _paired(combine: Step, xs: Sequence[Tensor]) -> Sequence[Tensor]:
-    half = xs[0].shape[0] // 2
-    return combine(*(_every_other(x, first, half) for first in (0, 1) for x in xs))
+    return combine(*(x[:-1:2] for x in xs), *(x[1::2] for x in xs))
 
 
-def _every_other(x: Tensor, first: int, count: int) -> Tensor:
-    """A slice would guard on the parity of a dynamic length. Past the end, the last element is repeated."""
-    if isinstance(count, int):
-        return x[first : first + 2 * count : 2]
-    return x[(first + 2 * torch.arange(count, device=x.device)).clamp(max=x.shape[0] - 1)]
+def _evens(combine: Step, xs: Sequence[Tensor], odds: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The results at positions 2, 4 and so on."""
+    own = [x[2::2] for x in xs]
+    count = own[0].shape[0]
+    return combine(*(aten.slice(odd, 0, 0, count) for odd in odds), *own) if count else own
 
 
 def _fill(combine: Step, xs: Sequence[Tensor], pairs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """Every level writes into a strided view of the final results, so each element is written once."""
-    odds, count = [result[1::2] for result in results], (len(xs[0]) - 1) // 2
+    odds = [result[1::2] for result in results]
     if len(pairs[0]) > 1:
         _fill(combine, pairs, _paired(combine, pairs), odds)
     else:
         for odd, pair in zip(odds, pairs, strict=True):
             odd.copy_(pair)
-    evens = combine(*(odd[:count] for odd in odds), *(x[2::2] for x in xs)) if count else [x[:0] for x in xs]
-    for result, x, even in zip(results, xs, evens, strict=True):
+    for result, x, even in zip(results, xs, _evens(combine, xs, odds), strict=True):
         result[0], result[2::2] = x[0], even
 
 
-def _interleaved(combine: Step, xs: Sequence[Tensor], pairs: Sequence[Tensor]) -> list[Tensor]:
-    """Without mutation, which would make the gradient's work grow with the depth."""
-    length, half = xs[0].shape[0], pairs[0].shape[0]
-    odds = _interleaved(combine, pairs, _paired(combine, pairs)) if half > 1 else pairs
-    if not isinstance(length, int):
-        evens = combine(*odds, *(_every_other(x, 2, half) for x in xs))
-        return [_woven(x, odd, even) for x, odd, even in zip(xs, odds, evens, strict=True)]
-    count = (length - 1) // 2
-    evens = combine(*(odd[:count] for odd in odds), *(x[2::2] for x in xs)) if count else [x[:0] for x in xs]
-    return [
-        torch.cat([x[:1], torch.stack([odd[:count], even], 1).flatten(0, 1), odd[count:]])
-        for x, odd, even in zip(xs, odds, evens, strict=True)
-    ]
+def _scanned(combine: Step, xs: Sequence[Tensor], weave: Weave) -> list[Tensor]:
+    length = xs[0].shape[0]
+    if not isinstance(length, int) and length <= SHORT:
+        steps = torch.arange(SHORT, device=xs[0].device).clamp(max=length - 1)
+        return [aten.slice(y, 0, 0, length) for y in _scanned(combine, [x[steps] for x in xs], weave)]
+    return _joined(combine, xs, _scanned(combine, _paired(combine, xs), weave), weave) if length > 1 else list(xs)
 
 
-def _woven(x: Tensor, odd: Tensor, even: Tensor) -> Tensor:
-    """The first element of `x`, then `odd` and `even` in turn, with no guard on a dynamic length."""
-    position = torch.arange(x.shape[0], device=x.device)
-    source = ((position - 1).clamp(min=0) // 2).clamp(max=odd.shape[0] - 1)
-    position = position.view(-1, *[1] * (x.ndim - 1))
-    return torch.where(position % 2 == 1, odd[source], torch.where(position == 0, x[:1], even[source]))
+def _joined(combine: Step, xs: Sequence[Tensor], odds: Sequence[Tensor], weave: Weave) -> list[Tensor]:
+    return list(map(weave, xs, odds, _evens(combine, xs, odds)))
+
+
+def _woven(x: Tensor, odds: Tensor, evens: Tensor) -> Tensor:
+    """The first element of `x`, then those of `odds` and `evens` in turn."""
+    result = odds.new_empty(x.shape)
+    result[0], result[1::2], result[2::2] = x[0], odds, evens
+    return result
+
+
+def _unwoven(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    first = torch.arange(grad.shape[0], device=grad.device).view(-1, *[1] * (grad.ndim - 1)) == 0
+    return torch.where(first, grad, 0), grad[1::2], grad[2::2]
+
+
+_operator = torch.library.custom_op("millihenry::interleave", _woven, mutates_args=())
+_operator.register_fake(lambda x, odds, evens: odds.new_empty(x.shape))
+_operator.register_autograd(_unwoven)
+
+
+def interleave(x: Tensor, odds: Tensor, evens: Tensor) -> Tensor:
+    """`_woven` as one operator, for the compiler to see, unless that would need rules that it lacks."""
+    is_plain = not torch_private.active_transforms() and not torch_private.is_wrapper_subclass(x)
+    return (_operator if is_plain else _woven)(x, odds, evens)
