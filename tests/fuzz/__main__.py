@@ -28,7 +28,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="the folder for failing scripts")
     parser.add_argument("--no-shrink", action="store_true")
     args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", MILLIHENRY_CACHE_MB="0")
     start, counts = time.time(), collections.Counter(agreed=0, failed=0, unusable=0)
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
         shares = [len(range(n, args.count, args.workers)) for n in range(args.workers)]
@@ -39,8 +39,8 @@ def main():
         for job in jobs:
             counts.update(job.result())
     print(
-        f"{counts['agreed']} programs agreed with eager and {counts['failed']} did not, in {time.time() - start:.0f} s. "
-        f"PyTorch itself refused or mistraced another {counts['unusable']}."
+        "{agreed} programs agreed with eager and {failed} did not.".format_map(counts),
+        f"PyTorch itself refused or mistraced another {counts['unusable']}. It took {time.time() - start:.0f} s.",
     )
     return counts["failed"] > 0
 

@@ -13,7 +13,7 @@ import torch
 from tests.fuzz.oracle import Unusable
 from tests.fuzz.programs import programs
 
-BATCH = 50
+BATCH = 25
 
 
 def drawn(seed, strategy):

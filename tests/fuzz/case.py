@@ -42,6 +42,7 @@ class Case:
         if self.spoiled and self.spoiled[0] in inputs:
             texts = (self.spoiled[1] if name == self.spoiled[0] else texts[0] for name, texts in inputs.items())
             settings["bad"] = f"[{', '.join(texts)}]"
+        arguments = ["program", "calls", *(f"{name}={value}" for name, value in settings.items())]
         return "\n".join(
             [
                 HEADER + "\n",
@@ -51,7 +52,7 @@ class Case:
                 "calls = [",
                 *(f"    [{', '.join(texts)}]," for texts in zip(*inputs.values(), strict=True)),
                 "]",
-                f"compare({', '.join(['program', 'calls', *(f'{name}={value}' for name, value in settings.items())])})\n",
+                f"compare({', '.join(arguments)})\n",
             ]
         )
 

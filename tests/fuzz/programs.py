@@ -20,7 +20,7 @@ MACHINES = [
 ]
 
 
-def generate(random):
+def generate(random, steps=STEPS):
     target, large, most = random.choice(MACHINES)
     dynamic, grad = random.random() < 0.2, random.random() < 0.25
     sizes = [random.choice(SMALL), random.choice(SMALL + [1, 1]), random.choice(large), random.choice(large + SMALL)]
@@ -28,7 +28,7 @@ def generate(random):
     later = {n: n if n < 2 else max(n + random.choice([1, 2, 4, n, -1]), 2) for n in sizes}
     sizes = [(n, later[n]) if dynamic else (n,) for n in sizes]
     draft = Draft(random, sizes, most, grad, special=not grad and random.random() < 0.2)
-    favourites = random.sample(STEPS, random.choice([2, 3, 5, len(STEPS)]))  # a narrow choice makes rare pairs meet
+    favourites = random.choices(steps, k=random.choice([2, 3, 5, 99]))  # a narrow choice makes rare pairs meet
     for _ in range(random.choice([2, 3, 4, 5, 6, 7, 12])):
         while not draft.attempt(random.choice(favourites if draft.chance(0.7) else STEPS)):
             pass
@@ -70,5 +70,6 @@ def _case(draft, settings):
     )
 
 
-def programs():
-    return st.randoms(use_true_random=True).map(generate)
+def programs(steps=STEPS):
+    """Most of each program comes from `steps`."""
+    return st.randoms(use_true_random=True).map(lambda random: generate(random, steps))

@@ -67,9 +67,7 @@ def view(d):
 @step(4)
 def as_strided(d):
     x = d.pick()
-    d.let(
-        f"{d.choice('torch.as_strided', 'torch.as_strided', 'torch.as_strided_copy')}({x}, {as_strided_arguments(d, x)})"
-    )
+    d.let(f"torch.as_strided{d.choice('', '', '_copy')}({x}, {as_strided_arguments(d, x)})")
 
 
 @step(7)
@@ -301,6 +299,14 @@ def mutate(d):
     d.mutate(
         x, f"{x}." + d.choice(f"add_({y})", f"mul_({y})", f"copy_({y})", f"copy_({y})", "mul_(2)", "fill_(3)", "neg_()")
     )
+
+
+@step(2)
+def permute_in_place(d):
+    x = d.pick()
+    dim = d.dim(x)
+    moved = d.let(d.choice(f"{x}.flip({dim})", f"{x}.roll(1, {dim})", f"{x} + {x}.narrow({dim}, 0, 1)"))
+    d.mutate(x, f"{x}.{d.choice('copy_', 'add_')}({moved})")
 
 
 def reduced(d, x):

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.compiler.passes.unroll_pieces import unroll_pieces
 from millihenry.ir.printer import to_text
 from millihenry.ir.target import Target
 from tests.passes.harness import after
@@ -80,3 +82,35 @@ def test_updates_of_one_address_are_combined_before_they_are_stored(updates, wid
     program = after([combine_runs], text, Target(processors=1, block=4, row=16), k=k)
     assert sum(bool(store.guard) for store in program.nests[-1].stores) > 1
     assert ("aten.sort" in to_text(program)) == sorts
+
+
+@pytest.mark.parametrize(("half", "stores"), [(16, 2), (4, 1)])
+def test_equal_pieces_are_computed_side_by_side_unless_they_are_tiny(half, stores):
+    text = f"""
+        def program(x: f32[3, {2 * half}]):
+            y = f32[3, {2 * half}]
+            for i, j in loops(3, {2 * half}):
+                late = load(x[i, j + {half}], when=j < {half})
+                early = load(x[i, j - {half}], when=j >= {half})
+                y[i, j] = where(holds(j < {half}), -late, early)
+            return y
+    """
+    program = after([unroll_pieces], text)
+    assert len(program.nests[0].stores) == stores
+    assert ("holds" in to_text(program)) == (stores == 1)
+
+
+@pytest.mark.parametrize(("source", "nests"), [("x{}", 1), ("y0", 2)])
+def test_alike_nests_share_a_launch_unless_one_feeds_another(source, nests):
+    steps = "".join(
+        f"""
+            y{n} = f32[{9 - n}]
+            for i in loops({9 - n}):
+                y{n}[i] = {source.format(n) if n else "x0"}[i] * 2"""
+        for n in range(4)
+    )
+    text = f"""
+        def program(x0: f32[9], x1: f32[8], x2: f32[7], x3: f32[6]):{steps}
+            return y0, y1, y2, y3
+    """
+    assert len(after([batch_alike], text).body) == nests

@@ -1,0 +1,64 @@
+"""A seeded minute of the differential fuzzer, and faults planted in the passes to show that it can fail."""
+
+import importlib
+import itertools
+import math
+import runpy
+
+import pytest
+
+from millihenry.ir.index import floordiv, minimum
+from millihenry.ir.rewrite import substitute
+from tests.fuzz import steps
+from tests.fuzz.campaign import campaign, described, drawn
+from tests.fuzz.programs import programs
+
+# In a pass, a name and a faulty meaning for it. The steps that the search favours only make it short.
+PLANTED = {
+    "a guard is lost in inlining": (
+        "producers.substitute",
+        lambda value, point, conditions: substitute(value, point),
+        [steps.binary, steps.join],
+    ),
+    "a check is dropped unproved": ("prove_bounds.in_range", lambda *args: True, [steps.gather]),
+    "a gather ignores a condition": ("invert_scatters.between", lambda *args: (), [steps.scatter_into_view]),
+    "a narrowed row is one short": ("narrow_ranges.minimum", lambda *ends: minimum(*ends) - 1, [steps.jagged]),
+    "a split loses the last chunk": ("split_reductions.ceildiv", floordiv, [steps.reduction]),
+    "a buffer that is still read is overwritten": ("memory.dot", lambda *args: 0, [steps.permute_in_place]),
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_agree_with_eager(seed, tmp_path):
+    counts = campaign(seed, 25, math.inf, tmp_path, shrink=False)
+    assert counts["agreed"] == 25, "\n".join(path.read_text() for path in tmp_path.iterdir())
+    assert counts["unusable"] <= 8
+
+
+def plant(name, monkeypatch):
+    module, attribute = PLANTED[name][0].split(".")
+    monkeypatch.setenv("MILLIHENRY_CACHE_MB", "0")  # the cache cannot tell that a pass has changed
+    monkeypatch.setattr(importlib.import_module(f"millihenry.compiler.passes.{module}"), attribute, PLANTED[name][1])
+
+
+def first_failure(name):
+    cases = itertools.islice(drawn(name, programs(PLANTED[name][2])), 300)
+    return next((case, fault) for case in cases if (fault := case.fault()))
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_caught(name, monkeypatch):
+    with monkeypatch.context() as patch:
+        plant(name, patch)
+        case, _ = first_failure(name)
+    case.run()  # the planted fault was the cause
+
+
+def test_a_failure_shrinks_to_a_short_script(monkeypatch, tmp_path):
+    plant(name := "a check is dropped unproved", monkeypatch)
+    case, fault = first_failure(name)
+    small, fault = case.shrunk(fault)
+    assert len(small.lines) <= 2
+    (tmp_path / "case.py").write_text(described(small, fault))
+    with pytest.raises(AssertionError, match="unreported"):
+        runpy.run_path(str(tmp_path / "case.py"))

@@ -1,0 +1,38 @@
+"""Faults that the fuzzer, or reading the code, once found."""
+
+import torch
+
+from millihenry import Target, jagged
+from tests.fuzz.oracle import compare, data, indices, offsets
+from tests.support import TINY
+
+f32 = torch.float32
+
+
+def test_a_load_that_varies_only_along_a_ragged_axis():
+    def program(x, pick, ends):
+        return [jagged.from_padded(x[:, pick.argmax(-1)], ends, 1)]
+
+    compare(program, [[data([2, 2, 2, 9], f32, 0), data([2, 2], f32, 1), offsets(2, 1, 2, 0)]], audit=True)
+
+    def program(x, ends):
+        padded = jagged.to_padded(x, ends, 6)
+        return [(padded * torch.arange(6, device=x.device).bfloat16()).sum(1)]
+
+    compare(program, [[data([9], torch.bfloat16, 0), offsets(4, 9, 6, 0)]], rounded=["output 0"], audit=True)
+
+
+def test_a_check_along_an_unaligned_row_that_does_not_know_the_row():
+    def program(x, columns):
+        return [x[x.argmax(-1)][:, columns]]
+
+    compare(program, [[data([9, 9], torch.float16, 1), indices([9], -9, 9, 1)]], target=TINY)
+
+
+def test_a_pass_that_runs_after_memory_is_planned():
+    def program(x):
+        doubled = x * 2
+        x.add_(1)
+        return [doubled.flip(0) + x]
+
+    compare(program, [[data([40], f32, 0)]], target=TINY, passes="plan_memory inline")
