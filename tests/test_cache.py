@@ -1,6 +1,7 @@
 """The disk cache: what it serves, what it never serves, and what it survives."""
 
 import errno
+import functools
 import multiprocessing
 import os
 import signal
@@ -9,11 +10,12 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import millihenry
 from millihenry.codegen import build, cache
-from millihenry.compiler import pipeline
+from millihenry.compiler import backend, pipeline
 from millihenry.compiler.frontend.lowerings import registry
 from millihenry.compiler.passes import default_passes
 from millihenry.runtime.artifact import Artifact, Build
@@ -60,6 +62,72 @@ def test_a_second_compile_is_served(compiles):
     x = ramp(4, 3).requires_grad_()
     assert [compiles(fn, x), compiles(fn, x)] == [2, 0]
     assert [compiles(fn, x, dynamic=True), compiles(fn, x, dynamic=True)] == [2, 0]
+
+
+@pytest.fixture
+def again(folder, monkeypatch):
+    """`again(use)` calls `use(compile)` cold and then warm. It gives both results, and whether warm was traced."""
+    calls, usual = [], backend.capture
+    monkeypatch.setattr(backend, "capture", lambda *args: calls.append(1) or usual(*args))
+
+    def once(use):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        calls.clear()
+        return use(functools.partial(torch.compile, backend="millihenry", fullgraph=True))
+
+    return lambda use: (once(use), once(use), bool(calls))
+
+
+def test_a_plain_graph_is_not_even_traced_and_behaves_alike(again):
+    def fn(x, weight, unused):
+        with torch.no_grad():
+            scale = unused.sum() * torch.tensor([1.0, 2.0], device=DEVICE)
+        y = F.linear(F.dropout(x)[..., 1:], weight).exp() * scale
+        return y.t(), x.argmax(), x.sum(), scale
+
+    def use(compile):
+        x, weight, leaf = (each.requires_grad_() for each in (ramp(4, 3), ramp(2, 2), ramp(2)))
+        (unused := leaf * 2).register_hook(lambda gradient: pytest.fail("the backward went where no gradient goes"))
+        outputs = compile(fn)(x, weight, unused)
+        first = torch.autograd.grad(outputs[0], (x, weight), ramp(4)[None].expand(2, 4), retain_graph=True)
+        second = torch.autograd.grad(outputs[0], x, ramp(2, 4).requires_grad_(), create_graph=True)
+        with pytest.raises(RuntimeError, match="double backward"):
+            second[0].sum().backward()
+        outputs[2].backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            outputs[2].backward()
+        return outputs, [each.requires_grad for each in outputs], first, second, x.grad, weight.grad, leaf.grad
+
+    cold, warm, traced = again(use)
+    assert not traced
+    assert_close(warm, cold, rtol=0, atol=0, check_stride=True)
+
+
+def test_what_steers_tracing_is_in_the_key(again):
+    def run(fn, context):
+        def use(compile):
+            with context():
+                return compile(fn)(ramp(2, 2)), fn(ramp(2, 2))
+
+        cold, warm, traced = again(use)
+        assert_close((cold[0], warm[0]), (cold[1], warm[1]))
+        assert not traced
+
+    def square(x):
+        return x @ x
+
+    run(square, torch.no_grad)
+    run(square, lambda: torch.autocast(DEVICE.type))
+    for index in [(0, 1), [0, 1]]:
+        run(lambda x, index=index: x[index] + 1, torch.no_grad)
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.add_(1) * 2, lambda x: (x[0], x + 1), lambda x: torch.ops.aten.sin(x)])
+def test_other_graphs_are_traced(again, fn):
+    cold, warm, traced = again(lambda compile: (compile(fn)(x := ramp(2, 2)), x))
+    assert traced
+    assert_close(warm, cold)
 
 
 def test_data_dependent_sizes_are_served(compiles):
@@ -154,7 +222,7 @@ def test_a_process_killed_while_writing(folder):
 def test_eight_processes_share_one_cache(compiles, folder):
     compiles(scaled(1.0), ramp(3))  # so that each process has the compiler loaded
     assert forked(lambda: compiles(scaled(2.0), ramp(2, 3)), 8) == [0] * 8
-    assert compiles(scaled(2.0), ramp(2, 3)) == 0 and len(list(folder.iterdir())) == 2
+    assert compiles(scaled(2.0), ramp(2, 3)) == 0 and len(list(folder.iterdir())) == 4
 
 
 def test_it_is_private_and_drops_the_least_recently_used(folder, monkeypatch):

@@ -17,4 +17,6 @@ def backend(
     """Compiles one of Dynamo's graphs. `Options` describes the options; a mode is shorthand for some of them."""
     chosen = Options.parse(options, mode)
     compile_program = functools.partial(pipeline.compile_program, options=chosen)
-    return capture(gm, example_inputs, chosen, compile_program, functools.partial(serving.serve, chosen))
+    server = serving.Server(gm, example_inputs, chosen)
+    with serving.patient_collector():
+        return server.without_tracing() or capture(gm, example_inputs, chosen, compile_program, server.serve)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +15,8 @@ from millihenry.codegen import cache
 from millihenry.codegen.build import build, build_all
 from millihenry.codegen.host import Generated, generate
 from millihenry.compiler.autotune import Tuner, Tuning
-from millihenry.compiler.frontend.traced import Fingerprint, Traced
+from millihenry.compiler.frontend.traced import Fingerprint, Traced, untraced_fingerprint
+from millihenry.compiler.frontend.wiring import Wiring
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import Compiled
 from millihenry.compiler.recording import usage_of
@@ -22,20 +25,81 @@ from millihenry.runtime.executable import Executable
 from millihenry.runtime.replay import Replayer, Runner, Usage
 
 
-def serve(options: Options, graph: Traced, compile: Callable[[], Compiled]) -> Runner:
-    """What runs `graph`. It calls `compile` unless the cache has the result."""
-    # Nothing can tell whether a user's function is the one that it was.
-    found = graph.fingerprint() if cache.limit() and not options.experimental else None
-    if found is None:
-        return with_modes(compile(), options, graph.saved)
-    machines = [_machine(device) for device in found.devices if device.type == "cuda"]
-    key = cache.key(f"{dataclasses.replace(options, cuda_graphs=False)} {machines} {found.text}")
-    if (entry := cache.load(key)) is None:
-        return with_modes(compile(), options, graph.saved, functools.partial(_keep, key, found))
-    artifact, details = entry
-    artifact.constants = {name: found.constants[number] for name, number in details["constants"].items()}
-    run = Executable(artifact, torch.device(details["device"]), build)
-    return Replayer(run, run.device, Usage(**details["usage"]), graph.saved) if options.cuda_graphs else run
+class Server:
+    """Serves one of Dynamo's graphs, from the earliest stage at which the cache has it.
+
+    Each traced graph (an inference graph, or a forward and its backward) has an entry. Once all are known, an entry for
+    Dynamo's graph itself names them, so that a later process skips the tracing too.
+    """
+
+    def __init__(self, module: Any, inputs: Sequence[Any], options: Options) -> None:
+        self.options, self.inputs = options, len(inputs)
+        # Nothing can tell whether a user's function is the one that it was.
+        self.caching = bool(cache.limit()) and not options.experimental
+        text = untraced_fingerprint(module, inputs) if self.caching else None
+        self.key = text and self._key(text)
+        self.parts: list[tuple[Traced, str, Fingerprint]] = []
+        self.differentiable: list[bool] | None = None
+
+    def _key(self, text: str) -> str:
+        return cache.key(f"{dataclasses.replace(self.options, cuda_graphs=False)} {text}")
+
+    def without_tracing(self) -> Callable[..., Any] | None:
+        if not self.key or (entry := cache.load(self.key)) is None:
+            return None
+        stored, details = entry
+        runners: list[Any] = []
+        for key, saved, constants in details["parts"]:
+            runners.append(self._load(key, [stored.constants[name].to(device) for name, device in constants], saved))
+        return Wiring(**details["wiring"]).join(*runners) if all(runners) else None
+
+    def serve(self, graph: Traced, compile: Callable[[], Compiled]) -> Runner:
+        """What runs `graph`. It calls `compile` unless the cache has the result."""
+        with patient_collector():
+            found = graph.fingerprint() if self.caching else None
+            if found is None:
+                self.key = None
+                return with_modes(compile(), self.options, graph.saved)
+            key = self._key(f"{list(map(_machine, found.devices))} {found.text}")
+            run = self._load(key, found.constants, graph.saved)
+            run = run or with_modes(compile(), self.options, graph.saved, functools.partial(_keep, key, found))
+        if self.key:
+            self._note(graph, key, found)
+        return run
+
+    def _load(self, key: str, constants: Sequence[torch.Tensor], saved: int) -> Runner | None:
+        if (entry := cache.load(key)) is None:
+            return None
+        artifact, details = entry
+        device = torch.device(details["device"])
+        if details["machine"] != _machine(device):
+            return None
+        artifact.constants = {name: constants[number] for name, number in details["constants"].items()}
+        run = Executable(artifact, device, build)
+        return Replayer(run, device, Usage(**details["usage"]), saved) if self.options.cuda_graphs else run
+
+    def _note(self, graph: Traced, key: str, found: Fingerprint) -> None:
+        self.differentiable = self.differentiable if self.parts else graph.differentiable
+        self.parts.append((graph, key, found))
+        if self.differentiable is None or not (graph.inference or len(self.parts) == 2):
+            return
+        wiring = Wiring.of(self.differentiable, self.inputs, self.parts[0][0], None if graph.inference else graph)
+        tensors = {str(id(x)): x for _, _, each in self.parts for x in each.constants}
+        parts = [(k, part.saved, [(str(id(x)), str(x.device)) for x in each.constants]) for part, k, each in self.parts]
+        if wiring and self.key:
+            cache.store({self.key: (Artifact("", (), tensors), {"wiring": dataclasses.asdict(wiring), "parts": parts})})
+        self.key, self.parts = None, []
+
+
+@contextlib.contextmanager
+def patient_collector() -> Iterator[None]:
+    """Compiling makes many lasting objects, and Python's collector would spend a sixth of the time revisiting them."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 200_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def with_modes(
@@ -66,9 +130,11 @@ def _can_measure(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _machine(device: torch.device) -> tuple[Any, ...]:
+def _machine(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
     gpu = torch.cuda.get_device_properties(device)
-    return gpu.name, gpu.major, gpu.minor, gpu.multi_processor_count
+    return f"{gpu.name} {gpu.major}.{gpu.minor} {gpu.multi_processor_count}"
 
 
 def _keep(key: str, graph: Fingerprint, artifact: Artifact, device: torch.device, usage: Usage) -> None:
@@ -76,5 +142,6 @@ def _keep(key: str, graph: Fingerprint, artifact: Artifact, device: torch.device
     places = {id(x): number for number, x in enumerate(graph.constants)}
     constants = {name: places.get(id(x)) for name, x in artifact.constants.items()}
     if None not in constants.values():
-        details = {"constants": constants, "device": str(device), "usage": dataclasses.asdict(usage)}
+        details = {"constants": constants, "device": str(device), "machine": _machine(device)}
+        details["usage"] = dataclasses.asdict(usage)
         cache.store({key: (dataclasses.replace(artifact, constants={}), details)})

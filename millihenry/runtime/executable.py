@@ -9,7 +9,7 @@ from millihenry.runtime import torch_private
 from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.host import host_names
 from millihenry.runtime.source import execute
-from millihenry.runtime.torch_private import is_autocasting
+from millihenry.runtime.torch_private import is_autocasting, set_grad_enabled
 
 
 class Executable:
@@ -44,10 +44,16 @@ class Executable:
         self._run = execute(artifact.host, "host", names)["run"]
 
     def __call__(self, args: list[Any]) -> Any:
-        if torch.is_grad_enabled() or is_autocasting():  # AOTAutograd has already turned both off
+        if is_autocasting():
             with torch.no_grad(), torch_private.without_autocast():
                 return self._enter(self._run, args)
-        return self._enter(self._run, args)
+        if not torch.is_grad_enabled():
+            return self._enter(self._run, args)
+        try:
+            set_grad_enabled(False)
+            return self._enter(self._run, args)
+        finally:
+            set_grad_enabled(True)
 
 
 def _binaries(artifact: Artifact, build: Callable[[Build], Binary] | None) -> Callable[[Build], Binary]:

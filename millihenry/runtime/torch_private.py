@@ -19,6 +19,7 @@ ALLOCATORS: dict[str, Callable[..., torch.Tensor]] = {
 # (tensor, shape, strides, offset from the tensor's own): an alias that autograd does not track.
 reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = _C._DisableAutocast
 

@@ -196,3 +196,30 @@ def scan_without_gradient(step: Callable[..., Any], xs: Sequence[Any], extras: S
 def active_transforms() -> set[str]:
     """The `torch.func` transforms that are running: any of "Vmap", "Grad", "Jvp" and "Functionalize"."""
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def plain_outputs() -> list[bool] | None:
+    """Whether each output has a gradient, if AOTAutograd has no mutation, alias or effect to see to for this graph."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    if metadata is None or metadata.tokens or metadata.grad_enabled_mutation is not None or metadata.dynamic_outputs:
+        return None
+    mutates = any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in metadata.input_info)
+    aliases = any(x.output_type.name not in ("non_alias", "unsafe_view_alias") for x in metadata.output_info)
+    if mutates or aliases or not all(issubclass(x.raw_type, torch.Tensor) for x in metadata.output_info):
+        return None
+    return [x.requires_grad for x in metadata.output_info]
+
+
+def tracing_settings() -> list[Any]:
+    """The state, beside a graph and its inputs, that decides which ATen operators tracing gives."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    attention = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled, cuda.cudnn_sdp_enabled
+    return [
+        [query() for query in attention],
+        [cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()],
+        [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
+        [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device()],
+        [torch.cuda.is_initialized() and (torch.cuda.current_device(), cudnn.version()), torch.backends.mkldnn.enabled],
+        [active_transforms(), torch.autograd.forward_ad._current_level, torch._C._len_torch_dispatch_stack()],
+        torch._functorch.config.save_config_portable(),
+    ]

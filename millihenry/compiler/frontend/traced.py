@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +15,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.lowerings import lowering_for
+from millihenry.compiler.frontend.lowerings.registry import LOWERINGS, lowering_for
 
 LARGEST_CONSTANT = 2**24  # bytes
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = {*map(type, (None, ..., True, 0, 0.0, 0j, "")), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_TORCH_MODULES = {
+    *("_operator", "math", "builtins", "torch", "torch.functional", "torch.nn.functional", "torch.amp.autocast_mode"),
+    *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
+}
 _BUILT_IN = ("millihenry.compiler.frontend.lowerings.", "millihenry.compiler.frontend.scans.")
 _FUNCTIONS = ("_operator", "math", "builtins", "torch", "millihenry.compiler.frontend.draws")
 _SHAPING = ("val", "original_aten", "stack_trace", "millihenry")  # how the keys of `meta` that lowering reads start
@@ -40,6 +47,11 @@ class Traced:
         descriptions = self.module.graph.output_node().meta.get("desc", ())
         return sum(type(each).__name__.startswith("SavedForBackwards") for each in descriptions)
 
+    @property
+    def differentiable(self) -> list[bool] | None:
+        """For a plain graph, whether each of the user's outputs has a gradient. Ask while the forward is compiled."""
+        return torch_private.plain_outputs()
+
     def fingerprint(self) -> Fingerprint | None:
         """None if the graph holds something that text cannot pin down, such as an operator with a user's lowering."""
         writer = _Writer()
@@ -47,8 +59,45 @@ class Traced:
             text = writer.module(self.module)
         except _IndescribableError:
             return None
-        state = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.enabled
-        return Fingerprint(f"{self.inference} {state}\n{text}", writer.constants, list(writer.devices))
+        return Fingerprint(f"{self.inference} {_settings()}\n{text}", writer.constants, list(writer.devices))
+
+
+def untraced_fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str | None:
+    """Of Dynamo's graph, if it has static sizes and calls only PyTorch's own functions, with our own lowerings."""
+    replaced = (op for op, lowering in LOWERINGS.items() if not _is_built_in(lowering))
+    if any(str(op).startswith(("aten.", "prims.")) for op in replaced) or {*map(type, inputs)} - {*_TENSORS}:
+        return None
+    writer, lines = _Writer(), [repr((_settings(), torch_private.tracing_settings()))]
+    try:
+        for node in module.graph.nodes:
+            target, example = node.target, node.meta.get("example_value") if node.op == "placeholder" else None
+            if node.op == "call_function":
+                target = _torch_function(target)
+            elif node.op in ("get_attr", "call_module"):
+                return None
+            described = target, node.args, node.kwargs, example, example is not None and example.requires_grad
+            lines.append(f"{node.name} {node.op} {writer.text(described)} {node.meta.get('stack_trace')!r}")
+    except _IndescribableError:
+        return None
+    return None if writer.known else "\n".join(lines)  # it has met a symbolic size, or a function as an argument
+
+
+def _settings() -> tuple[Any, ...]:
+    return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.enabled
+
+
+def _torch_function(target: Any) -> str:
+    """Its name, if its code is PyTorch's or Python's."""
+    home = getattr(target, "__module__", None)
+    if home not in _TORCH_MODULES or not (inspect.isbuiltin(target) or inspect.isfunction(target)):
+        raise _IndescribableError
+    return f"{home}.{target.__qualname__} {target.__name__}"
+
+
+def _is_built_in(lowering: Any) -> bool:
+    while isinstance(lowering, functools.partial):
+        lowering = lowering.func
+    return str(getattr(lowering, "__module__", "")).startswith(_BUILT_IN)
 
 
 class _IndescribableError(Exception):
@@ -88,7 +137,9 @@ class _Writer:
             case Node():
                 return f"%{x.name}"
             case list() | tuple():
-                return f"[{','.join(map(self.text, x))}]"
+                return f"{'list' * isinstance(x, list)}({','.join(map(self.text, x))})"
+            case slice():
+                return "slice" + self.text((x.start, x.stop, x.step))
             case dict():
                 return "{" + self.text(list(x.items())) + "}"
             case torch.Tensor() if x.layout == torch.strided:
@@ -112,9 +163,7 @@ class _Writer:
 
 def _function(target: Any) -> str:
     lowering = lowering_for(target)
-    while isinstance(lowering, functools.partial):
-        lowering = lowering.func
-    if lowering is not None and not str(getattr(lowering, "__module__", "")).startswith(_BUILT_IN):
+    if lowering is not None and not _is_built_in(lowering):
         raise _IndescribableError
     how = getattr(lowering, "__qualname__", None)
     if isinstance(target, torch._ops.OpOverload):
