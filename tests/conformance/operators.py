@@ -17,12 +17,13 @@ from torch.utils._pytree import tree_leaves
 from tests.conformance.campaign import command_line, conduct, exit_status
 from tests.support import DEVICE, assert_accurate, compiled, to_device
 
-VARIANTS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "strided": torch.float32}
+USUAL = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "strided": torch.float32}
+VARIANTS = USUAL | {"dynamic": torch.float32, "fp16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
-def cases(variants=VARIANTS):
+def cases(variants):
     return [
         f"{name}/{variant}"
         for variant in variants
@@ -77,7 +78,7 @@ def generator_states():
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if DEVICE.type == "cuda" else [])])
 
 
-def check_sample(entry, sample):
+def check_sample(entry, sample, dynamic):
     """millihenry's report, or None if eager or `aot_eager` cannot run the sample."""
     operator = entry.op
 
@@ -92,7 +93,7 @@ def check_sample(entry, sample):
         return None
     values = entry.name not in UNINITIALISED and torch.equal(generator_states(), untouched)
     exact = functools.cache(lambda: observe(function, sample, widen=True))
-    ours = compiled(function, fallback="allow")
+    ours = compiled(function, dynamic, fallback="allow")
     try:
         compare(observe(ours, sample), want, exact, values)
     except Exception as error:
@@ -100,7 +101,7 @@ def check_sample(entry, sample):
         torch.ones(1, device=DEVICE).item()  # after a device assert, aot_eager would fail for no fault of its own
         torch.compiler.reset()
         try:
-            peer = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)
+            peer = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic)
             compare(observe(peer, sample), want, exact, values)
         except Exception:
             return None
@@ -113,7 +114,8 @@ def check_case(name, samples=1, seed=0):
     unseeded = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
     with unseeded, warnings.catch_warnings(action="ignore"):  # seeding would break the graph
         tried = itertools.islice(samples_of(ENTRIES[entry], variant, seed), samples + 1)
-        reports = list(itertools.islice(filter(None, (check_sample(ENTRIES[entry], each) for each in tried)), samples))
+        checked = (check_sample(ENTRIES[entry], sample, variant == "dynamic") for sample in tried)
+        reports = list(itertools.islice(filter(None, checked), samples))
     return {
         "status": "passed" if reports else "beyond aot_eager",
         "fallbacks": sorted({operator for report in reports for operator in report.fallbacks}),
@@ -125,7 +127,7 @@ def main():
     parser = command_line(__doc__)
     parser.add_argument("--samples", type=int, default=3, help="for each case")
     parser.add_argument("--seed", type=int, default=0, help="chooses the samples")
-    parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
+    parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(USUAL))
     arguments = parser.parse_args()
     run = functools.partial(check_case, samples=arguments.samples, seed=arguments.seed)
     chosen = conduct(run, cases(arguments.variants), arguments)

@@ -138,6 +138,12 @@ def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
+@decomposes(aten.unique_consecutive.default)
+def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    """PyTorch traces it with the wrong rank if `dim` counts from the end."""
+    return aten.unique_consecutive(x, inverse, counts, dim + x.ndim) if dim and -x.ndim <= dim < 0 else NotImplemented
+
+
 @decomposes(aten.max_unpool2d.default)
 @decomposes(aten.max_unpool3d.default)
 def max_unpool(x: Tensor, positions: Tensor, plane: list[int], *window: list[int]) -> Tensor:

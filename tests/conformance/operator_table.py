@@ -1,0 +1,34 @@
+"""Rewrites the table in docs/operators.md from the compiler's own tables of lowerings and decompositions."""
+
+import collections
+from pathlib import Path
+
+from millihenry.compiler.frontend import decompositions
+from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+MARK = "<!-- Generated from here on by `python -m tests.conformance.operator_table`. -->\n"
+
+
+def name_of(operator):
+    packet = getattr(operator, "overloadpacket", operator)
+    return str(packet) if str(packet).startswith("prims.") else packet.__name__
+
+
+def table():
+    families = collections.defaultdict(set)
+    for operator, lowering in LOWERINGS.items():
+        module = getattr(lowering, "func", lowering).__module__
+        families[module.rpartition(".")[2]].add(name_of(operator))
+    rows = dict(sorted(families.items()))
+    rows["decomposed"] = {*map(name_of, decompositions.table())}
+    lines = [f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |\n" for family, names in rows.items()]
+    return "".join(["\n| family | operators |\n|---|---|\n", *lines])
+
+
+def page():
+    return PAGE.read_text().partition(MARK)[0] + MARK + table()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
