@@ -43,26 +43,26 @@ def compiled(fn, dynamic=False, fullgraph=True, **options):
     return function
 
 
-def check(fn, *args, grad=False, dynamic=False, also=(), strides=True, recompiles=False, **options):
+def check(fn, *args, grad=False, dynamic=False, also=(), strides=True, recompiles=False, pooled=False, **options):
     """Asserts that compiled `fn` gives eager's values, dtypes, strides, aliasing and mutations. Returns the report.
 
     `grad` makes every floating-point argument require a gradient. Gradients are compared for those that do, and for a
     module's parameters. `also` holds more tuples of arguments, which the same compiled code must serve unless
-    it `recompiles`.
+    it `recompiles`. `pooled` judges all the gradients as one tensor: in a whole model some are just rounding noise.
     """
     if isinstance(fn, torch.nn.Module):
         fn.to(DEVICE)
     function = compiled(fn, dynamic, **options)
     graphs = None
     for arguments in (args, *also):
-        got, want = _observe(function, fn, arguments, grad), _observe(fn, fn, arguments, grad)
+        got, want = _observe(function, fn, arguments, grad, pooled), _observe(fn, fn, arguments, grad, pooled)
         graphs = graphs or len(function.graphs)
         assert recompiles or len(function.graphs) == graphs, "it was compiled again for other arguments"
         assert got.keys() == want.keys()
         exact = None
         for name in want:
             if not _agree(got[name], want[name], name):
-                exact = exact or _observe(fn, fn, arguments, grad, widen=True)
+                exact = exact or _observe(fn, fn, arguments, grad, pooled, widen=True)
                 assert_accurate(got[name], want[name], exact[name], name)
         visible = [name for name in want if not name.startswith(("gradient", "storage"))]
         got_layout, want_layout = _layout(got, visible, strides), _layout(want, visible, strides)
@@ -84,7 +84,7 @@ def assert_accurate(got, want, exact, name="result"):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed:\n{got}\n{want}"
 
 
-def _observe(function, fn, args, grad, widen=False):
+def _observe(function, fn, args, grad, pooled=False, widen=False):
     """Everything that one call does, by name."""
     args = to_device(args, widen)
     inputs = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
@@ -109,6 +109,8 @@ def _observe(function, fn, args, grad, widen=False):
         # Exact in every dtype, and uneven, so that a misplaced gradient shows.
         weights = [(torch.arange(x.numel()) * 7 % 13 / 8 - 0.5).view(x.shape).to(x) for x in roots]
         gradients = torch.autograd.grad(roots, list(leaves.values()), weights, materialize_grads=True)
+        if pooled:
+            leaves, gradients = ["everything"], [torch.cat([x.flatten() for x in gradients])]
         seen |= {f"gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
     return {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in seen.items()}
 

@@ -72,11 +72,15 @@ def test_gradients():
 
 @pytest.mark.parametrize(
     "windows",
-    [lambda x: x.unfold(1, 4, 2), lambda x: (x * 2).as_strided((3, 5, 4), (12, 2, 1))],
-    ids=["unfold", "strided"],
+    [
+        lambda x: x.unfold(1, 4, 2),
+        lambda x: (x * 2).as_strided((3, 5, 4), (12, 2, 1)),
+        lambda x: x.as_strided((6, 10, 3, 3), (12, 1, 12, 1)),
+    ],
+    ids=["unfold", "strided", "patches"],
 )
 def test_the_gradient_of_overlapping_windows_is_a_gather(windows):
-    report = check(lambda x: windows(x).square().sum(-1), ramp(3, 12), grad=True)
+    report = check(lambda x: windows(x).square().sum(-1), ramp(8, 12), grad=True)
     assert report.kernels and not any("atomic" in kernel.source for kernel in report.kernels)
 
 

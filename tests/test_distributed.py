@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn import GELU, Linear
 from torch.nn.parallel import DistributedDataParallel
 
 from millihenry.ir.program import Call
@@ -17,9 +18,11 @@ from tests.support import compiled
 collectives = torch.ops._c10d_functional
 
 
-def network(device):
+def network(device, width=6):
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.GELU(), torch.nn.Linear(8, 6)).to(device)
+    return torch.nn.Sequential(
+        Linear(6, width), GELU(), Linear(width, width), Linear(width, width), GELU(), Linear(width, 6)
+    ).to(device)
 
 
 def trained(model, forward, device):
@@ -35,10 +38,11 @@ def trained(model, forward, device):
 
 
 def data_parallel(mesh, device):
-    model, eager = (DistributedDataParallel(network(device), bucket_cap_mb=1e-4) for _ in range(2))
+    """The layers are wide enough for two buckets, each of which is compiled as a graph of its own."""
+    model, eager = (DistributedDataParallel(network(device, 520), bucket_cap_mb=1) for _ in range(2))
     forward = compiled(model, fullgraph=False)
     torch.testing.assert_close(trained(model, forward, device), trained(eager, eager, device))
-    assert forward.report().kernels
+    assert len(forward.graphs) > 2
 
 
 def fully_sharded(mesh, device):

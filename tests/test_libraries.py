@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from millihenry.compiler.frontend import alignment
 from millihenry.compiler.frontend.lowerings import libraries
 from millihenry.ir.program import Call, buffers_in
-from tests.support import check, compiled, to_device
+from tests.support import DEVICE, check, compiled, to_device
 
 
 def whole_numbers(*shape, dtype=torch.float32):
@@ -33,8 +33,8 @@ def test_products_attention_and_linear_algebra_are_externs():
 
 
 @pytest.fixture
-def cudnn_rules(monkeypatch):
-    monkeypatch.setattr(libraries, "uses_cudnn", lambda build: True)
+def gpu_rules(monkeypatch):
+    monkeypatch.setattr(libraries, "is_for_gpu", lambda build: True)
 
 
 def convolutions(x, first, bias, second):
@@ -48,11 +48,11 @@ def convolution_arguments(dtype):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_convolutions_equal_eager(cudnn_rules, grad):
+def test_convolutions_equal_eager(gpu_rules, grad):
     check(convolutions, *convolution_arguments(torch.float64), grad=grad)
 
 
-def test_convolutions_run_channels_last_without_their_bias(cudnn_rules):
+def test_convolutions_run_channels_last_without_their_bias(gpu_rules):
     arguments = convolution_arguments(torch.bfloat16)
     check(convolutions, *arguments)
     function = compiled(convolutions)
@@ -62,7 +62,29 @@ def test_convolutions_run_channels_last_without_their_bias(cudnn_rules):
     for call, program in planar:
         assert call.args[2] is None
         assert all(program.strides[each][1] == 1 for each in buffers_in((call.args, call.results)))
-    assert planar[0][0].args[0].shape[1] == 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_large_window_over_few_channels_is_folded_into_aligned_channels(gpu_rules, dynamic):
+    first, second = to_device([whole_numbers(32, 3, *window, dtype=torch.bfloat16) for window in [(7, 7), (4, 5)]])
+
+    def stems(x):
+        return F.conv2d(x, first, stride=2, padding=3), F.conv2d(x, second, None, (1, 3), (0, 2), (2, 1))
+
+    x = whole_numbers(2, 3, 9, 8, dtype=torch.bfloat16).to(DEVICE)
+    function = compiled(stems, None)
+    torch._dynamo.maybe_mark_dynamic(x, [0, 2, 3] * dynamic)
+    torch.testing.assert_close(function(x), stems(x), rtol=0, atol=0)
+    assert [call.args[0].shape[1] for call, _ in calls_of(function, "aten.convolution.default")] == [32, 32]
+
+
+def test_a_bias_leaves_the_library_call_only_for_an_elementwise_reader(gpu_rules):
+    def layers(x, w, bias):
+        return F.linear(F.linear(F.linear(x, w, bias).relu(), w, bias), w, bias)
+
+    report = check(layers, whole_numbers(2, 3, 4), whole_numbers(4, 4), whole_numbers(4))
+    assert report.externs == ["aten.mm.default", "aten.addmm.default", "aten.addmm.default"]
+    assert len(report.kernels) == 1
 
 
 @pytest.fixture

@@ -70,5 +70,5 @@ def resnet():
 @pytest.mark.parametrize("build", [gpt2, llama, bert, vit, resnet])
 def test_a_model_matches_eager(build):
     model, *arguments = build()
-    report = check(model, *arguments)
+    report = check(model, *arguments, pooled=True)
     assert report.kernels and not report.fallbacks

@@ -12,11 +12,11 @@ INF, NAN = float("inf"), float("nan")
 TRAPS = []
 
 
-def trap(build, calls=((),), bad_calls=(), dynamic=False, exact=False):
+def trap(build, calls=((),), bad_calls=(), exact=False, **settings):
     """`build(*call)` makes the decorated function's arguments. A bad call must raise an IndexError."""
 
     def register(function):
-        TRAPS.append(pytest.param(function, build, calls, bad_calls, dynamic, exact, id=function.__name__))
+        TRAPS.append(pytest.param(function, build, calls, bad_calls, exact, settings, id=function.__name__))
         return function
 
     return register
@@ -217,7 +217,8 @@ def compose_affine(first, second):
     return first[0] * second[0], first[1] * second[0] + second[1]
 
 
-@trap(lambda n: (torch.rand(2, n) + 0.5, torch.randn(2, n)), calls=[(2,), (9,)])
+# PyTorch's scan traces with other strides than it runs with.
+@trap(lambda n: (torch.rand(2, n) + 0.5, torch.randn(2, n)), calls=[(2,), (9,)], strides=False)
 def tuple_scan_keeps_operand_order_in_both_directions(scale, shift):
     """A non-commutative combine gets the earlier element first, in the direction of the scan."""
     mode = "pointwise" if scale.is_cuda or torch.__version__ >= "2.14" else "generic"
@@ -282,10 +283,10 @@ def custom_op_receives_eager_strides(x):
     return memory_order(x.t() * 2), memory_order((x.t() * 2).contiguous()), memory_order(x.flip(0).t())
 
 
-@pytest.mark.parametrize(("function", "build", "calls", "bad_calls", "dynamic", "exact"), TRAPS)
-def test_trap(function, build, calls, bad_calls, dynamic, exact):
+@pytest.mark.parametrize(("function", "build", "calls", "bad_calls", "exact", "settings"), TRAPS)
+def test_trap(function, build, calls, bad_calls, exact, settings):
     first, *others = (build(*call) for call in calls)
-    check(function, *first, also=others, dynamic=dynamic, recompiles=True)
+    check(function, *first, also=others, recompiles=True, **settings)
     if exact:
         arguments = to_device(first)
         torch.testing.assert_close(compiled(function)(*arguments), function(*arguments), rtol=0, atol=0)

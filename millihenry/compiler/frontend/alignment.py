@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.storage import STANDS_ALONE
@@ -49,7 +50,10 @@ def pad_products(module: GraphModule) -> None:
             return node
         if _is_transpose(node):
             return add(aten.t.default, padded(node.all_input_nodes[0], extra[::-1]))
-        return add(aten.constant_pad_nd.default, node, [side for more in reversed(extra) for side in (0, more)])
+        copy = add(aten.constant_pad_nd.default, node, [side for more in reversed(extra) for side in (0, more)])
+        if node.op == "placeholder":  # the backward pads a weight again, rather than have a second one kept
+            copy.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": copy.meta.get("ac_graph_id", 0)}
+        return copy
 
     for product in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
         *bias, left, right = operands = list(map_arg(product.args, lambda node: node))  # type: ignore[arg-type]

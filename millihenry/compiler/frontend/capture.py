@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from millihenry.compiler.frontend import decompositions, torch_private
 from millihenry.compiler.frontend.alignment import pad_products
 from millihenry.compiler.frontend.draws import seed_repeated_draws
-from millihenry.compiler.frontend.graph import lower
+from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.traced import Traced

@@ -1,25 +1,48 @@
-"""Library calls whose operands we lay out. The others, which `calls` lists, are made just as eager makes them."""
+"""Library calls that we arrange for the GPU. The others, which `calls` lists, are made just as eager makes them."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
-from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
-from millihenry.ir.index import dense_strides, guard
+from millihenry.compiler.frontend.storage import is_alias
+from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor
+from millihenry.ir.atoms import Index, estimate
+from millihenry.ir.index import between, dense_strides, floordiv, guard, mod
 from millihenry.ir.ops import HALVES
+from millihenry.ir.values import Value
 
 aten = torch.ops.aten
 
+SMALL_PRODUCT = 2**30  # multiplications: below this, the call takes longer than the arithmetic
 CHANNELS_LAST = (0, 2, 3, 1)
-FEWEST_CHANNELS = 4  # that cuDNN's half-precision kernels take without first making a padded copy
+CHANNEL_TILE = 32  # tensor cores take this many channels a step, however few there are
+FEWEST_TAPS = 16  # of a window that is worth folding into the channels
 
 
-def uses_cudnn(build: Builder) -> bool:
+def is_for_gpu(build: Builder) -> bool:
     return build.device.type == "cuda"
+
+
+@lowers(aten.addmm.default)
+def addmm(build: Builder, bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
+    """A small product is quicker without its bias, which elementwise readers add for nothing."""
+    is_small = estimate(a.numel * b.shape[1]) < SMALL_PRODUCT
+    if not (is_for_gpu(build) and build.inference and is_small and beta == alpha == 1 and _is_absorbed(build.node)):
+        return NotImplemented
+    product = build.call(aten.mm.default, a, b)
+    return Tensor(product.shape, product.dtype, lambda at: product[at] + bias.broadcast(product.shape)[at])
+
+
+def _is_absorbed(node: Node) -> bool:
+    return all(
+        _is_absorbed(user) if is_alias(user) else torch.Tag.pointwise in getattr(user.target, "tags", ())
+        for user in node.users
+    )
 
 
 @lowers(aten.convolution.default)
@@ -27,20 +50,49 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
     """cuDNN computes channels-last, and transposes other layouts on the way in and out. ATen then adds the bias with
     a kernel of its own, where a nest can fuse.
     """
-    if not uses_cudnn(build) or x.ndim != weight.ndim:
+    if not is_for_gpu(build) or x.ndim != weight.ndim:
         return NotImplemented
-    *_, transposed, _, groups = settings
     operands: list[Any] = [x, weight]
     meta = build.result
     if x.ndim == 4 and build.inference:  # a backward would need these tensors as eager lays them out
-        if x.dtype in HALVES and groups == 1 and not transposed and x.shape[1] in range(2, FEWEST_CHANNELS):
-            operands = list(map(_with_zero_channels, operands))
+        if _is_thin(weight, *settings):
+            operands, settings = _width_as_channels(x, weight, meta.shape[3], *settings)
         operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in operands]
         meta = Meta.dense(meta.shape, meta.dtype, CHANNELS_LAST)
     result = build.call(aten.convolution.default, *operands, None, *settings, result=meta)
     return result if bias is None else Tensor(meta.shape, meta.dtype, lambda at: result[at] + bias[at[1:2]])
 
 
-def _with_zero_channels(x: Tensor) -> Tensor:
-    shape = with_item(x.shape, 1, FEWEST_CHANNELS)
-    return Tensor(shape, x.dtype, lambda at: x.guarded(at, guard(x.shape[1] - 1 - at[1]), 0))
+def _is_thin(weight: Tensor, stride: At, padding: At, dilation: At, transposed: bool, extra: At, groups: Index) -> bool:
+    """Whether a large window over a few channels, as of an image, would leave the tensor cores mostly idle."""
+    if weight.dtype not in HALVES or transposed or groups != 1 or not all(type(size) is int for size in weight.shape):
+        return False
+    filters, channels, height, width = weight.shape
+    return (
+        channels < 8
+        and height * width >= FEWEST_TAPS
+        and 1 < width <= 2 * CHANNEL_TILE // channels
+        and filters >= CHANNEL_TILE
+    )
+
+
+def _width_as_channels(
+    x: Tensor, weight: Tensor, columns: Index, stride: At, padding: At, dilation: At, *others: Any
+) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The same convolution with a window one pixel wide: each row of the old window becomes channels, then zeros."""
+    filters, channels, height, width = weight.shape
+    used = channels * width
+    folded = used + -used % CHANNEL_TILE
+
+    def tap(source: Tensor, at: At, start: Index, step: Index) -> Value:
+        column = start + step * mod(at[1], width)
+        inside = guard(used - 1 - at[1], *between(0, column, source.shape[3]))
+        return source.guarded((at[0], floordiv(at[1], width), at[2], column), inside, 0)
+
+    pixels = Tensor(
+        (x.shape[0], folded, x.shape[2], columns),
+        x.dtype,
+        lambda at: tap(x, at, at[3] * stride[-1] - padding[-1], dilation[-1]),
+    )
+    taps = Tensor((filters, folded, height, 1), weight.dtype, lambda at: tap(weight, at, 0, 1))
+    return [pixels, taps], ((stride[0], 1), (padding[0], 0), (dilation[0], 1), *others)
