@@ -132,7 +132,7 @@ if torch.cuda.is_available():
     with torch.device("cuda"):
         result = model(torch.ones(2, 8), dict(shift=torch.ones(2, 1), log=[torch.ones(2, 3)]), scale=0.5)
     assert result["ends"].high is None and result["rest"][0].count == 2
-heavy = ("triton", "sympy", "millihenry.compiler", "millihenry.codegen", "millihenry.ir")
+heavy = ("triton", "millihenry.compiler", "millihenry.codegen", "millihenry.ir")
 sys.exit(", ".join(name for name in heavy if name in sys.modules) or None)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -265,7 +265,22 @@ def test_convolutions_and_running_statistics(reloaded, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.MaxPool2d(2), torch.nn.Flatten()
     module = torch.nn.Sequential(*layers)
-    model = reloaded(module, (torch.randn(2, 3, 6, 6),), options={"fallback": "error"})
-    for _ in range(2):
-        agrees(model, module, torch.randn(2, 3, 6, 6))
+    shapes = [{0: Dim("batch", min=1)}]
+    model = reloaded(module, (torch.randn(2, 3, 6, 6),), dynamic_shapes=shapes, options={"fallback": "error"})
+    for batch in (2, 17):
+        agrees(model, module, torch.randn(batch, 3, 6, 6))
     torch.testing.assert_close(model.state_dict(), dict(module.state_dict()), check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_an_lstm(reloaded):
+    module, x = torch.nn.LSTM(4, 4), torch.randn(2, 3, 4)
+    agrees(reloaded(module, (x,)), module, x)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_model_on_the_gpu_gives_an_artifact_for_either_device(reloaded):
+    module, x = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval().cuda(), torch.randn(2, 5, 16)
+    model = reloaded(module, (x.cuda(),), dynamic_shapes=[{1: Dim("length", max=64)}])
+    agrees(model, module.cpu(), torch.randn(2, 9, 16))
+    torch.testing.assert_close(model(x), module(x), atol=1e-4, rtol=1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from pathlib import Path
 from millihenry.compiler.options import Options
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Program
-from millihenry.runtime.artifact import Artifact
+from millihenry.runtime.artifact import Artifact, Kernel
 
 Dump = Callable[[str, Callable[[], str]], None]  # takes a file's name, and a function that makes its text
 
@@ -34,4 +35,11 @@ def writer(folder: Path) -> Dump:
 def dump_code(dump: Dump, artifact: Artifact) -> None:
     dump("host.py", lambda: artifact.host)
     for number, kernel in enumerate(artifact.kernels):
-        dump(f"k{number}_{kernel.name}.py", lambda source=kernel.source: source)  # type: ignore[misc]
+        dump(f"k{number}_{kernel.name}.py", functools.partial(_standalone, kernel))
+
+
+def _standalone(kernel: Kernel) -> str:
+    """With what `triton.compile` needs to know."""
+    signature = {parameter.name: parameter.type for parameter in kernel.parameters}
+    options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
+    return f"{kernel.source}\n\nSIGNATURE = {signature}\nOPTIONS = {options}\n"

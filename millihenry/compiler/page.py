@@ -136,7 +136,11 @@ def _picture(
 
 
 def _kernel(launch: Launch, number: int, prefix: str, built: Inspection, timing: Timing | None) -> str:
-    facts = [f"{launch.bytes_moved:,} bytes moved", f"{built.registers} registers", f"{launch.kernel.warps} warps"]
+    facts = [
+        f"{launch.bytes_moved:,} bytes moved",
+        f"{built.registers} registers",
+        f"{32 * launch.kernel.warps} threads",
+    ]
     facts += [f"{built.spill_bytes} bytes spilled"] * bool(built.spill_bytes)
     if timing:
         ratio = timing.microseconds / max(timing.floor, 1e-3)

@@ -114,8 +114,9 @@ def generating(program: Program) -> contextlib.AbstractContextManager[None]:
 
 
 def write_code(steps: Sequence[Step], options: Options, asserts: bool) -> Generated:
+    chooser = options.tiling and functools.partial(options.tiling)  # a new object, so that no memo answers for it
     with generating(steps[-1].program):
-        generated = generate(steps[-1].program, asserts, options.tiling)
+        generated = generate(steps[-1].program, asserts, chooser)
     dump_code(dumper(options, steps[0].program), generated.artifact)
     return generated
 

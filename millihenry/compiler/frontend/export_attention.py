@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from millihenry.compiler.frontend import export_private
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings.registry import lowers
 from millihenry.compiler.frontend.tensor import Meta, Tensor
@@ -31,7 +32,12 @@ def _attention(
 
 
 _whole = torch.library.custom_op("millihenry::attention", _attention, mutates_args=())
-_whole.register_fake(_attention)
+
+
+@_whole.register_fake
+def _result(q: torch.Tensor, *others: Any) -> torch.Tensor:
+    with export_private.without_assumptions(q):  # they would be about the choice of a kernel
+        return _attention(q, *others)
 
 
 def _generic(

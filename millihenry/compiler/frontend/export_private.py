@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export._trace import _disable_custom_triton_op_functional_decomposition, _ignore_backend_decomps
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
@@ -18,6 +19,10 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from millihenry.compiler.frontend import torch_private
 
 LEAST_TRACED = 2  # PyTorch traces every dynamic size as if it were at least this
+
+# Otherwise tracing picks operators that need a CPU, and assumes what their libraries do of the batch size.
+without_cpu_libraries = _ignore_backend_decomps
+keeping_triton_operators = _disable_custom_triton_op_functional_decomposition  # so that they are called by name
 
 
 class Sizes:
@@ -62,6 +67,11 @@ class Sizes:
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:
     return sympy.sympify(size if isinstance(size, int) else size.node.expr)
+
+
+def without_assumptions(fake: Any) -> Any:
+    """A context in which what is asked of dynamic sizes does not constrain them."""
+    return fake.fake_mode.shape_env.suppress_guards()
 
 
 def is_fake(x: torch.Tensor) -> bool:

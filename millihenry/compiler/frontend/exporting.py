@@ -66,8 +66,8 @@ def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: 
         exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     strict = any(getattr(dim, "min", None) == export_private.LEAST_TRACED for dim in pytree.tree_leaves(dynamic_shapes))
     traced = _trace(exported, options, strict)
-    parameters = inspect.signature(module.forward).parameters.values()
-    later = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][len(args) :]
+    parameters = [*inspect.signature(module.forward).parameters.values()][len(args) :]
+    later = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     return replace(traced, positional=traced.positional + later)
 
 
@@ -141,8 +141,15 @@ def _lifted(unlifted: GraphModule) -> tuple[GraphModule, dict[str, torch.Tensor]
     module = GraphModule(unlifted, graph)
     for node in _nodes(module):
         node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+        node.target = _lstm if node.target is torch.ops.aten.lstm.input else node.target
     keep_attention_whole(module)
     return module, state
+
+
+def _lstm(x: torch.Tensor, states: Sequence[torch.Tensor], *others: Any) -> tuple[torch.Tensor, ...]:
+    """PyTorch's decomposition gives the final states an extra dimension."""
+    output, hidden, cell = torch.ops.aten.lstm.input(x, states, *others)
+    return output, hidden.view_as(states[0]), cell.view_as(states[1])
 
 
 def _nodes(module: GraphModule) -> Iterator[Node]:
@@ -161,7 +168,7 @@ def _lowered(
 
     for rewrite in capture.REWRITES:
         rewrite(module)
-    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # oneDNN's operators need a CPU
+    with torch.no_grad(), export_private.without_cpu_libraries(), export_private.keeping_triton_operators():
         settings = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
         torch_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
     (graph,) = graphs
