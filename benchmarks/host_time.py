@@ -4,6 +4,7 @@ python host_time.py [--backends inductor,millihenry]
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from race import PRESETS
+from race import compiled, stepper
+from workloads import Job
 
 from millihenry.runtime.host import host_names
 
@@ -29,12 +31,13 @@ def microseconds(step: Callable[[], Any]) -> float:
     return statistics.median([batch() for _ in range(12)][2:]) * 1e6
 
 
-def functions() -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
+def jobs() -> dict[str, Job]:
     x = torch.randn(32, 64, device="cuda", dtype=torch.bfloat16)
     layers = [torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64), torch.nn.LayerNorm(64)]
     return {
-        "one kernel": (lambda a, b: (a + b).relu(), (x, x.clone())),
-        "small MLP": (torch.nn.Sequential(*layers).to(x).requires_grad_(False), (x,)),
+        "one kernel": Job(lambda a, b: (a + b).relu(), (x, x.clone())),
+        "small MLP": Job(torch.nn.Sequential(*layers).to(x).requires_grad_(False), (x,)),
+        "training": Job(lambda a: a.tanh().softmax(1), (x.clone().requires_grad_(),), train=True),
     }
 
 
@@ -69,11 +72,11 @@ def main() -> None:
         parser.error("the benchmarks need a CUDA GPU")
     for name, step in steps().items():
         print(f"{name:28} {microseconds(step):6.1f} us", flush=True)
-    for name, (fn, args) in functions().items():
+    for name, job in jobs().items():
         for backend in backends:
-            torch.compiler.reset()
-            function = torch.compile(fn, **PRESETS.get(backend, {"backend": backend}))
-            print(f"{name:10} {backend:17} {microseconds(lambda f=function, args=args: f(*args)):6.1f} us", flush=True)
+            function = compiled(job, backend, dynamic=False)
+            step = stepper(job, function, job.args[0].detach()) if job.train else functools.partial(function, *job.args)
+            print(f"{name:10} {backend:17} {microseconds(step):6.1f} us", flush=True)
 
 
 if __name__ == "__main__":

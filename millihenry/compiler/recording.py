@@ -16,7 +16,7 @@ def usage_of(program: Program, device: torch.device, raises: bool) -> Usage:
     """`raises` says that a failed bounds check is to raise on the host."""
     # The host's own views and offsets may reach anywhere in a storage.
     reaching = (s.reads for s in program.body if isinstance(s, Call) and s.role == "host" and _sees_storage(s))
-    in_place = {*program.updates, *(buffer for reads in reaching for buffer in reads)}
+    in_place = {*program.updates, *program.donated, *(buffer for reads in reaching for buffer in reads)}
     tensors = {n: x for n, x in enumerate(program.inputs) if isinstance(x, Buffer) and not x.place}
     static = {n for n, x in tensors.items() if not sizes_in((x, program.strides_of(x)))}
     return Usage(

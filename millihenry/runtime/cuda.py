@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver
+from cuda.bindings.driver import CUresult
 
 from millihenry.runtime import torch_private
 from millihenry.runtime.artifact import Binary, Build, Kernel
@@ -21,7 +22,7 @@ _SLOT_FORMATS = {"i32": "i4x", "u32": "I4x", "i64": "q", "u64": "Q", "fp32": "f4
 
 # The driver reads the slots with the GIL released, so a launch takes a buffer out of the pool until it returns.
 _LAUNCHER = """
-def bind(variants, pool, new_buffer, pack, launch_kernel, threads, refuse, fail):
+def bind(variants, pool, new_buffer, pack, launch_kernel, threads, refuse, success, fail):
     def launch(stream, programs, {arguments}):
         if not 0 < programs <= {limit}:
             return refuse(programs)
@@ -34,7 +35,7 @@ def bind(variants, pool, new_buffer, pack, launch_kernel, threads, refuse, fail)
         pack(buffer[0], 0, {values})
         (status,) = launch_kernel(function, programs, 1, 1, threads, 1, 1, shared, stream, buffer[1], 0)
         pool.append(buffer)
-        if status:
+        if status is not success and status:  # an enum's truth is slow
             fail(status)
     return launch
 """
@@ -159,5 +160,6 @@ def launcher(kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary]) -> Cal
         launch_kernel=driver.cuLaunchKernel,
         threads=32 * kernel.warps,
         refuse=refuse,
+        success=CUresult.CUDA_SUCCESS,
         fail=functools.partial(_fail, f"launch {kernel.name}"),
     )

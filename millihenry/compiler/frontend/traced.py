@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.lowerings.registry import LOWERINGS, lowering_for
 
+DONATED = "millihenry_donated"  # a key of a placeholder's `meta`
 LARGEST_CONSTANT = 2**24  # bytes
 _PLAIN = {*map(type, (None, ..., True, 0, 0.0, 0j, "")), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -46,6 +47,11 @@ class Traced:
         """How many of the last outputs are there only for the backward."""
         descriptions = self.module.graph.output_node().meta.get("desc", ())
         return sum(type(each).__name__.startswith("SavedForBackwards") for each in descriptions)
+
+    @property
+    def donated(self) -> list[int]:
+        """The positions of the saved tensors that a backward may write over."""
+        return [n for n, node in enumerate(self.module.graph.find_nodes(op="placeholder")) if node.meta.get(DONATED)]
 
     @property
     def differentiable(self) -> list[bool] | None:

@@ -16,10 +16,24 @@ from millihenry.runtime.layouts import conform
 from millihenry.runtime.replay import Runner
 
 
+def sparing(backward: Runner, donated: Sequence[int]) -> Runner:
+    """A backward that writes over its `donated` arguments, made safe for `retain_graph=True`."""
+
+    def run(args: list[Any]) -> Any:
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            for n in donated:
+                whole = args[n].untyped_storage().clone()
+                args[n] = args[n].new_empty(0).set_(whole, args[n].storage_offset(), args[n].shape, args[n].stride())
+        return backward(args)
+
+    return run if donated else backward
+
+
 @dataclass(frozen=True)
 class Wiring:
     tangents: Sequence[Sequence[int] | None]  # for each output, the strides that its gradient must have, if it has one
     unused: Sequence[int]  # the inputs that get no gradient
+    donated: Sequence[int]
 
     @classmethod
     def of(cls, differentiable: list[bool], inputs: int, forward: Traced, backward: Traced | None) -> Wiring | None:
@@ -28,7 +42,7 @@ class Wiring:
         if len(given) != inputs or len(results) != len(differentiable) + forward.saved:
             return None
         if backward is None:
-            return cls([], [])
+            return cls([], [], [])
         saved, (taken, gradients) = results[len(differentiable) :], _ends(backward)
         if (
             [node.name for node in taken[: len(saved)]] != [node.name for node in saved]
@@ -38,12 +52,12 @@ class Wiring:
             return None
         strides = (node.meta["val"].stride() for node in taken[len(saved) :])
         unused = [n for n, gradient in enumerate(gradients) if gradient is None]
-        return cls([next(strides) if each else None for each in differentiable], unused)
+        return cls([next(strides) if each else None for each in differentiable], unused, backward.donated)
 
     def join(self, forward: Runner, backward: Runner | None = None) -> Callable[..., Any]:
         if backward is None:
             return lambda *args: forward(list(args))
-        count = len(self.tangents)
+        count, run_backward = len(self.tangents), sparing(backward, self.donated)
 
         class CompiledFunction(torch.autograd.Function):
             @staticmethod
@@ -64,8 +78,8 @@ class Wiring:
                 ]
                 ctx.maybe_clear_saved_tensors()  # so that the backward can free each after its last use
                 if torch.is_grad_enabled() and any(x.requires_grad for x in args):
-                    return _Final.apply(backward, *args)
-                return backward(args)
+                    return _Final.apply(run_backward, *args)
+                return run_backward(args)
 
         def call(*args: torch.Tensor) -> Any:
             inputs = list(args)
