@@ -44,9 +44,9 @@ def batched(parts: Sequence[Sequence[Variant]]) -> Sequence[Variant]:
 
 
 def _together(members: list[Variant]) -> Variant:
-    alike: dict[str, list[Variant]] = {}
+    alike: dict[object, list[Variant]] = {}
     for member in members:
-        alike.setdefault(member.kernel.source, []).append(member)
+        alike.setdefault((member.kernel.source, member.kernel.parameters), []).append(member)
     members = [member for group in alike.values() for member in group]
     starts = [*map(normal, itertools.accumulate((member.programs for member in members), initial=0))]
     parameters: dict[Any, Parameter] = {}

@@ -82,6 +82,8 @@ class Emitter(MemoryWriter):
         else:
             text = f"tl.full([], 0, {self.index_type})" if first == "0" else first
         scope.lines.append(f"{axis.name} = {text}")
+        if (whole := self.spread(axis.name, [axis], axis.axes)) != axis.name:  # it has its extent's lanes too
+            scope.lines.append(f"{axis.name} = {whole}")
         scope.names[axis], scope.names["first lane", axis] = axis.name, first
 
     def position(self, axis: Axis) -> int:

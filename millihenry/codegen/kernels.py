@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from millihenry.codegen import scalars, tiling
+from millihenry.codegen.costs import choose
 from millihenry.codegen.emitter import Emitter
 from millihenry.codegen.memory import passed_as
 from millihenry.codegen.outline import VECTOR_BYTES, Outline, large_accesses, outline
@@ -121,7 +122,7 @@ def variants(
         assumes += (-mod(size, unit) for size, unit in (multiples.units.items() if multiples else ()))
         arguments: dict[Parameter, Any] = {}
         for buffer in (*dict.fromkeys(load.buffer for load in nest.loads), *dict.fromkeys(nest.writes)):
-            vectors = estimate(buffer.shape[0]) * buffer.dtype.itemsize >= VECTOR_BYTES
+            vectors = chosen.vectors and estimate(buffer.shape[0]) * buffer.dtype.itemsize >= VECTOR_BYTES
             pointer = Parameter(buffer.name, "*" + scalars.signature_name(buffer.dtype), vectors)
             arguments[Parameter(buffer.name, passed_as(buffer.dtype)) if buffer.place else pointer] = buffer
         for extra in ["scratch"] * bool(emitter.scratch) + ["faults"] * bool(emitter.checks):
@@ -138,10 +139,10 @@ def variants(
 
     multiples = _Multiples(nest)
     flat = outline(nest.rebuilt(multiples) if multiples.units else nest, target)
-    chosen = tiling.choose(flat, target, may_assume=True)
+    chosen = choose(flat, target, may_assume=True)
     fast = variant(flat, chooser(flat, chosen) if chooser else chosen, _narrow_conditions(flat), multiples)
     if not fast.assumes:
         return (fast,)
     flat = outline(nest, target)
     narrow = () if _narrow_conditions(flat) == () else None
-    return fast, variant(flat, tiling.choose(flat, target, may_assume=False), narrow, None)
+    return fast, variant(flat, choose(flat, target, may_assume=False), narrow, None)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from millihenry.codegen import scalars
-from millihenry.codegen.outline import VECTOR_BYTES, Outline
+from millihenry.codegen.outline import VECTOR_BYTES, Outline, large_accesses
 from millihenry.codegen.tiling import Tiling
+from millihenry.codegen.traffic import points
 from millihenry.codegen.writer import Scope, Writer, is_valid
-from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, leaves_of
+from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, estimate, leaves_of
 from millihenry.ir.index import ceildiv, floordiv, linear, normal
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Store
@@ -27,6 +28,12 @@ class MemoryWriter(Writer):
         self.modes = dict(zip(self.dims, tiling.modes, strict=True))
         super().__init__({axis: block for axis, block in self.blocks.items() if block > 1}, wide)
         self.asserts = asserts
+        # A table whose rows are gathered many times should stay in the cache, so the results must not push it out.
+        self.gathers_again = any(
+            points(each.axes) >= 2 * estimate(each.buffer.numel) and not each.guard
+            for each in large_accesses(outline.nest)
+            if isinstance(each, Load) and each.inputs
+        )
         self.checks: list[Check] = []  # those that report through `faults`, in the order of their slots
 
     def inside(self, axes: Iterable[Axis]) -> list[Index]:
@@ -142,7 +149,8 @@ class MemoryWriter(Writer):
             scope.lines.append(f"tl.store({operands}, {mask(split[0])})")
             self.sometimes(split[1], f"tl.store({operands}, {all_lanes} & ~{self.all_of(split[0], scope)})", scope)
         else:
-            scope.lines.append(f"tl.store({operands}{f', {all_lanes}' * bool(all_lanes)})")
+            hint = ', eviction_policy="evict_first"' * self.gathers_again
+            scope.lines.append(f"tl.store({operands}{f', {all_lanes}' * bool(all_lanes)}{hint})")
 
     def assert_all(self, checks: Iterable[Check], scope: Scope) -> None:
         """Each assert costs a barrier, so checks with one message share one."""

@@ -224,6 +224,7 @@ def _windowed(plain: Outline, target: Target) -> Outline:
         or factor(base) % plain.vector == 0
         or not axes_of(base, dim.axis.extent) <= {other.axis for other in others if other.spread}
         or any(isinstance(leaf, Indirect) for leaf in leaves_of(base))
+        or any(dim.axis in effect.axes and not axes_of(base) <= set(effect.axes) for effect in plain.nest.effects)
         or any(dim.axis in other.axis.axes or other.contiguous for other in others)
         or any(scan.combine.identity is None for scan in plain.scans(dim))
         or (length <= target.row and (length - 1).bit_length() < (length + plain.vector - 2).bit_length())

@@ -1,4 +1,4 @@
-"""The cost model that cuts an outline's dimensions into blocks."""
+"""How an outline's dimensions are cut into blocks, and which such cuts are right."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from millihenry.codegen.outline import Dim, Outline, large_accesses
+from millihenry.codegen.outline import Dim, Outline
 from millihenry.ir.atoms import Index, estimate, varies
 from millihenry.ir.index import extreme
 from millihenry.ir.program import Store
-from millihenry.ir.ranges import at_most, interval
+from millihenry.ir.ranges import at_most
 from millihenry.ir.target import Target
-from millihenry.ir.values import Load
 
 WARP = 32
-MOST_WARPS = 16
-MOST_LANES = 1 << 20  # Triton's limit on a block
+MOST_WARPS = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Tiling:
     modes: tuple[str, ...]
     warps: int
     stages: int = 1  # how many steps of a loop have their loads in flight
+    vectors: bool = True  # without, a thread takes one element of a row where it would take 16 bytes
 
 
 def power_of_two(least: float) -> int:
@@ -48,78 +47,6 @@ def must_hold(outline: Outline, dim: Dim) -> bool:
     return len({scan.reverse for scan in outline.scans(dim)}) > 1
 
 
-def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
-    """With `may_assume`, a sweep of dynamic length may be held on the assumption that it stays near its hint."""
-    dims, nest = outline.dims, outline.nest
-    length = {dim: power_of_two(estimate(longest(dim))) for dim in dims}
-    modes = {dim: "grid" if dim.spread else "loop" for dim in dims}
-    blocks = dict.fromkeys(dims, 1)
-    rows = math.prod(estimate(dim.axis.extent) for dim in dims if dim.spread)
-    across = next((dim for dim in reversed(dims) if dim.spread and dim.contiguous), None)
-    sweeps = [dim for dim in reversed(dims) if not dim.spread]
-    budget = target.block * outline.vector // 4 * (2 if nest.folds else 1)
-
-    def room() -> int:
-        return max(budget // math.prod(blocks.values()), 1)
-
-    if across is not None and sweeps:
-        # Lanes run across the rows: 128 contiguous bytes at least, and more while the programs stay plentiful.
-        least = 8 * outline.vector
-        wanted = power_of_two(rows / (8 * target.processors) + 1) // 2
-        blocks[across] = min(_snug(across, min(max(wanted, least), 4 * least)), max(budget // 4, 1))
-    for dim in sweeps:
-        bounded = interval(longest(dim))[1] <= length[dim] or (may_assume and not varies(dim.axis.extent))
-        if must_hold(outline, dim):
-            modes[dim], blocks[dim] = "held", power_of_two(interval(longest(dim))[1])
-        elif bounded and _worth_holding(outline, dim, length[dim], math.prod(blocks.values()), room(), target):
-            modes[dim], blocks[dim] = "held", length[dim]
-    for dim in sweeps:
-        if modes[dim] == "loop":
-            if _worth_chaining(outline, dim, rows // (blocks[across] if across else 1), target):
-                modes[dim], budget = "chain", 8 * target.block
-            elif dim.contiguous and rows < 4 * target.processors:
-                budget *= 4  # few programs: each must keep more bytes in flight
-            blocks[dim] = min(power_of_two(estimate(dim.axis.extent)), room())
-    spread = [dim for dim in reversed(dims) if dim.spread and (dim is not across or not sweeps)]
-    if not sweeps and sum(dim.contiguous for dim in spread) > 1:  # a transposing tile: square
-        budget *= 4
-        blocks[spread[0]] = _snug(spread[0], power_of_two(math.sqrt(budget)))
-        spread = spread[1:] + spread[:1]
-    for dim in spread:
-        programs = math.prod(-(-estimate(each.axis.extent) // blocks[each]) for each in dims if each.spread)
-        filling = max(power_of_two(programs / target.processors + 1) // 2, target.block // 8 * room() // budget, 1)
-        ragged = any(dim.axis in sweep.axis.axes and modes[sweep] != "held" for sweep in sweeps)
-        if not ragged or room() > 4:
-            blocks[dim] = _snug(dim, blocks[dim] * min(room(), filling))
-    lanes = math.prod(blocks.values())
-    each_thread = 2 * outline.vector if not nest.folds else 16 if lanes <= 2 * target.block else 32
-    warps = min(max(lanes // (WARP * each_thread), min(lanes // (WARP * outline.vector), 4), 1), MOST_WARPS)
-    pipelined = across is not None and any(modes[dim] == "loop" and outline.scans(dim) for dim in sweeps)
-    return Tiling(tuple(blocks.values()), tuple(modes.values()), warps, 4 if pipelined else 1)
-
-
-def _snug(dim: Dim, most: int) -> int:
-    """The largest block up to `most` that leaves at most an eighth of its lanes idle, unless that is a tiny one."""
-    extent = max(estimate(longest(dim)), 1)
-    block = min(most, power_of_two(extent))
-    while block > 32 and 8 * (-extent % block) > extent:
-        block //= 2
-    return block
-
-
-def _worth_holding(outline: Outline, dim: Dim, length: int, beside: int, room: int, target: Target) -> bool:
-    """A short sweep is held to save the loop; a long one if it is read more than once and fits in registers."""
-    if length <= room:
-        return not varies(dim.axis.extent) or length <= 2 * power_of_two(estimate(dim.axis.extent))
-    nest = outline.nest
-    reductions = {fold.height for fold in nest.folds if fold.axis is dim.axis and fold.at is None}
-    passes = len(reductions) + any(dim.axis in store.axes for store in nest.stores)
-    loaded = sum(isinstance(access, Load) and dim.axis in access.axes for access in large_accesses(nest))
-    if passes < 2:
-        return length * beside <= 4 * target.block and dim.contiguous
-    return length * beside * max(loaded, 1) <= target.row and (dim.contiguous or not varies(dim.axis.extent))
-
-
 def can_chain(outline: Outline, dim: Dim) -> bool:
     nest = outline.nest
     return (
@@ -128,11 +55,6 @@ def can_chain(outline: Outline, dim: Dim) -> bool:
         and not any(isinstance(effect, Store) and dim.axis not in effect.axes for effect in nest.effects)
         and not varies(dim.axis.extent - dim.start if dim.start == 0 else longest(dim))
     )
-
-
-def _worth_chaining(outline: Outline, dim: Dim, programs: int, target: Target) -> bool:
-    long = estimate(dim.axis.extent) > 8 * target.block
-    return long and programs < 2 * target.processors and can_chain(outline, dim)
 
 
 def assumptions(outline: Outline, tiling: Tiling) -> list[Index]:
@@ -164,5 +86,5 @@ def neighbours(outline: Outline, tiling: Tiling, target: Target) -> Iterator[Til
         found += (replace(tiling, stages=stages) for stages in (1, 3, 4) if stages != tiling.stages)
     for each in found:
         lanes = math.prod(each.blocks)
-        if 1 <= each.warps <= 2 * MOST_WARPS and lanes <= min(target.row, 128 * WARP * each.warps):
+        if 1 <= each.warps <= MOST_WARPS and lanes <= min(target.row, 128 * WARP * each.warps):
             yield each

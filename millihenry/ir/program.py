@@ -225,6 +225,7 @@ class Program:
     updates: Mapping[Buffer, Buffer] = field(default_factory=dict)  # an input, and what it must hold on return
     constants: Mapping[Buffer | Opaque, Any] = field(default_factory=dict)
     homes: Mapping[Buffer, Buffer] = field(default_factory=dict)  # a buffer, and the dead one whose storage it takes
+    donated: frozenset[Buffer] = frozenset()  # inputs whose storage the caller has no further use for
     target: Target = Target()  # what the cost models plan for; no part of the program's meaning or text
 
     def strides_of(self, buffer: Buffer) -> tuple[Index, ...]:

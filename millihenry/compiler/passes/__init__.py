@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
+from millihenry.compiler.passes.compress_padding import compress_padding
 from millihenry.compiler.passes.fuse import fuse
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.invert_scatters import invert_scatters
@@ -31,6 +32,7 @@ def default_passes() -> list[Pass]:
         split_axes,
         invert_scatters,
         inline,  # inverted scatters are producers like any other
+        compress_padding,
         narrow_ranges,
         inline,  # and so are reductions that narrowed to one element
         prove_bounds,

@@ -12,7 +12,7 @@ from collections import defaultdict
 from millihenry.codegen.traffic import buffer_bytes, footprints, points
 from millihenry.compiler.passes.producers import Inliner, joined, solve
 from millihenry.compiler.passes.prune import prune
-from millihenry.ir.atoms import Indirect, axes_of, estimate, leaves_of
+from millihenry.ir.atoms import Indirect, axes_of, estimate, leaves_of, varies
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Origin, Program, Statement, Store
 from millihenry.ir.values import Apply, Buffer, Const, Holds, Load
@@ -42,9 +42,10 @@ def inline(program: Program) -> Program:
             if inlined := [origins[buffer] for buffer in statement.reads if buffer in stores]:
                 statement = Nest(statement.rebuilt(inliner).effects, joined(*inlined, statement.origins))
             for store in statement.stores:
-                alone = statement if len(statement.effects) == 1 else Nest((store,))
-                if store.buffer in readers and _pays(alone, readers[store.buffer], store.buffer in required, program):
-                    stores[store.buffer], origins[store.buffer] = store, statement.origins
+                buffer, alone = store.buffer, statement if len(statement.effects) == 1 else Nest((store,))
+                is_whole = len(statement.stores) == 1
+                if buffer in readers and _pays(alone, readers[buffer], buffer in required, is_whole, program):
+                    stores[buffer], origins[buffer] = store, statement.origins
         body.append(statement)
     return prune(program.with_body(body)) if stores else program
 
@@ -59,7 +60,15 @@ def _cost(node: Apply) -> int:
     return OPS[node.op].cost if node.op in OPS else 1
 
 
-def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, program: Program) -> bool:
+def _evaluations(access: Load) -> int:
+    """Jagged rows do not overlap, so reading within them takes each element once, however much padding there is."""
+    lengths = (leaf for condition in access.guard for leaf in leaves_of(condition) if isinstance(leaf, Indirect))
+    count = points(axes_of(*access.index))
+    return min(count, estimate(access.buffer.numel)) if any(varies(leaf.below) for leaf in lengths) else count
+
+
+def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_whole: bool, program: Program) -> bool:
+    """A store that is not the whole of its nest shares its loads with others, so that moving it does not save them."""
     (store,) = producer.stores
     if store.value.height or len(producer.nodes) > MOST_NODES or len(producer.loads) > MOST_LOADS:
         return False
@@ -69,9 +78,9 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, progr
         return True  # padding is never worth storing, and the hints cannot tell how much of it there is
     elements, size = max(estimate(store.buffer.numel), 1), buffer_bytes(store.buffer)
     read = footprints(producer.loads)
-    saved, evaluations = 0.0 if required else sum(read.values()) + size, 0.0
+    saved, evaluations = 0.0 if required else size + sum(read.values()) * is_whole, 0.0
     for reader, loads in readers.items():
-        counts = [points(axes_of(*each.index)) for each in loads]
+        counts = list(map(_evaluations, loads))
         # The cache serves a reader's regular repeats, but not its gathers.
         share = min(sum(counts) / elements, math.inf if any(_is_indirect(each.index) for each in loads) else 1)
         already = footprints(each for each in reader.loads if each.buffer in read) if len(reader.loads) > 1 else {}

@@ -70,7 +70,7 @@ class _Solution:
         if not axes_of(known) <= self.point.keys() or not all(at_most(1, weight) for weight in unknown.values()):
             return False
         rest = normal(wanted - Substitution(self.point, guard(*self.conditions)).index(known))
-        for axis in sorted(unknown, key=lambda axis: estimate(unknown[axis]), reverse=True):
+        for axis in sorted(unknown, key=lambda axis: (estimate(unknown[axis]), estimate(axis.extent)), reverse=True):
             stride = unknown.pop(axis)
             reach = normal(sum(weight * (other.extent - 1) for other, weight in unknown.items()))
             back = 0 if at_most(reach + 1, stride) else self.search(ceildiv(reach + 1, stride))

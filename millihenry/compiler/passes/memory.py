@@ -23,9 +23,7 @@ def plan_memory(program: Program) -> Program:
         while link is not None and link is not target and (link is final or link not in program.kept):
             destined[link], link = target, bases.get(link)
     homes: dict[Buffer, Buffer] = {}
-    storage: dict[Buffer, Buffer] = {
-        target: target for target in program.updates
-    }  # of every buffer that can give it up
+    storage = {each: each for each in (*program.updates, *program.donated)}  # of every buffer that can give it up
     just_freed: list[Buffer] = []
     for number, statement in enumerate(program.body):
         for buffer in statement.writes if isinstance(statement, Nest) else dict(statement.bases):

@@ -56,6 +56,9 @@ def _one_sweep(fold: Fold) -> dict[Node, Value] | None:
             return {peak: new_peak, total: where(holds(guard(axis.extent - 1)), rescaled, 0)}
         case Apply("mul", (Apply("sub", (x, k)) as gap, same)) if gap is same and x.dtype.is_floating_point:
             if _earlier(fold, "add", x, k) is not None:
-                mean, squares, count = reduce(moments(x.dtype), axis, [x, const(0, x.dtype), const(1, x.dtype)])
-                return {total: where(count > 0, squares + count * (mean - k) * (mean - k), 0)}
+                # Measured from the first element, so that a large mean costs the running one no digits.
+                first = substitute(x, {axis: 0}, guard(axis.extent - 1))
+                mean, squares, count = reduce(moments(x.dtype), axis, [x - first, const(0, x.dtype), const(1, x.dtype)])
+                off = mean - (k - first)
+                return {total: where(count > 0, squares + count * off * off, 0)}
     return None

@@ -6,12 +6,14 @@ there is any, since `0 * -inf` is NaN.
 
 from __future__ import annotations
 
-from millihenry.ir.atoms import Axis, Indirect, axes_of, estimate, leaves_of, varies
-from millihenry.ir.folds import reduce_by, simple_op
+from collections.abc import Iterable
+
+from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, axes_of, estimate, leaves_of, varies
+from millihenry.ir.folds import arg_extreme, combined, reduce, simple_op
 from millihenry.ir.index import guard, linear, maximum, minimum, normal
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Transform, substitute
-from millihenry.ir.values import Const, Holds, Pick, Value, apply, cast, const, holds, index_value, walk, where
+from millihenry.ir.values import Const, Fold, Holds, Pick, Value, apply, cast, const, holds, index_value, walk, where
 
 
 def narrow_ranges(program: Program) -> Program:
@@ -19,42 +21,63 @@ def narrow_ranges(program: Program) -> Program:
     return program.with_body([s.rebuilt(narrowing) if isinstance(s, Nest) and s.folds else s for s in program.body])
 
 
+def where_failed(conditions: Iterable[Index], value: Value) -> Value:
+    """What the value is wherever one of the conditions fails."""
+    limits = set(conditions)
+    failed = Transform(lambda v: const(False, v.dtype) if isinstance(v, Holds) and limits <= set(v.guard) else None)
+    return failed.value(value)
+
+
 def _narrowed(value: Value) -> Value | None:
-    if not isinstance(value, Pick) or value.fold.at is not None or (op := simple_op(value.fold.combine)) is None:
+    if not isinstance(value, Pick) or (fold := value.fold).at is not None:
         return None
-    axis, (operand,) = value.fold.axis, value.fold.operands
-    for node in walk([operand], lambda node: axis not in node.axes):
-        if (
-            isinstance(node, Holds)
-            and (result := _within(node, op, axis, operand, value.fold.combine.identity[0])) is not None
-        ):  # type: ignore[index]
-            return result
+    for node in walk(fold.operands, lambda node: fold.axis not in node.axes):
+        if isinstance(node, Holds) and (results := _within(node, fold)) is not None:
+            return results[value.slot]
     return None
 
 
-def _within(test: Holds, op: str, axis: Axis, operand: Value, identity: Const) -> Value | None:
-    starts, stops, limits = [0], [axis.extent], set()
+def _within(test: Holds, fold: Fold) -> list[Value] | None:
+    axis, starts, stops, limits = fold.axis, [0], [fold.axis.extent], set()
     for condition in test.guard:
-        sign = linear(condition).get((axis,))
-        if sign in (1, -1) and axis not in axes_of(rest := normal(condition - sign * axis)):
-            (starts if sign == 1 else stops).append(-rest if sign == 1 else rest + 1)
-            limits.add(condition)
+        for atoms, sign in linear(condition).items():
+            # The axis itself, or its leading digit where several dimensions are reduced at once.
+            is_digit = len(atoms) == 1 and isinstance(atoms[0], FloorDiv) and atoms[0].left is axis
+            if (is_digit or atoms == (axis,)) and sign in (1, -1):
+                rest, unit = normal(condition - sign * atoms[0]), atoms[0].operands[1] if is_digit else 1
+                if axis not in axes_of(rest, unit):
+                    (starts if sign == 1 else stops).append(normal(unit * (-rest if sign == 1 else rest + 1)))
+                    limits.add(condition)
     start = maximum(*starts)
     count = maximum(minimum(*stops) - start, 0)
     jagged = any(isinstance(leaf, Indirect) for limit in limits for leaf in leaves_of(limit))
     if not limits or not (jagged or count == 1 or (not varies(count) and 2 * estimate(count) <= estimate(axis.extent))):
         return None
-    failed = Transform(lambda v: const(False, v.dtype) if isinstance(v, Holds) and limits <= set(v.guard) else None)
-    padding = failed.value(operand)
-    is_identity = isinstance(padding, Const) and padding.value == identity.value
-    if axis in padding.axes or (op in ("mul", "bit_xor") and not is_identity) or count == axis.extent:
+    skipped = normal(axis.extent - count)
+    share = _share(fold, where_failed(limits, fold.operands[0]), skipped, count if start == 0 else None)
+    if share is None or skipped == 0:
         return None
     inner = Axis("n", count)
-    while any(inner.name == free.name for free in operand.axes):
+    while any(inner.name == free.name for free in (axis, *fold.axes)):
         inner = Axis(inner.name + "n", count)
-    result = reduce_by(op, inner, substitute(operand, {axis: start + inner}))
-    if is_identity:
-        return result
-    skipped = normal(axis.extent - count)
-    share = padding * cast(index_value(skipped), padding.dtype) if op == "add" else padding
-    return apply(op, result, where(holds(guard(skipped - 1)), share, identity))
+    results = reduce(fold.combine, inner, [substitute(operand, {axis: start + inner}) for operand in fold.operands])
+    if not share:
+        return results
+    any_skipped, identity = holds(guard(skipped - 1)), fold.combine.identity or ()
+    return combined(fold.combine, results, [where(any_skipped, *pair) for pair in zip(share, identity, strict=True)])
+
+
+def _share(fold: Fold, padding: Value, skipped: Index, first: Index | None) -> list[Value] | None:
+    """The fold of `skipped` elements of padding, of which the first is at `first`. Empty if it changes nothing."""
+    op, times = simple_op(fold.combine), cast(index_value(skipped), padding.dtype)
+    if fold.axis in padding.axes:
+        return None
+    if op is None:
+        finds_position = fold.operands[1:] == (index_value(fold.axis),) and first is not None
+        is_extreme = finds_position and any(fold.combine is arg_extreme(padding.dtype, way) for way in (True, False))
+        return [padding, index_value(first)] if is_extreme else None
+    if isinstance(padding, Const) and padding.value == fold.combine.identity[0].value:  # type: ignore[index]
+        return []
+    if op == "mul":
+        return [apply("pow", padding, times)] if padding.dtype.is_floating_point else None
+    return None if op == "bit_xor" else [padding * times if op == "add" else padding]

@@ -12,8 +12,7 @@ from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.fuse import MOST_NODES, join
 from millihenry.compiler.passes.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.split_axes import moved, unused_names
-from millihenry.compiler.passes.split_reductions import chunked
-from millihenry.ir.atoms import estimate, varies
+from millihenry.compiler.passes.split_reductions import can_carry_columns, chunked
 from millihenry.ir.index import dot, prod, unflatten
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.ranges import interval
@@ -44,11 +43,7 @@ def _in_chunks(nest: Nest, partial: Nest, length: int, program: Program) -> Nest
     extents = [axis.extent for axis in rows]
     own_chunk, row = chunked(prod(extents), length, next(unused_names(nest, partial)))
     everywhere = all(axis in effect.axes for axis in rows for effect in nest.effects)
-    if (
-        own_chunk is not chunk
-        or not everywhere
-        or any(fold.at is not None or varies(fold.axis.extent) for fold in nest.folds)
-    ):
+    if own_chunk is not chunk or not everywhere or not can_carry_columns(nest, program):
         return None
     indices = dict(zip(rows, unflatten(chunk * length + row, extents), strict=True))
     return moved(nest, indices, dict.fromkeys(rows, (chunk, row)))
@@ -67,6 +62,4 @@ def _shared(program: Program, first: Nest, second: Nest) -> Nest | None:
     merged = join(*(aligned(other, partial, program) if partial is second else aligned(partial, other, program)))
     if merged is None or [axis.name for axis in row_axes(merged) if axis.extent != 1] != ["chunk"]:
         return None
-    widest_fold = max(estimate(fold.axis.extent) for fold in merged.folds)
-    fits = 4 * widest_fold <= program.target.row and points(row_axes(merged)) >= program.target.processors
-    return merged if fits else None
+    return merged if points(row_axes(merged)) >= program.target.processors else None

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 
 from millihenry.codegen.tiling import power_of_two
 from millihenry.codegen.traffic import access_bytes, by_stride, points, row_axes, step
-from millihenry.ir.atoms import Axis, Index, estimate, varies
+from millihenry.ir.atoms import Axis, Index, Indirect, estimate, varies
 from millihenry.ir.folds import reduce
-from millihenry.ir.index import ceildiv, dot, minimum, prod
+from millihenry.ir.index import ceildiv, dot, minimum, normal, prod
 from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
 from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.values import Buffer, Fold, Pick, Value, load
 
 COLUMN_LANES = 32  # the rows that one program takes when they, and not the folded axis, are contiguous
 PROGRAMS_PER_PROCESSOR = 8
+SHARED_WEIGHT = 2
 
 
 def _main_address(nest: Nest, program: Program) -> Index:
@@ -32,8 +33,16 @@ def rows_per_program(nest: Nest, program: Program) -> int:
     return min(COLUMN_LANES, program.target.block // 4, max(points(row_axes(nest)), 1)) if across else 1
 
 
+def _is_padded(fold: Fold, nest: Nest) -> bool:
+    """Whether it sweeps one jagged row and its padding, which moves no bytes."""
+    conditions = (condition for each in nest.loads for condition in each.guard)
+    lengths = (normal(condition + fold.axis + 1) for condition in conditions)
+    return any(isinstance(length, Indirect) and fold.axis not in length.axes for length in lengths)
+
+
 def _long_reductions(nest: Nest, program: Program) -> list[Fold]:
     long = [f for f in nest.folds if f.at is None and not varies(f.axis.extent) and f.axes <= set(nest.axes)]
+    long = [fold for fold in long if not _is_padded(fold, nest)]
     lanes = rows_per_program(nest, program) if long else 1
     return [fold for fold in long if estimate(fold.axis.extent) * lanes > program.target.row // min(lanes, 4)]
 
@@ -46,10 +55,17 @@ def too_few_rows(nest: Nest, program: Program) -> bool:
     return points(row_axes(nest)) // lanes < (4 if lanes > 1 else 2) * program.target.processors
 
 
+def can_carry_columns(nest: Nest, program: Program) -> bool:
+    """Whether it reduces rows that are short enough to keep accumulators for their columns beside them."""
+    plain = all(fold.at is None and not varies(fold.axis.extent) for fold in nest.folds)
+    return plain and 0 < max((4 * estimate(fold.axis.extent) for fold in nest.folds), default=0) <= program.target.row
+
+
 def split_reductions(program: Program) -> Program:
     names = fresh_names(program, "partial")
     # Rows that other nests fold over: `share_sweeps` wants a chunk of them for each of its programs.
-    swept = {(b, prod(a.extent for a in row_axes(n))) for n in program.nests if n.folds for b in (*n.reads, *n.writes)}
+    carriers = [nest for nest in program.nests if can_carry_columns(nest, program)]
+    swept = {(b, prod(a.extent for a in row_axes(n))) for n in carriers for b in (*n.reads, *n.writes)}
     body: list[Statement] = []
     for statement in program.body:
         while isinstance(statement, Nest) and too_few_rows(statement, program):
@@ -86,7 +102,8 @@ def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[st
         return None
     target, lanes = program.target, rows_per_program(nest, program)
     rows = by_stride([axis for axis in nest.axes if axis in first.axes], [_main_address(nest, program)])
-    programs = 1 if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
+    # A program that also folds rows is large, so fewer of them fill the GPU.
+    programs = SHARED_WEIGHT if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
     wanted = PROGRAMS_PER_PROCESSOR * target.processors / max(programs, 1)
     least = max(4 * target.block // lanes // (8 if shared and lanes > 1 else 1), 2)
     length = max(power_of_two(estimate(first.axis.extent) / wanted), least)

@@ -1,0 +1,198 @@
+"""The cost model that chooses a tiling. Its figures come from timing many tilings of many kernels on an H100.
+
+It decides which sweeps to hold in registers, then how much a program takes on, and last deals out those lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from millihenry.codegen.outline import Dim, Outline, large_accesses
+from millihenry.codegen.tiling import WARP, Tiling, can_chain, longest, must_hold, power_of_two
+from millihenry.codegen.traffic import step
+from millihenry.ir.atoms import Indirect, estimate, leaves_of, varies
+from millihenry.ir.ops import OPS
+from millihenry.ir.ranges import factor, interval
+from millihenry.ir.target import Target
+from millihenry.ir.values import Apply, Load
+
+STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
+MEASURED_BLOCK = 1024  # the `Target.block` that the lane counts below are for
+
+
+class _Share(NamedTuple):
+    """What one program takes on at a time."""
+
+    warps: int
+    each: int  # elements for each thread
+    stages: int = 1
+    vectors: bool = True
+
+
+def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
+    """With `may_assume`, a sweep of dynamic length may be held on the assumption that it stays near its hint."""
+    return _Planner(outline, target, may_assume).tiling()
+
+
+def _is_jagged(dim: Dim) -> bool:
+    return any(isinstance(leaf, Indirect) for leaf in leaves_of(dim.axis.extent))
+
+
+def _snug(dim: Dim, most: int) -> int:
+    """The largest block up to `most` that leaves at most an eighth of its lanes idle, unless that is a tiny one."""
+    extent = max(estimate(longest(dim)), 1)
+    block = min(most, power_of_two(extent))
+    while block > 32 and 8 * (-extent % block) > extent and -extent % (block // 2) < -extent % block:
+        block //= 2
+    return block
+
+
+class _Planner:
+    def __init__(self, outline: Outline, target: Target, may_assume: bool) -> None:
+        self.outline, self.nest, self.target, self.vector = outline, outline.nest, target, outline.vector
+        self.modes = {dim: "grid" if dim.spread else "loop" for dim in outline.dims}
+        self.blocks = dict.fromkeys(outline.dims, 1)
+        self.sweeps = [dim for dim in reversed(outline.dims) if not dim.spread]
+        self.spread = [dim for dim in reversed(outline.dims) if dim.spread]
+        self.large = large_accesses(self.nest)
+        self.streams = sum(isinstance(access, Load) for access in self.large)
+        # Lanes run across the rows, over one cache line, where those and not the sweep are contiguous.
+        self.across = next((dim for dim in self.spread if dim.contiguous and self.sweeps), None)
+        if self.across is not None and not any(dim.contiguous for dim in self.sweeps):
+            self.blocks[self.across] = _snug(self.across, min(8 * self.vector, max(target.block // 2, 1)))
+        else:
+            self.across = None
+        for dim in self.sweeps:
+            length = power_of_two(estimate(longest(dim)))
+            bounded = interval(longest(dim))[1] <= length or (may_assume and not varies(dim.axis.extent - dim.start))
+            if must_hold(outline, dim):
+                self.modes[dim], self.blocks[dim] = "held", power_of_two(interval(longest(dim))[1])
+            elif bounded and self.worth_holding(dim, length):
+                self.modes[dim], self.blocks[dim] = "held", length
+        self.loops = [dim for dim in self.sweeps if self.modes[dim] == "loop"]
+        for dim in self.loops:
+            long = estimate(dim.axis.extent) > 8 * target.block
+            if long and 4 * self.programs < 3 * target.processors and can_chain(outline, dim):
+                self.modes[dim] = "chain"
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(self.blocks.values())
+
+    @property
+    def programs(self) -> int:
+        return math.prod(-(-estimate(dim.axis.extent) // self.blocks[dim]) for dim in self.spread)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the largest access can move 16 bytes at a time."""
+        address = self.large[0].index[0] if self.large else 0
+        along = (dim.axis for dim in self.outline.dims if step(address, dim.axis) == 1)
+        return all(factor(address - axis) % self.vector == 0 for axis in along)
+
+    def passes(self, dim: Dim) -> int:
+        reductions = {fold.height for fold in self.nest.folds if fold.axis is dim.axis and fold.at is None}
+        return len(reductions) + any(dim.axis in store.axes for store in self.nest.stores)
+
+    def worth_holding(self, dim: Dim, length: int) -> bool:
+        """A short sweep is held to save the loop; a long one if it is read more than once and fits in registers."""
+        lanes, steady = length * self.lanes, not varies(dim.axis.extent)
+        if self.across is None and not dim.contiguous and self.lanes > 1:  # rows, beside a row that is held
+            return steady and lanes <= 4 * self.target.block and self.passes(dim) > 2
+        if lanes <= self.target.block * self.vector // 2:
+            return steady or length <= 2 * power_of_two(estimate(dim.axis.extent))
+        if self.passes(dim) < 2:
+            return lanes <= 4 * self.target.block and dim.contiguous
+        loaded = sum(isinstance(access, Load) and dim.axis in access.axes for access in self.large)
+        return lanes * max(loaded, 1) <= self.target.row and (dim.contiguous or steady)
+
+    def share(self) -> _Share:
+        if not self.sweeps:
+            if sum(dim.contiguous for dim in self.spread) > 1:
+                return _Share(16, 16)  # a transposing tile
+            return _Share(4, self.vector * (2 if len(self.large) <= 3 else 1))
+        ragged_edges = not self.aligned or any(dim.start != 0 for dim in self.sweeps)
+        held = self.lanes if self.across is None else 1
+        if ragged_edges and 1 < held <= self.target.block and self.across is None:
+            return _Share(max(held // 512, 1) if self.loops else 1, 32 if self.loops else 16)  # no barriers in a warp
+        if not self.loops:
+            return _Share(4, 4 * self.vector if self.lanes > 2 * self.vector else 16)
+        if held > 1:
+            return _Share(8, 16, stages=3)
+        return self.loop_share(self.loops[0])
+
+    def loop_share(self, dim: Dim) -> _Share:
+        scans, few = self.outline.scans(dim), self.programs < 4 * self.target.processors
+        if self.modes[dim] == "chain":  # look-back costs as much for a small tile as for a large one
+            words = sum(-(-value.dtype.itemsize // 4) for scan in scans for value in scan.operands)
+            return _Share(4, 64 // power_of_two(words)) if dim.start == 0 else _Share(2, 64 // power_of_two(words))
+        if _is_jagged(dim):  # the longest row ends the kernel, so each gets many threads
+            heavy = any(
+                isinstance(node, Apply) and node.op in OPS and OPS[node.op].cost > 2 for node in self.nest.nodes
+            )
+            return _Share(8, 2 * self.vector, stages=1 if heavy else 6)
+        if self.across is not None:
+            if scans:
+                return _Share(4, 16, stages=3)
+            if not self.aligned or self.programs < self.target.processors:
+                return _Share(2 * self.vector, 16)
+            return _Share(4, 32 if self.streams == 1 else 16, stages=3)
+        if self.passes(dim) > 1:  # few rows at a time, so that the cache still holds them for the next pass
+            totals = sum(len(fold.operands) for fold in self.nest.folds)
+            return _Share(32 if totals <= 2 else 16, 16 if self.streams == 1 else 8)
+        if scans:
+            return _Share(8, 32, stages=4) if few else _Share(32 // self.vector, 16, stages=3)
+        if self.programs < 16 * self.target.processors:
+            return _Share(16 if few else 8, 2 * self.vector if few else 8, stages=3)
+        return _Share(4, 4 * self.vector, stages=4)
+
+    def tiling(self) -> Tiling:
+        share, blocks, target = self.share(), self.blocks, self.target
+        budget = max(
+            share.warps * WARP * share.each * target.block // MEASURED_BLOCK,
+            2 * self.lanes * ("chain" in self.modes.values()),
+            1,
+        )
+
+        def room() -> int:
+            return max(budget // self.lanes, 1)
+
+        for dim in self.loops:
+            length = power_of_two(estimate(dim.axis.extent))
+            if _is_jagged(dim):
+                length = max(length // 2, min(length, 8))
+            elif dim.contiguous and self.nest.folds and self.passes(dim) == 1 and not self.outline.scans(dim):
+                # Every lane's total is combined at the end: many steps make that cheap, if rows can fill the block.
+                plenty = self.programs >= 16 * target.processors
+                length = max(length // 64, room() // 4) if plenty and length > room() else length
+            blocks[dim] = min(length, room())
+        spread = self.spread
+        if not self.sweeps and sum(dim.contiguous for dim in spread) > 1:
+            blocks[spread[0]] = _snug(spread[0], power_of_two(math.sqrt(budget)))
+            spread = spread[1:] + spread[:1]
+        for dim in spread:
+            filling = power_of_two(self.programs / target.processors + 1) // 2
+            filling = max(filling, target.block // 8 * room() // budget)
+            waits = any(dim.axis in loop.axis.axes and _is_jagged(loop) for loop in self.loops)  # for its longest row
+            if not waits or room() > 4:
+                blocks[dim] = max(blocks[dim], _snug(dim, blocks[dim] * max(min(room(), filling), 1)))
+        if self.lanes > budget:  # a held row
+            warps = min(max(self.lanes // (WARP * 32), share.warps), 16)
+        else:
+            warps = min(max(self.lanes // (WARP * min(share.each, self.vector)), 1), share.warps)
+        return Tiling(
+            tuple(blocks.values()), tuple(self.modes.values()), warps, self.stages(share.stages), share.vectors
+        )
+
+    def stages(self, wanted: int) -> int:
+        looped = {dim.axis: dim for dim in self.loops if self.modes[dim] == "loop"}
+        if not any(_is_jagged(dim) or estimate(axis.extent) >= 4 * self.blocks[dim] for axis, dim in looped.items()):
+            return 1
+        staged = sum(
+            each.dtype.itemsize * math.prod(block for dim, block in self.blocks.items() if dim.axis in each.axes)
+            for each in self.nest.loads
+            if not each.axes.isdisjoint(looped)
+        )
+        fitting = 1 + STAGED_BYTES // max(staged, 1)
+        return min(wanted, fitting) if fitting > 2 else 1
