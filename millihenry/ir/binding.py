@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -40,17 +41,18 @@ def bindings(
     # Strides come last: that of a dimension of length 1, or of an empty tensor, can be anything.
     observed.sort(key=lambda item: (item[2] == "stride", not isinstance(item[0], Size), item[2] != "value"))
     bound: set[Size] = set()
-    while observed:
-        before, waiting = len(bound), []
-        for item in observed:
-            index, position, source, dim = item
-            new = [leaf for leaf in leaves_of(index) if leaf not in known and leaf not in bound]
-            if len(new) == 1 and isinstance(new[0], Size) and (line := _line(index, new[0])):
-                bound.add(new[0])
-                yield Binding(new[0], position, source, dim, *line)
-            elif new:
-                waiting.append(item)
-        observed = waiting if len(bound) > before else []
+    ready, waiting = list(range(len(observed))), dict[Index, set[int]]()
+    while ready:
+        index, position, source, dim = observed[number := heapq.heappop(ready)]
+        new = [leaf for leaf in leaves_of(index) if leaf not in known and leaf not in bound]
+        if len(new) > 1:
+            for leaf in new[:2]:  # it is of no use until one of these is bound
+                waiting.setdefault(leaf, set()).add(number)
+        elif new and isinstance(new[0], Size) and (line := _line(index, new[0])):
+            bound.add(new[0])
+            yield Binding(new[0], position, source, dim, *line)
+            for other in waiting.pop(new[0], ()):
+                heapq.heappush(ready, other)
 
 
 def _line(index: Index, size: Size) -> tuple[Index, Index] | None:

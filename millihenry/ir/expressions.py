@@ -23,7 +23,7 @@ from millihenry.ir.ops import DTYPES, OPS, kind
 from millihenry.ir.syntax import MAX_INTEGER, Source, arguments, callee, literal, members, word
 from millihenry.ir.values import COMMUTATIVE, Buffer, Combine, Fold, IRError, Pick, Value
 
-MAX_TERMS, MAX_DEGREE, MAX_INDEX_DEPTH, MAX_AXES = 128, 32, 64, 60
+MAX_TERMS, MAX_DEGREE, MAX_INDEX_DEPTH, MAX_AXES, MAX_CONDITIONS = 128, 32, 64, 60, 64
 
 
 def _operator_type(sign: str) -> type:
@@ -111,6 +111,15 @@ def _on_indices(op: str, a: Index, b: Index) -> Any:
     }
     result = rules[op]() if op in rules else None
     return _limited(result) if is_index(result) else result
+
+
+def conjunction(parts: Sequence[Any]) -> Condition:
+    if not all(isinstance(part, Condition) for part in parts):
+        raise IRError("`and` joins comparisons of indices; for values, use &")
+    conditions = [condition for part in parts for condition in part.guard]
+    if len(conditions) > MAX_CONDITIONS:
+        raise IRError(f"a guard is limited to {MAX_CONDITIONS} comparisons")
+    return Condition(guard(*conditions))
 
 
 class Expressions:
@@ -217,9 +226,9 @@ class Expressions:
                     return self.infix(sign, self.meaning(left), self.meaning(right))
                 case ast.Compare(first, signs, rest):
                     chain = [self.index(member) for member in (first, *rest)]
-                    return self.conjunction(list(map(self.infix, signs, chain, chain[1:])))
+                    return conjunction(list(map(self.infix, signs, chain, chain[1:])))
                 case ast.BoolOp(ast.And(), operands):
-                    return self.conjunction(list(map(self.meaning, operands)))
+                    return conjunction(list(map(self.meaning, operands)))
                 case ast.Call(ast.Name(function)):
                     return self.call(function, node)
             raise IRError("this is not an expression of the IR")
@@ -230,11 +239,6 @@ class Expressions:
         op = _OPERATORS[type(sign)]
         result = _on_indices(op, left, right) if is_index(left) and is_index(right) else None
         return values.apply(op, *_alike([left, right])) if result is None else result
-
-    def conjunction(self, parts: list[Any]) -> Condition:
-        if len(parts) > MAX_TERMS or not all(isinstance(part, Condition) for part in parts):
-            raise IRError(f"`and` joins up to {MAX_TERMS} comparisons of indices; for values, use &")
-        return Condition(guard(*(condition for part in parts for condition in part.guard)))
 
     def load(self, node: ast.expr, conditions: Guard) -> Value:
         element = self.element(node)

@@ -11,9 +11,18 @@ from typing import Any
 import torch
 
 from millihenry.ir.atoms import Axis, Index, Size
-from millihenry.ir.expressions import Expressions, Temporary, as_value, constant, is_index, scalar_type
+from millihenry.ir.expressions import (
+    Condition,
+    Expressions,
+    Temporary,
+    as_value,
+    conjunction,
+    constant,
+    is_index,
+    scalar_type,
+)
 from millihenry.ir.folds import combiner
-from millihenry.ir.index import Guard, dense_strides, guard, normal, size
+from millihenry.ir.index import Guard, dense_strides, normal, size
 from millihenry.ir.notation import FORMATS, RESERVED, TYPES, VERSION
 from millihenry.ir.program import (
     Call,
@@ -355,7 +364,7 @@ class _Loops:
                 self.block(body, axes + inner, conditions)
                 del reader.loops[len(axes) :]
             case ast.If(test, body, []):
-                self.block(body, axes, guard(*conditions, *reader.guard(test)))
+                self.block(body, axes, conjunction([Condition(conditions), Condition(reader.guard(test))]).guard)
             case ast.Assign([target], value):
                 if isinstance(target, ast.Subscript) and reader.element(target):
                     store(target, value, None)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from millihenry import Target, associative_scan, jagged
-from tests.fuzz.oracle import compare, data, distinct, indices, offsets, recurrence
+from tests.fuzz.oracle import any_tiling, compare, data, distinct, indices, offsets, recurrence
 """
 
 
@@ -103,7 +103,7 @@ class Case:
             else:
                 outputs = dict.fromkeys(x for x in (*self.outputs, *operands) if x != name)
                 yield line, replace(self, lines=others, outputs=tuple(outputs))
-        yield from ((name, self.without(name)) for name in ("passes", "target") if name in self.settings)
+        yield from ((name, self.without(name)) for name in ("tiling", "passes", "target") if name in self.settings)
         passes = self.settings.get("passes", "").strip("'").split()
         for name in dict.fromkeys(passes):
             fewer = " ".join(other for other in passes if other != name)

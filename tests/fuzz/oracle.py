@@ -1,7 +1,10 @@
 """What a fuzzed script calls: makers of inputs, and the comparison of a compiled program with eager."""
 
+import contextlib
 import functools
 import math
+from dataclasses import replace
+from random import Random
 
 import torch
 from functorch.compile import make_boxed_func
@@ -11,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from millihenry.codegen.build import build
 from millihenry.codegen.host import generate
+from millihenry.codegen.tiling import assumptions, longest, power_of_two
 from millihenry.compiler.frontend.torch_private import hint
 from millihenry.compiler.passes import default_passes
+from millihenry.ir.atoms import estimate
 from millihenry.ir.parser import parse
 from millihenry.ir.printer import to_text
 from millihenry.ir.verifier import verify
@@ -21,6 +26,7 @@ from tests.support import DEVICE, compiled, to_device
 
 # A rounded result may differ by this share of the largest magnitude that eager met, going by the coarsest dtype.
 TOLERANCE = {torch.float64: 2**-36, torch.float32: 2**-17, torch.float16: 2**-8, torch.bfloat16: 2**-5}
+SCALES = [1 / 16, 1 / 4, 1 / 2, 1, 2, 4]
 
 
 class Unusable(Exception):
@@ -66,6 +72,27 @@ def recurrence(earlier, later):
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
 
+def any_tiling(seed):
+    """A tiling hook that changes blocks, modes and warps at random, among those that are allowed."""
+
+    def choose(outline, usual):
+        random = Random(seed)
+        for _ in range(20):
+            modes = [random.choice([mode, "loop", "held", "chain"]) if mode != "grid" else mode for mode in usual.modes]
+            blocks = [
+                power_of_two(estimate(longest(dim))) if mode == "held" else max(int(block * random.choice(SCALES)), 1)
+                for dim, block, mode in zip(outline.dims, usual.blocks, modes, strict=True)
+            ]
+            tiling = replace(usual, blocks=tuple(blocks), modes=tuple(modes), warps=random.choice([1, 2, 4, 8]))
+            with contextlib.suppress(ValueError):
+                assumptions(outline, tiling)
+                if math.prod(usual.blocks) / 8 <= math.prod(blocks) <= 8192:
+                    return tiling
+        return usual
+
+    return choose
+
+
 def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, passes=None, audit=False, **options):
     """Asserts that the compiled program does what eager does, for each tuple of arguments in `calls`.
 
@@ -90,7 +117,8 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
         options["passes"] = [{step.__name__: step for step in default_passes()}[name] for name in passes.split()]
     if audit:
         steps = options.get("passes", default_passes())
-        options["passes"] = [round_trip, *(each for step in steps for each in (step, round_trip)), builds]
+        options["passes"] = [round_trip, *(each for step in steps for each in (step, round_trip))]
+        options["passes"].append(functools.partial(builds, tiling=options.get("tiling")))
     if bad is not None:
         options["bounds"] = "raise"
     function = compiled(program, dynamic, fallback="allow", **options)
@@ -117,9 +145,9 @@ def round_trip(program):
     return program
 
 
-def builds(program):
+def builds(program, tiling):
     """A pass that changes nothing. It fails unless every kernel compiles, the rarely launched ones too."""
-    for kernel in generate(program, asserts=True).artifact.kernels:
+    for kernel in generate(program, True, tiling).artifact.kernels:
         build(Build(kernel, 90, aligned=True))
     return program
 

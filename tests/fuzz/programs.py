@@ -33,6 +33,7 @@ def generate(random, steps=STEPS):
         while not draft.attempt(random.choice(favourites if draft.chance(0.7) else STEPS)):
             pass
     settings = {"grad": grad, "dynamic": dynamic, "target": target, "passes": _passes(random)}
+    settings["tiling"] = random.random() < 0.3 and f"any_tiling({random.randrange(100)})"
     settings["audit"] = random.random() < 0.06
     return _case(draft, {name: value for name, value in settings.items() if value})
 

@@ -1,4 +1,7 @@
-"""IR texts, written as the printer writes them, that between them use every construct."""
+"""IR texts, written as the printer writes them, that between them use every construct.
+
+They are stored text of version 1, which every later release must read: add to them, and never edit them.
+"""
 
 JAGGED = """\
 version = 1

@@ -85,8 +85,13 @@ def test_editors_do_not_matter():
     commented = "# é\n" + JAGGED.replace("\n", "  # note\n")
     tabs = JAGGED.replace("    ", "\t")
     mixed = JAGGED.replace("    pooled = ", "\tpooled = ")
-    for text in ("\ufeff" + JAGGED.replace("\n", "\r\n"), commented, tabs, mixed, JAGGED.removeprefix("version = 1")):
+    for text in ("\ufeff" + JAGGED.replace("\n", "\r\n"), commented, tabs, mixed):
         assert to_text(parse(text)) == JAGGED
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_text_without_a_marker_is_of_version_1(name):
+    assert to_text(parse(SAMPLES[name].removeprefix("version = 1\n"))) == SAMPLES[name]
 
 
 def nest(*lines, declared="f32[4]"):
@@ -148,6 +153,7 @@ TOO_LARGE = {
     "squared number": nest("a = 3", *["a = a * a"] * 100),
     "squared index": nest("a = i + n", *["a = a * a"] * 100),
     "divisions": nest("a = i + n", *["a = (3 * a + i) // n"] * 100),
+    "guard": nest("if " + " and ".join(["i < n"] * 99) + ": pass"),
     "loops": nest(f"for {', '.join(f'j{n}' for n in range(99))} in loops({'2, ' * 99}): pass"),
 }
 
