@@ -158,6 +158,7 @@ class _Function:
         self.constants: dict[Buffer | Opaque, Any] = {}
         self.homes: dict[Buffer, Buffer] = {}
         self.bases: dict[Buffer, Buffer] = {}
+        self.donated: set[Buffer] = set()
 
     def read(self, definition: ast.FunctionDef) -> Program:
         if definition.decorator_list:
@@ -171,7 +172,8 @@ class _Function:
             raise self.source.error(last, "a program ends in `return` and its outputs, or `return ()`")
         outputs = tuple(map(self.operand, members(last.value)))
         program = Program(inputs, tuple(self.body), outputs, self.strides, self.updates, self.constants, self.homes)
-        program = replace(program, strides={b: dense_strides(b.shape) for b in pinned(program)} | self.strides)
+        strides = {buffer: dense_strides(buffer.shape) for buffer in pinned(program)} | self.strides
+        program = replace(program, strides=strides, donated=frozenset(self.donated))
         self.module.places[program] = definition
         return program
 
@@ -212,12 +214,16 @@ class _Function:
             case ast.Name("opaque"):
                 return self.declare(name, Opaque(literal(arguments(call, "", "name")[0], str, name)))
             case ast.Subscript(ast.Name(dtype), shape) if dtype in TYPES:
-                strides, place, base, home, spelling = arguments(call, "", "strides place base home name")
+                strides, place, base, home, spelling, spare = arguments(
+                    call, "", "strides place base home name donated"
+                )
             case _:
                 raise IRError("expected a type, such as f32[n, 4], i64[()] or opaque")
         buffer = Buffer(literal(spelling, str, name), TYPES[dtype], self.indices(shape), literal(place, str, ""))
         if strides is not None:
             self.strides[buffer] = self.indices(strides)
+        if literal(spare, bool):
+            self.donated.add(buffer)
         for table, other in ((self.bases, base), (self.homes, home)):
             if other is not None:
                 table[buffer] = self.typed(other, Buffer)

@@ -173,6 +173,7 @@ class _Printer:
                     "strides": None if implied else self.operand(tuple(strides or ())),
                     "place": _quoted(of.place) if of.place else None,
                     "base": base and self.names.of(base),
+                    "donated": "True" if of in program.donated else None,
                     "home": self.names.of(program.homes[of]) if of in program.homes else None,
                 }
             return _applied(head, **options) if any(options.values()) else head

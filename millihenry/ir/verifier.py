@@ -187,7 +187,12 @@ class _Verifier:
 
     def homes(self) -> None:
         program = self.program
+        inputs = set(buffers_in(program.inputs))
+        for buffer in program.donated:
+            _require(buffer in inputs, f"{buffer.name} is donated, but is not an input")
+        callers = inputs - program.donated - program.updates.keys()
         for buffer, home in program.homes.items():
+            _require(home not in callers, f"{buffer.name} would overwrite {home.name}, which is not donated")
             born = self.born.get(buffer, 0)
             _require(born, f"no statement writes {buffer.name}")
             _require(self.born.get(home, born) < born, f"{home.name} is not defined before {buffer.name}")

@@ -146,6 +146,7 @@ class Draft:
             order=odd and len(shape) > 1 and self.random.sample(range(len(shape)), len(shape)),
             step=odd and self.choice(0, 0, 2, 3),
             offset=odd and self.choice(0, 1, 3, 4),
+            tied=shape and self.chance(0.08) and (self.random.randrange(len(shape)), self.choice(0, 0, 1)),
             special=self.special and dtype.is_floating_point and self.chance(0.6),
         )
 

@@ -33,13 +33,18 @@ class Unusable(Exception):
     """PyTorch itself refuses the program, or traces it wrongly, so it says nothing about this compiler."""
 
 
-def data(shape, dtype, seed, order=None, step=1, offset=0, special=False):
-    """Small multiples of a quarter, so that most sums are exact. `order` lists dimensions from the outermost."""
+def data(shape, dtype, seed, order=None, step=1, offset=0, tied=None, special=False):
+    """Small multiples of a quarter, so that most sums are exact.
+
+    `order` lists dimensions from the outermost. `tied` is a dimension and a stride for it, 0 or 1, so that it overlaps.
+    """
     strides, span, random = [0] * len(shape), step, torch.Generator().manual_seed(seed)
     for dim in reversed(order or range(len(shape))):
         strides[dim], span = span, span * max(shape[dim], 1) + step - 1
     numbers = torch.randint(-12, 13, [offset + span], generator=random)
     storage = (numbers / 4 if dtype.is_floating_point else numbers > 0 if dtype == torch.bool else numbers).to(dtype)
+    if tied:
+        strides[tied[0]] = tied[1]
     if special:
         where = torch.randint(len(storage), [len(storage) // 40 + 1], generator=random)
         storage[where] = torch.tensor([math.nan, math.inf, -math.inf], dtype=dtype)[numbers[where] % 3]

@@ -413,10 +413,14 @@ def jagged(d):
     longest = max(-(-n // b) for n, b in zip(x.shape[0], rows, strict=True)) + d.choice(0, 1, 3, 8)
     ends, cut = d.input("offsets", rows, x.shape[0], longest, dtype=dtype), d.chance(0.2)
     padding = d.choice(0, 0, 1, -2, "-torch.inf" if x.kind == "f" and not d.grad else 0)
+    ends = d.let(f"{ends}[{d.choice('1:', ':-1')}]") if cut and d.chance(0.5) else ends  # some elements are in no row
     y = d.let(f"jagged.to_padded({x}, {ends}, {max(longest - 2, 1) if cut else longest}, {padding})")
     for _ in range(d.choice(0, 1, 1, 2)):
         forms = [(f"{y} * 2 + 1", False), (f"{y}.cumsum(1)", not y.sums_exactly), (f"{y}.softmax(1)", True)]
         forms += [(f"{y} - {y}.sum(1, keepdim=True)", not y.sums_exactly), (f"{y}.tanh()", True)]
+        if y.ndim > 2:  # each element is then a reduction, as attention's scores are
+            forms += [(f"({y} * 2).sum(-1, keepdim=True)", not y.sums_exactly), (f"{y}.softmax(-1)", True)]
+            forms += [(f"{y}.tanh().sum(-1, keepdim=True).softmax(1) * {y}", True)] * y.finite
         require(y.dtype.itemsize > 2)
         y = d.let(*d.choice(*forms))
     if not cut and d.chance(0.4):
@@ -433,6 +437,25 @@ def data_dependent(d):
         d.choice(f"{x}[{x} > 0]", f"({x} > 1).nonzero()", f"{x}.repeat_interleave({counts}, 0)", f"{x}[{counts} > 0]")
     )
     d.let(*d.choice((f"{y} * 2", False), (f"{y}.sum(0)", not y.sums_exactly), (f"{y}.cumsum(0)", not y.sums_exactly)))
+
+
+@step(3)
+def composite(d):
+    x = d.pick("f", exact=True)
+    dim = d.dim(x)
+    require(x.finite)
+    d.let(
+        *d.choice(
+            (f"{x}.sort(dim={dim}, stable=True)[{d.choice(0, 1)}]", False),
+            (f"{x}.detach().topk(2, {dim})[0]", False),
+            (f"F.interpolate({x}[None, None], scale_factor=2.0)[0, 0]", False),
+            (f"F.adaptive_avg_pool1d({x}, 3)", True),
+            (f"F.one_hot({x}.argmax(-1), {x}.size(-1)) * {x}", False),
+            (f"{x}.masked_scatter({x} > 0, {x}.flip({dim}))", False),
+            (f"{x}.gather({dim}, (({x} > 0).cumsum({dim}) - 1).clamp(min=0))", False),
+            (f"{x}.diff(dim={dim})", False),
+        )
+    )
 
 
 @step(1)

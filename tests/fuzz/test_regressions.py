@@ -2,7 +2,7 @@
 
 import torch
 
-from millihenry import Target, jagged
+from millihenry import jagged
 from tests.fuzz.oracle import compare, data, indices, offsets
 from tests.support import TINY
 
@@ -27,6 +27,10 @@ def test_a_check_along_an_unaligned_row_that_does_not_know_the_row():
         return [x[x.argmax(-1)][:, columns]]
 
     compare(program, [[data([9, 9], torch.float16, 1), indices([9], -9, 9, 1)]], target=TINY)
+
+
+def test_the_variance_of_a_long_scan():
+    compare(lambda x: [x.cumsum(0).var(0)], [[data([70], f32, 0)]], rounded=["output 0"], target=TINY)
 
 
 def test_a_pass_that_runs_after_memory_is_planned():

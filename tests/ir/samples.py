@@ -105,4 +105,18 @@ def program(n: size, _0: given(2 * n + 1), x: f32[n, 3](strides=(s, 1)), flag: b
     return found, top, chosen, ratio, h, (u, view(copy, (2,), (1,), 1))
 """
 
-SAMPLES = {"jagged": JAGGED, "folds": FOLDS, "stores": STORES, "calls": CALLS}
+PIECES = """\
+version = 1
+
+def program(x: f32[2, 4](donated=True)):
+    doubled = f32[2, 4](home=x)
+    for i, j in loops(2, 4):
+        doubled[i, j] = x[i, j] * 2.0
+    swapped = f32[2, 4]
+    for j in loops(4):
+        swapped[0, j] = doubled[1, j]
+        swapped[1, j] = doubled[0, j]
+    return swapped
+"""
+
+SAMPLES = {"pieces": PIECES, "jagged": JAGGED, "folds": FOLDS, "stores": STORES, "calls": CALLS}

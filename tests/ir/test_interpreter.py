@@ -77,6 +77,11 @@ def test_stores_with_guards_bases_and_combines():
     assert_close(bits, ~x.view(torch.int16).repeat_interleave(2) >> (torch.arange(8) % 5).clamp(max=3).short())
 
 
+def test_stores_that_share_out_a_buffer():
+    x = random(2, 4)
+    assert_close(run(samples.PIECES, x)[0], x.flip(0) * 2)
+
+
 def test_calls():
     program, seen = parse(samples.CALLS), []
     weight = torch.tensor([2.0, 4.0, 6.0])

@@ -131,7 +131,9 @@ ERRORS = [
     (nest("y[i] = 0", declared="f32[4](strides=(1, 1))"), 3, 5, "one stride"),
     (nest("for j in range(4):", "    a = x[j]", "y[i] = a"), 3, 5, "no loop binds the axis j"),
     (nest("y[i] = 0", "check(x[i], below=4)"), 3, 5, "takes an integer"),
-    (nest("y[i] = 0", declared="f32[4](home=x)").replace("return y", "return y, x"), 1, 1, "x is still needed"),
+    (nest("y[i] = 0", declared="f32[4](home=x)"), 1, 1, "x, which is not donated"),
+    (nest("y[i] = 0", declared="f32[4](donated=True)"), 1, 1, "not an input"),
+    (SAMPLES["pieces"].replace("return swapped", "return x"), 3, 1, "x is still needed"),
     (nest("y[i] = 0").replace("return y", "update(w, y)\n    return ()"), 1, 1, "the updates"),
 ]
 
