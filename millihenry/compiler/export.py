@@ -25,7 +25,7 @@ from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
 from millihenry.runtime import trees
 from millihenry.runtime.archive import ArtifactError
-from millihenry.runtime.artifact import Artifact, Build
+from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.interface import Dimension, Input, Interface
 from millihenry.runtime.model import CompiledModel
@@ -96,7 +96,7 @@ def package(
     exported: Exported, compiled: Compiled, capabilities: Sequence[int], progress: Progress = lambda text: None
 ) -> CompiledModel:
     """With every binary that a call can need, since nothing can be built once it is loaded."""
-    artifact, binaries = compiled.artifact, {}
+    artifact, binaries = compiled.artifact, dict[Build, Binary]()
     on_host = [name for name, x in (artifact.constants | exported.state).items() if getattr(x, "is_cpu", False)]
     interface = _interface(exported, compiled.optimised, on_host if exported.device.type == "cuda" else [])
     if lacking := [name for name, x in artifact.constants.items() if not isinstance(x, torch.Tensor)]:

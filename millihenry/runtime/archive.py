@@ -38,7 +38,7 @@ class ArtifactError(ValueError):
 
 def encode(artifact: Artifact, details: Any = None) -> bytes:
     """`details` is JSON data that `decode` gives back. The constants must be tensors. Equal input gives equal bytes."""
-    members, kernels = {HOST: artifact.host.encode()}, {}
+    members, kernels = {HOST: artifact.host.encode()}, dict[Kernel, Any]()
     for number, kernel in enumerate(artifact.kernels):
         file = f"kernels/{number}_{kernel.name}.py"
         members[file] = kernel.source.encode()
@@ -110,10 +110,10 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
         x = torch.view_as_complex(tensors[name]) if entry["complex"] else tensors[name]
         constants[name] = conform(x, tuple(entry["strides"]))
     for entry in manifest["kernels"]:
-        fields = {key: value for key, value in entry.items() if key != "binaries"}
-        parameters = tuple(Parameter(**parameter) for parameter in entry["parameters"])
-        kernels.append(Kernel(**fields | {"source": texts[entry["source"]], "parameters": parameters}))
-        for each in entry["binaries"]:
+        held, entry["source"] = entry.pop("binaries"), texts[entry["source"]]
+        entry["parameters"] = tuple(Parameter(**parameter) for parameter in entry["parameters"])
+        kernels.append(Kernel(**entry))
+        for each in held:
             build = Build(kernels[-1], int(each["capability"]), bool(each["aligned"]))
             binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]))
     return Artifact(texts[HOST], tuple(kernels), constants, binaries)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Interface:
     @staticmethod
     def from_json(data: dict[str, Any]) -> Interface:
         inputs, dimensions = [Input(**x) for x in data["inputs"]], [Dimension(**x) for x in data["dimensions"]]
-        return Interface(**data | {"inputs": inputs, "dimensions": dimensions})
+        return replace(Interface(**data), inputs=inputs, dimensions=dimensions)
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         given = dict(zip(self.positional, args, strict=False)) | kwargs

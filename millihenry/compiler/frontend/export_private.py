@@ -31,9 +31,10 @@ class Sizes:
     def __init__(self, ranges: Mapping[sympy.Symbol, Any]) -> None:
         self.ranges, self.env = ranges, ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
-        self.made: dict[sympy.Symbol, torch.SymInt] = {}
+        self.made: dict[sympy.Symbol, Any] = {}
 
-    def like(self, size: int | torch.SymInt) -> int | torch.SymInt:
+    def like(self, size: Any) -> Any:
+        """For an int or a SymInt."""
         if isinstance(size, int):
             return size
         for symbol in sorted(size.node.expr.free_symbols - self.made.keys(), key=str):

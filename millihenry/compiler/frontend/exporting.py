@@ -112,8 +112,8 @@ def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exporte
     result = trees.from_spec(signature.out_spec, itertools.repeat(trees.LEAF))
     examples = None
     if exported.example_inputs is not None:
-        leaves = pytree.tree_leaves(pytree.tree_map_only(torch.Tensor, _dense_copy, exported.example_inputs))
-        examples = [x for x, varying in zip(leaves, varies, strict=True) if varying]
+        flat = pytree.tree_leaves(pytree.tree_map_only(torch.Tensor, _dense_copy, exported.example_inputs))
+        examples = [x for x, varying in zip(flat, varies, strict=True) if varying]
     conditions = list(dict.fromkeys(sizes.assumptions(names)))
     return Exported(program, positional, dict(arguments), result, state, conditions, examples, device)
 
