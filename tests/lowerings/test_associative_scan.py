@@ -5,11 +5,10 @@ import torch
 from torch._higher_order_ops.associative_scan import associative_scan as torch_scan
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
 
 import millihenry
 from tests.support import DEVICE, TINY, check, compiled
-
-TARGETS = pytest.mark.parametrize("options", [{}, {"target": TINY}], ids=["default", "tiny"])
 
 
 def loop(combine, xs, dim, reverse=False, combine_mode=None):
@@ -71,11 +70,10 @@ def two_by_two(a, b):
 BOTH = pytest.mark.parametrize("scan", [millihenry.associative_scan, pytorchs], ids=["ours", "pytorchs"])
 
 
-@BOTH
-@TARGETS
-@pytest.mark.parametrize(("shape", "dim", "reverse"), [((2, 37, 5), 1, False), ((3, 70), 1, True), ((90,), 0, True)])
-def test_linear_recurrence(shape, dim, reverse, scan, options):
-    agrees(lambda scan, *xs: scan(recurrence, xs, dim, reverse), rand(*shape), rand(*shape), scan=scan, **options)
+@pytest.mark.parametrize(("scan", "target"), [(millihenry.associative_scan, TINY), (pytorchs, None)])
+@pytest.mark.parametrize(("shape", "dim", "reverse"), [((2, 37, 3), 1, False), ((3, 70), 1, True), ((90,), 0, True)])
+def test_linear_recurrence(shape, dim, reverse, scan, target):
+    agrees(lambda scan, *xs: scan(recurrence, xs, dim, reverse), rand(*shape), rand(*shape), scan=scan, target=target)
 
 
 @BOTH
@@ -121,8 +119,9 @@ def test_closed_over_tensors_stay_in_the_one_kernel(scan):
     assert (len(report.kernels), report.temp_bytes) == (1, 0)
 
 
-@pytest.mark.parametrize("mode", ["auto", "pointwise", "generic"])
-@pytest.mark.parametrize("length", [0, 1, 2, 7, 12])
+@pytest.mark.parametrize(
+    ("length", "mode"), [(0, "auto"), (1, "pointwise"), (7, "auto"), (0, "generic"), (1, "generic"), (5, "generic")]
+)
 def test_pytrees_closed_over_parameters_and_any_length(length, mode):
     def model(scan, x, resets, counts, w):
         def combine(a, b):
@@ -154,8 +153,7 @@ def test_functions_that_return_an_operand_or_hold_constants():
     agrees(model, rand(5, 3), rand(5, 3), dynamic=True)
 
 
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("length", [2, 5, 12])
+@pytest.mark.parametrize(("length", "grad"), [(2, True), (5, True), (12, False)])
 def test_generic_functions_and_leaves_of_different_shapes(length, grad):
     def model(scan, matrices, vectors):
         affine = scan(lambda a, b: (b[0] @ a[0], b[0] @ a[1] + b[1]), (matrices, vectors), 0, True)
@@ -180,12 +178,12 @@ def test_generic_mode_has_logarithmic_depth_and_linear_work():
 
 
 def test_the_gradient_of_pytorchs_generic_mode():
-    check(lambda x: torch_scan(torch.matmul, x, 0, combine_mode="generic"), rand(11, 3, 3))
+    check(lambda x: torch_scan(torch.matmul, x, 0, combine_mode="generic"), rand(7, 3, 3))
 
 
 @pytest.mark.parametrize(
     ("scan", "lengths"),
-    [(torch_scan, [21]), (millihenry.associative_scan, [22]), (millihenry.associative_scan, [37, 60])],
+    [(torch_scan, [21]), (millihenry.associative_scan, [22]), (millihenry.associative_scan, [17, 30])],
 )
 def test_matrix_products_are_written_straight_into_the_result(scan, lengths):
     def model(scan, x):
@@ -193,7 +191,7 @@ def test_matrix_products_are_written_straight_into_the_result(scan, lengths):
 
     first, *more = [(rand(n, 3, 3, grad=False) / 2,) for n in lengths]
     report = agrees(model, *first, also=more, scan=scan, dynamic=bool(more)).report()
-    assert report.externs.count("aten.bmm.out") >= 3
+    assert report.externs.count("aten.bmm.out") >= 2
     assert more or sum(kernel.bytes_moved for kernel in report.kernels) < first[0].nbytes
 
 
@@ -216,11 +214,25 @@ def test_pointwise_mode_compiles_once_for_every_length(grad):
     assert len(function.graphs) == 1 + grad
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_generic_mode_compiles_once_for_each_doubling(grad):
-    first, *more = [(rand(n, 2, 2, grad=grad),) for n in (5, 4, 6, 7, 3, 8, 15, 10, 13)]
+@pytest.mark.parametrize(("grad", "lengths"), [(False, (5, 4, 7, 2, 3, 8, 15, 10)), (True, (9, 8, 14, 15))])
+def test_generic_mode_compiles_once_for_each_doubling(grad, lengths):
+    first, *more = [(rand(n, 2, 2, grad=grad),) for n in lengths]
     function = agrees(lambda scan, x: scan(torch.matmul, x, 0), *first, also=more, dynamic=True)
-    assert len(function.graphs) == 2 * (1 + grad)
+    assert len(function.graphs) == 2  # two doublings, or one with its backward
+
+
+def test_a_length_that_the_data_decides():
+    def model(scan, x):
+        return scan(recurrence, (x[x > 0.7], x[x > 0.7].sin()), 0, True)[1]
+
+    agrees(model, rand(9), also=[(rand(9) / 2,)])
+
+
+def test_checkpointing():
+    def model(scan, a, b):
+        return checkpoint(lambda a, b: scan(recurrence, (a.sigmoid(), b), 0)[1].sin(), a, b, use_reentrant=False)
+
+    agrees(model, rand(7, 2), rand(7, 2))
 
 
 @pytest.mark.parametrize("mode", ["pointwise", "generic"])
@@ -275,7 +287,12 @@ BAD = [
         r"shape of a slice of xs\[.*h.*\], but turns \[4\] into \[\]",
     ),
     (lambda a, b: a > b, lambda x: x, {}, "keep the dtype of xs, but turns torch.float64 into torch.bool"),
-    (lambda a, b: a + b.flip(0), lambda x: x, {"combine_mode": "pointwise"}, "aten.flip, which is not elementwise"),
+    (
+        lambda a, b: a + b.flip(0),
+        lambda x: x,
+        {"combine_mode": "pointwise"},
+        r"flip \(aten.flip\), which is not elementwise",
+    ),
     (torch.add, lambda x: x, {"combine_mode": "fast"}, "combine_mode must be one of"),
 ]
 

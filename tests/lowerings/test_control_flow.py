@@ -50,16 +50,18 @@ def test_while_loop(grad):
             x = (x @ w).tanh()
         return x
 
-    counts = (3, 1) if grad else (3, 1, 0)  # PyTorch's own gradient runs the body even when the loop did not
-    agrees(fn, plain, *[(torch.tensor(n, device=DEVICE), rand(2, 3, grad=grad), rand(3, 3, grad=grad)) for n in counts])
+    agrees(
+        fn, plain, *[(torch.tensor(n, device=DEVICE), rand(2, 3, grad=grad), rand(3, 3, grad=grad)) for n in (3, 1, 0)]
+    )
 
 
-def test_while_loop_over_a_python_int():
+@pytest.mark.parametrize("grad", [False, True])
+def test_while_loop_over_a_python_int(grad):
     def fn(x):
         steps, y = while_loop(lambda n, y: n < len(x), lambda n, y: (n + 1, y * 2 + n), (0, x))
         return y + steps
 
-    agrees(fn, lambda x: ((x * 2) * 2 + 1) * 2 + 2 + 3, (rand(3, grad=False),))
+    agrees(fn, lambda x: ((x * 2) * 2 + 1) * 2 + 2 + 3, (rand(3, grad=grad),))
 
 
 @pytest.mark.parametrize(("dim", "reverse", "dynamic"), [(0, False, False), (1, True, True)])

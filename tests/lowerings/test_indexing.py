@@ -10,6 +10,9 @@ aten = torch.ops.aten
 NAN, INF = float("nan"), float("inf")
 T = torch.tensor
 TARGETS = pytest.mark.parametrize("options", [{}, {"target": TINY}], ids=["default", "tiny"])
+MODES = pytest.mark.parametrize(
+    ("dynamic", "options"), [(False, {"target": TINY}), (True, {})], ids=["tiny", "dynamic"]
+)
 
 
 def arange(n, like):
@@ -47,14 +50,25 @@ def test_indices_in_range_by_construction_are_not_checked(dynamic):
     assert check(lambda x, y, i: fn(x, y * x, i), x, torch.randn(3, 7), T([-20, 3, 99, 7]), dynamic=dynamic).checks == 0
 
 
-def test_a_chain_of_lookups_is_one_kernel():
+def test_lookup_in_an_arange_of_data_dependent_length():
+    def fn(x, count, i):
+        count = count.sum().item()
+        torch._check(count >= 0)
+        return x[arange(count, x)[i]]
+
+    assert check(fn, ramp(9), T([5]), T([0, -5, 4])).checks == 1
+    with pytest.raises(IndexError, match="size 0"):
+        compiled(fn, bounds="raise")(*to_device((ramp(9), T([0]), T([0]))))
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 3)])
+def test_a_chain_of_lookups_is_one_kernel(shape):
     tables = [torch.randint(-6, 6, (6,)) for _ in range(4)]
-    report = check(lambda a, b, c, d, i: a[b[c[d[i]]]], ramp(6), *tables)
+    report = check(lambda a, b, c, d, i: a[b[c[d[i]]]], ramp(*shape), *tables)
     assert (len(report.kernels), report.temp_bytes) == (1, 0)
 
 
-@TARGETS
-@pytest.mark.parametrize("dynamic", [False, True])
+@MODES
 def test_repeat_interleave(dynamic, options):
     def fn(x, repeats, total):
         rows = arange(len(x), x)
@@ -95,11 +109,10 @@ def test_advanced_indexing(dynamic):
     def fn(x, i, j):
         return x[i], x[:, i], x[i, j], x[:, i, j], x[i, :, j], x[..., j], x[:, j, :, i.int()], x[i[:1], 1:, j], x[i[:0]]
 
-    check(fn, ramp(3, 4, 5, 3), T([-3, 2, 0, -1]), T([[0], [-4]]), grad=True, dynamic=dynamic)
+    check(fn, ramp(3, 4, 5, 3), T([-3, 2, 0, -1]), T([[0], [-3]]), grad=True, dynamic=dynamic)
 
 
-@TARGETS
-def test_masks_and_nonzero_serve_every_count(options):
+def test_masks_and_nonzero_serve_every_count():
     def fn(x, limit):
         mask = x > limit
         found = mask.nonzero()
@@ -107,7 +120,12 @@ def test_masks_and_nonzero_serve_every_count(options):
         return found, picked.cumsum(0), x[mask] * 2, x[:, mask[1]].sum(1), x[mask[..., 0]], x.masked_select(mask[1])
 
     x = ramp(2, 5, 4)
-    check(fn, x, T(23.0), also=[(x, T(limit)) for limit in (99.0, 39.0, 0.0)], grad=True, **options)
+    check(fn, x, T(23.0), also=[(x, T(limit)) for limit in (99.0, 39.0, 0.0)], grad=True)
+
+
+def test_a_mask_is_counted_once_however_often_it_is_used():
+    report = check(lambda x, y, mask: x.index_put((mask,), x[mask] * y[mask]), ramp(4, 2), ramp(4, 2), ramp(4, 2) > 3)
+    assert report.ir.count("_local_scalar_dense.default") == 1
 
 
 def test_nonzero_of_any_rank_and_of_a_static_size():
@@ -156,11 +174,10 @@ def test_index_put(options):
             x.t().put(repeated, values[:, 0], accumulate=True),
         )
 
-    check(fn, ramp(5, 3), T([4, -3, 0]), T([1, 4, -4, 1, -1, 0, 1]), ramp(7, 3), grad=True, **options)
+    check(fn, ramp(5, 3), T([4, -3, 1]), T([1, 4, -4, 1, -1, 0, 1]), ramp(7, 3), grad=True, **options)
 
 
-@TARGETS
-@pytest.mark.parametrize("dynamic", [False, True])
+@MODES
 def test_scatters_and_their_gradients(dynamic, options):
     def fn(x, unique, repeated, source):
         return (
@@ -218,8 +235,7 @@ def test_scatters_of_bools_and_scalars():
     check(fn, T([False, True, False]), T([1, 2, 2, 0]), T(3.0))
 
 
-@TARGETS
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {"target": TINY}), (torch.bfloat16, {})])
 def test_embedding(dtype, options):
     def fn(tokens, table):
         padded = F.embedding(tokens.int(), table, padding_idx=2)

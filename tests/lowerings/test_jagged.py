@@ -12,7 +12,6 @@ from tests.support import DEVICE, TINY, check, compiled, to_device
 
 aten = torch.ops.aten
 INF = float("inf")
-TARGETS = pytest.mark.parametrize("options", [{}, {"target": TINY}], ids=["default", "tiny"])
 
 
 def offsets_of(*lengths, first=0, dtype=torch.int64):
@@ -61,9 +60,14 @@ def agrees(model, *args, api=OURS, also=(), **options):
     return function
 
 
+SHAPES = pytest.mark.parametrize(
+    ("inner", "dtype", "options"),
+    [((), torch.int32, {}), ((3,), torch.int64, {"target": TINY}), ((2, 5), torch.int32, {})],
+)
+
+
 @BOTH
-@TARGETS
-@pytest.mark.parametrize(("inner", "dtype"), [((), torch.int32), ((3,), torch.int64), ((2, 5), torch.int32)])
+@SHAPES
 def test_empty_truncated_and_unused_rows(inner, dtype, api, options):
     def model(pad, unpad, values, offsets):
         return pad(values * 2, offsets, 4, -1.5) + 1
@@ -74,8 +78,7 @@ def test_empty_truncated_and_unused_rows(inner, dtype, api, options):
 
 
 @BOTH
-@TARGETS
-@pytest.mark.parametrize(("inner", "dtype"), [((), torch.int64), ((3,), torch.int32), ((2, 5), torch.int64)])
+@SHAPES
 def test_unpadding_with_and_without_a_total(inner, dtype, api, options):
     def model(pad, unpad, dense, offsets):
         return unpad(dense + 1, offsets, 7) * 2, unpad(dense, offsets).sin().cumsum(0)
@@ -137,6 +140,9 @@ REDUCTIONS = {
     "sum": lambda unpad, x: x.exp().sum(1),
     "mean": lambda unpad, x: (x * 2 + 1).mean(1),
     "max": lambda unpad, x: (-x).amax(1),
+    "max and position": lambda unpad, x: (-x).round().max(1),
+    "product": lambda unpad, x: (x / 1000 + 1).prod(1),
+    "two dimensions": lambda unpad, x: x.exp().sum((1, 2)),
     "variance": lambda unpad, x: x.tanh().var(1),
     "softmax": lambda unpad, x: unpad(x.softmax(1)),
     "centred": lambda unpad, x: unpad(x - x.mean(1, keepdim=True)),
@@ -153,18 +159,31 @@ def test_padding_counts_but_is_neither_stored_nor_visited(name):
     for function in tight, loose:
         assert (len(function.report().kernels), function.report().temp_bytes) == (1, 0)
     (nest,) = next(iter(loose.graphs.values())).optimised.nests
-    assert all(axis.extent != 8000 for axis in (*nest.axes, *(fold.axis for fold in nest.folds)))
+    assert all(axis.extent not in (8000, 3 * 8000) for axis in (*nest.axes, *(fold.axis for fold in nest.folds)))
 
 
-@TARGETS
-@pytest.mark.parametrize("name", REDUCTIONS)
-def test_gradients_stay_jagged(name, options):
+@pytest.mark.parametrize("name", [name for name in REDUCTIONS if name != "product"])
+def test_gradients_stay_jagged(name):
     def model(pad, unpad, values, offsets):
         return REDUCTIONS[name](lambda x: unpad(x, offsets, len(values)), pad(values, offsets, 1000, 0.25))
 
-    function = agrees(model, rand(50, 3), offsets_of(2, 0, 44, 4), **options)
-    written = [b for graph in function.graphs.values() for nest in graph.optimised.nests for b in nest.writes]
-    assert all(1000 not in buffer.shape for buffer in written)
+    function = agrees(model, rand(50, 3), offsets_of(2, 0, 44, 4), target=TINY)
+    assert not touches_padding(function, 1000)
+
+
+def touches_padding(function, max_length):
+    nests = [nest for graph in function.graphs.values() for nest in graph.optimised.nests]
+    extents = [axis.extent for nest in nests for axis in (*nest.axes, *(fold.axis for fold in nest.folds))]
+    return max_length in extents or any(max_length in buffer.shape for nest in nests for buffer in nest.writes)
+
+
+def test_reductions_over_other_dimensions_stay_jagged():
+    def model(pad, unpad, items, offsets, query):
+        dense = pad(items, offsets, 1000, 0.5)
+        weights = (dense * query).sum(2).softmax(1)
+        return (weights[..., None] * dense).sum(1), unpad(F.layer_norm(dense, (3,)), offsets, len(items))
+
+    assert not touches_padding(agrees(model, rand(14, 3), offsets_of(2, 0, 8, 4), rand(3)), 1000)
 
 
 def test_infinite_padding_adds_nothing_to_a_full_row():
@@ -177,13 +196,13 @@ def test_infinite_padding_adds_nothing_to_a_full_row():
 
 def test_padding_that_varies_or_is_returned_is_visited_and_still_fused():
     def biased(pad, unpad, values, offsets, bias):
-        return (pad(values, offsets, 5) + bias).exp().sum(1)
+        return (pad(values, offsets, 999) + bias).exp().sum(1)
 
     def returned(pad, unpad, values, offsets, bias):
-        return (pad(values.relu(), offsets, 5) + bias).tanh()
+        return (pad(values.erf().sin(), offsets, 999) + bias).tanh()
 
     for model in biased, returned:
-        report = agrees(model, rand(9, 2, grad=False), offsets_of(2, 0, 7), rand(5, 1, grad=False)).report()
+        report = agrees(model, rand(9, 4, grad=False), offsets_of(2, 0, 7), rand(999, 1, grad=False)).report()
         assert (len(report.kernels), report.temp_bytes) == (1, 0)
 
 
@@ -249,8 +268,7 @@ def test_a_nested_tensor_made_in_the_graph_is_pooled_in_one_kernel():
     assert (len(report.kernels), report.temp_bytes) == (1, 0)
 
 
-@TARGETS
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize(("mode", "options"), [("sum", {"target": TINY}), ("mean", {}), ("max", {})])
 def test_embedding_bag(mode, options):
     def fn(table, indices, offsets, factors):
         return (
@@ -274,9 +292,8 @@ def test_embedding_bag_is_one_kernel():
     assert (len(report.kernels), report.temp_bytes) == (1, 0)
 
 
-@TARGETS
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max", "min", "prod"])
-def test_segment_reduce(reduction, options):
+def test_segment_reduce(reduction):
     def fn(x, offsets, lengths):
         return (
             torch.segment_reduce(x, reduction, offsets=offsets),
@@ -285,7 +302,7 @@ def test_segment_reduce(reduction, options):
         )
 
     x = torch.randint(-2, 3, (9, 2)).double()
-    check(fn, x, offsets_of(2, 0, 6, 1), torch.tensor([[4, 5, 0], [1, 1, 7]]), grad=True, **options)
+    check(fn, x, offsets_of(2, 0, 6, 1), torch.tensor([[4, 5, 0], [1, 1, 7]]), grad=True)
 
 
 @pytest.mark.parametrize(

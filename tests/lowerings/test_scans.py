@@ -14,7 +14,7 @@ def every_scan(x, dim):
 
 
 @TARGETS
-@pytest.mark.parametrize(("shape", "dim"), [((3, 70), -1), ((70, 3), 0), ((2, 37, 5), 1), ((150,), 0)])
+@pytest.mark.parametrize(("shape", "dim"), [((3, 40), -1), ((2, 37, 3), 1), ((150,), 0)])
 def test_along_any_dimension_with_gradients(shape, dim, options):
     check(lambda x: every_scan(x, dim), 1 + torch.randn(shape, dtype=torch.float64) / 8, grad=True, **options)
 

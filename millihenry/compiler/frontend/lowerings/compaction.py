@@ -61,11 +61,15 @@ def _iota(length: Index) -> Tensor:
 
 
 def true_positions(build: Builder, mask: Tensor) -> Tensor:
-    """The row-major positions of the non-zero elements."""
-    flags, counts = _counts(build, mask)
-    high = mask.numel if type(mask.numel) is int else None
-    count = host_size(build, last(counts), high, estimate(mask.numel) // 2)
-    return _compact(build, Meta.dense([count], torch.int64), flags, counts, _iota(mask.numel))
+    """The row-major positions of the non-zero elements. Each mask is counted once, since the host waits for that."""
+    key = (true_positions, mask[loops(mask.shape)]), mask.shape
+    if key not in build.copies:
+        flags, counts = _counts(build, mask)
+        high = mask.numel if type(mask.numel) is int else None
+        count = host_size(build, last(counts), high, estimate(mask.numel) // 2)
+        positions = _compact(build, Meta.dense([count], torch.int64), flags, counts, _iota(mask.numel))
+        build.copies[key] = build.buffer(positions)
+    return Tensor.of(build.copies[key])
 
 
 def _coordinates(positions: Tensor, x: Tensor) -> Tensor:

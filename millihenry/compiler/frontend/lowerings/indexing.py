@@ -13,7 +13,7 @@ from millihenry.compiler.frontend.lowerings.compaction import check_equal, true_
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar, with_item
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import guard, minimum, unflatten
-from millihenry.ir.values import Value, apply, index_value, indirect, where
+from millihenry.ir.values import apply, index_value, indirect, where
 
 aten = torch.ops.aten
 MASKS = (torch.bool, torch.uint8)
@@ -29,16 +29,10 @@ def checked(build: Builder, indices: Tensor, dim: int, size: Index, wraps: bool 
     return build.checked(indices, size, size if wraps else 0, message)
 
 
-def read(x: Tensor, at: Sequence[Index]) -> Value:
-    """A bad index is replaced by 0, which only a tensor that is empty at run time lacks."""
-    occupied = guard(*(size - 1 for size, i in zip(x.shape, at, strict=True) if getattr(i, "extent", None) != size))
-    return x.guarded(at, occupied) if occupied else x[at]
-
-
 @lowers(aten.embedding)
 def embedding(build: Builder, weight: Tensor, indices: Tensor, *gradient_options: object) -> Tensor:
     row = checked(build, indices, 0, weight.shape[0])
-    return Tensor(build.result.shape, weight.dtype, lambda at: read(weight, [row(at[:-1]), at[-1]]))
+    return Tensor(build.result.shape, weight.dtype, lambda at: weight[[row(at[:-1]), at[-1]]])
 
 
 @lowers(aten.gather)
@@ -47,7 +41,7 @@ def gather(build: Builder, x: Tensor, dim: int, indices: Tensor, sparse_grad: bo
         return Tensor.full(indices.shape, 0, x.dtype)
     x, dim, picks = at_least_1d(x), x.dim(dim), at_least_1d(indices)
     pick = checked(build, picks, dim, x.shape[dim])
-    return Tensor(picks.shape, x.dtype, lambda at: read(x, with_item(at, dim, pick(at)))).reshape(indices.shape)
+    return Tensor(picks.shape, x.dtype, lambda at: x[with_item(at, dim, pick(at))]).reshape(indices.shape)
 
 
 @lowers(aten.index_select)
@@ -55,14 +49,14 @@ def index_select(build: Builder, x: Tensor, dim: int, indices: Tensor) -> Tensor
     source, dim, indices = at_least_1d(x), x.dim(dim), at_least_1d(indices)
     pick = checked(build, indices, dim, source.shape[dim])
     shape = with_item(source.shape, dim, indices.shape[0])
-    result = Tensor(shape, x.dtype, lambda at: read(source, with_item(at, dim, pick([at[dim]]))))
+    result = Tensor(shape, x.dtype, lambda at: source[with_item(at, dim, pick([at[dim]]))])
     return result if x.ndim else result.reshape(())
 
 
 @lowers(aten.take)
 def take(build: Builder, x: Tensor, indices: Tensor) -> Tensor:
     pick = build.checked(indices, x.numel, x.numel)
-    return Tensor(indices.shape, x.dtype, lambda at: read(x, unflatten(pick(at), x.shape)))
+    return Tensor(indices.shape, x.dtype, lambda at: x[unflatten(pick(at), x.shape)])
 
 
 @dataclass(frozen=True)
@@ -140,7 +134,7 @@ def _stretched(x: Tensor, length: Index) -> Tensor:
 @lowers(aten.index.Tensor)
 def index(build: Builder, x: Tensor, indices: Sequence[Tensor | None], checks: bool = True) -> Tensor:
     selection = select(build, x.shape, indices, checks)
-    return Tensor(selection.shape, x.dtype, lambda at: read(x, selection.source(at)))
+    return Tensor(selection.shape, x.dtype, lambda at: x[selection.source(at)])
 
 
 @lowers(aten._unsafe_index.Tensor)

@@ -130,7 +130,9 @@ def _as_combine(
     Whatever it uses besides its operands is the same at every step, so it can travel as a further leaf.
     """
     shape, count = xs[0].shape, len(xs)
-    if any(x.shape != shape or x.dtype not in DTYPES.values() or x.buffer is None or x.buffer.place for x in xs):
+    if any(
+        x.shape[1:] != shape[1:] or x.dtype not in DTYPES.values() or x.buffer is None or x.buffer.place for x in xs
+    ):
         return None
     slices = [Tensor.of(build.new_buffer(shape[1:], x.dtype)) for x in (*xs, *xs)]
     outputs, axes = function.inline([*slices, *extras]), loops(shape[1:], "s")

@@ -15,7 +15,7 @@ from millihenry.compiler.frontend.lowerings.indexing import MASKS, at_least_1d, 
 from millihenry.compiler.frontend.lowerings.scans import accumulator
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar, with_item
 from millihenry.ir.atoms import Axis, Index, axes_of
-from millihenry.ir.index import guard, loops, unflatten
+from millihenry.ir.index import loops, unflatten
 from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Value, apply, bitcast, cast, const, index_value, neutral, where
 
@@ -64,8 +64,7 @@ class Scatter:
     def _store(self, x: Tensor, value: Value, combine: str | None) -> Tensor:
         if _depends_on_order(x.dtype, value, combine) and 0 not in x.shape:
             return self._in_order(x, value, combine == "add")
-        # A bad index is replaced by 0, which a tensor that is empty at run time lacks.
-        return self.build.scatter(x, self.axes, self.index, value, guard(*(size - 1 for size in x.shape)), combine)
+        return self.build.scatter(x, self.axes, self.index, value, combine=combine)
 
     def _in_order(self, x: Tensor, value: Value, accumulate: bool) -> Tensor:
         """ATen sorts the indices, which have been checked and made safe. Whole rows need no index of their own."""

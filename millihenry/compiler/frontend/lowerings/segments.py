@@ -10,7 +10,7 @@ import torch
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.compaction import check_equal
-from millihenry.compiler.frontend.lowerings.indexing import checked, read
+from millihenry.compiler.frontend.lowerings.indexing import checked
 from millihenry.compiler.frontend.lowerings.jagged import Rows
 from millihenry.compiler.frontend.lowerings.scans import accumulator, running
 from millihenry.compiler.frontend.lowerings.scatters import Scatter
@@ -81,14 +81,14 @@ def embedding_bag(
 
     def total(at: Sequence[Index]) -> Value:
         step, position, counts = members(at[0])
-        term = cast(read(weight, [row([position]), at[1]]), dtype)
+        term = cast(weight[[row([position]), at[1]]], dtype)
         term = term if factors is None else term * cast(factors[[position]], dtype)
         result = reduce_by("add", step, where(counts, term, 0))
         return result / cast(apply("maximum", size(at), 1), dtype) if mode == MEAN else result
 
     def best(at: Sequence[Index]) -> tuple[Value, Value]:
         step, position, counts = members(at[0])
-        term, nowhere = cast(read(weight, [row([position]), at[1]]), dtype), torch.iinfo(torch.int64).max
+        term, nowhere = cast(weight[[row([position]), at[1]]], dtype), torch.iinfo(torch.int64).max
         rivals = where(counts, term, -math.inf), where(counts, index_value(position), nowhere)
         value, place = reduce(arg_extreme(dtype, True), step, rivals)
         winner = indices.guarded([indirect(place, bags.total)], guard(bags.total - 1))
@@ -117,7 +117,7 @@ def _bag_gradient(
     def gradient(position: Index, column: Index) -> tuple[Index, Value, Value]:
         bag = indirect(numbers[[position]], grad.shape[0])
         counts = (numbers[[position]] >= 0) & _counted(indices[[position]], padding)
-        return bag, cast(read(grad, [bag, column]), accumulator(grad.dtype)), counts
+        return bag, cast(grad[[bag, column]], accumulator(grad.dtype)), counts
 
     return gradient
 
@@ -150,7 +150,7 @@ def embedding_bag_backward(
     if factors is not None:
         value *= cast(factors[[position]], value.dtype)
     if mode == MEAN:
-        value /= cast(read(sizes, [bag]), value.dtype)
+        value /= cast(sizes[[bag]], value.dtype)
     return Scatter(build, axes, (indirect(indices[[position]], rows), column)).put(
         zeros, where(counts, value, 0), "add"
     )
@@ -164,7 +164,7 @@ def embedding_bag_factors_backward(
 
     def element(at: Sequence[Index]) -> Value:
         _, value, counts = gradient(at[0], column)
-        entry = read(weight, [indirect(indices[at], weight.shape[0]), column])
+        entry = weight[[indirect(indices[at], weight.shape[0]), column]]
         return where(counts, reduce_by("add", column, value * cast(entry, value.dtype)), 0)
 
     return Tensor(indices.shape, accumulator(grad.dtype), element)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.scans import closures
@@ -73,10 +74,10 @@ def _check_leaves(leaves: list[Any], names: list[str], dim: int) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(leaf).__name__}")
         if not -leaf.ndim <= dim < leaf.ndim:
             raise ValueError(f"dim={dim} is out of range for {name}, which has {leaf.ndim} dimensions")
-        if leaf.shape[dim] != leaves[0].shape[dim]:
-            raise ValueError(
-                f"{name} has length {leaf.shape[dim]} along dim={dim}, but {names[0]} has length {leaves[0].shape[dim]}"
-            )
+        length, wanted = leaf.shape[dim], leaves[0].shape[dim]
+        if guard_or_false(length != wanted):
+            raise ValueError(f"{name} has length {length} along dim={dim}, but {names[0]} has length {wanted}")
+        torch._check(length == wanted)  # at run time, if the data decides them
 
 
 def _checked_result(result: Any, slices: list[Tensor], names: list[str]) -> list[Tensor]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.scans.tree import Step, tree_scan
@@ -30,6 +30,12 @@ Jacobian = dict[tuple[int, int], Tensor]  # (result, earlier operand)
 class NotPointwise(ValueError):
     def __init__(self, reason: str) -> None:
         super().__init__(f'combine_mode="pointwise" does not fit, because {reason}: use "generic" or "auto"')
+
+
+class _Mixes(NotPointwise):
+    def __init__(self, operator: object) -> None:
+        super().__init__(f"combine_fn uses {operator}, which is not elementwise")
+        self.operator = operator
 
 
 class _Inspection(torch_private.TorchDispatchMode):
@@ -51,14 +57,24 @@ class _Inspection(torch_private.TorchDispatchMode):
         with self:  # in inference mode, composite operators arrive whole
             result = operator.decompose(*args, **kwargs) if hasattr(operator, "decompose") else NotImplemented
         if result is NotImplemented:
-            raise NotPointwise(f"combine_fn uses {name}, which is not elementwise")
+            raise _Mixes(name)
         return result
+
+
+class _Naming(torch.overrides.TorchFunctionMode):
+    """Gives the operator at fault the name that the user called it by, too."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **kwargs or {})
+        except _Mixes as mixes:
+            raise _Mixes(f"{getattr(function, '__name__', '').strip('_')} ({mixes.operator})") from None
 
 
 def refuse_unless_pointwise(step: Step, xs: Sequence[Tensor], extras: Sequence[Any]) -> torch.Size:
     """Returns the shape that the slices broadcast to."""
     slices = [torch.ones(x.shape[1:], dtype=x.dtype, device=x.device) for x in (*xs, *xs)]
-    with torch.no_grad(), _Inspection(slices):
+    with torch.no_grad(), _Inspection(slices), _Naming():
         step(*slices, *extras)
     try:
         return torch.broadcast_shapes(*(x.shape for x in slices))
@@ -68,7 +84,11 @@ def refuse_unless_pointwise(step: Step, xs: Sequence[Tensor], extras: Sequence[A
 
 def scan_leaves(step: Step, xs: Sequence[Tensor], extras: Sequence[Any], mode: str = "auto") -> list[Tensor]:
     """The scan along dimension 0, while a graph is traced. `extras` holds all else that `step` uses."""
-    shape = None
+    shape, length = None, xs[0].shape[0]
+    if has_free_unbacked_symbols(length) and not statically_known_true(length > 1):
+        # PyTorch's operator must know that there are elements. Two more, at the end, change nothing before them.
+        longer = [torch.cat([x, x.new_ones(2, *x.shape[1:])]) for x in xs]
+        return [aten.slice(y, 0, 0, length) for y in scan_leaves(step, longer, extras, mode)]
     if mode != "generic":
         try:
             shape = refuse_unless_pointwise(step, xs, extras)

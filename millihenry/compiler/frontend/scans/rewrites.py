@@ -1,8 +1,9 @@
-"""Puts our own forms in place of the scans in Dynamo's graph, before AOTAutograd would use PyTorch's.
+"""Puts our own forms in place of the scans and loops in Dynamo's graph, before AOTAutograd would use PyTorch's.
 
 PyTorch's gradient of `associative_scan` takes quadratic memory and drops the terms that couple leaves. That of
 `cumprod`, when traced, is unrolled along the dimension and takes quadratic time, and that of `cumsum` cannot be traced
-for a data-dependent size. Its generic mode is unrolled, and interleaves each level by copies.
+for a data-dependent size. That of `while_loop` takes one step where the loop took none. PyTorch's generic scan is
+unrolled, and interleaves each level by copies.
 """
 
 from __future__ import annotations
@@ -52,7 +53,17 @@ def cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.cumsum(input, dim, dtype=dtype)
 
 
-_OURS: dict[Any, Any] = {torch_private.associative_scan: associative_scan} | {
+def while_loop(test: Any, body: Any, state: Sequence[Any], extras: Sequence[Any]) -> tuple[Any, ...]:
+    results = list(torch_private.while_loop(test, body, state, extras))
+    for slot, result in enumerate(results):
+        if isinstance(result, Tensor) and result.requires_grad:
+            (ran,) = torch_private.flatten(test(*state, *extras))[0]
+            ran = ran if isinstance(ran, Tensor) else torch.scalar_tensor(ran, dtype=torch.bool, device=result.device)
+            results[slot] = torch.where(ran, result, state[slot])
+    return tuple(results)
+
+
+_OURS: dict[Any, Any] = {torch_private.associative_scan: associative_scan, torch_private.while_loop: while_loop} | {
     spelling: ours
     for name, ours in [("cumprod", cumprod), ("cumsum", cumsum)]
     for spelling in (
