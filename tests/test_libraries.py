@@ -117,3 +117,66 @@ def test_a_misaligned_vocabulary_is_padded_without_copying_the_logits(always_pad
     (logits, forward), *gradients = products
     assert [each for each in buffers_in(forward.outputs) if each.numel >= 64 * 203] == [logits.results]
     assert len({buffers_in(call.args)[0] for call, _ in gradients}) == 1
+
+
+def masks(length):
+    position = torch.arange(length, device=DEVICE)
+    causal, same_text = position[:, None] >= position, (position.diff(prepend=position[:1] - 1) != 1).cumsum(0)
+    return {
+        "causal": causal & (same_text[:, None] == same_text),
+        "additive": torch.where(causal, 0.0, -torch.inf),
+        "empty": torch.ones_like(causal),
+        "window": causal & (position[:, None] - position < 3),
+        "slope": torch.where(causal, position / 8, -torch.inf),
+    }
+
+
+def test_a_constant_mask_that_is_causal_or_empty_is_dropped():
+    def attend(q, k):
+        attended = [F.scaled_dot_product_attention(q, k + n, k, mask) for n, mask in enumerate(masks(8).values())]
+        return *attended, F.scaled_dot_product_attention(q[:, :, 5:], k, k, masks(8)["causal"][5:])
+
+    arguments = [torch.randn(1, 2, 8, 8, requires_grad=True) for _ in range(2)]
+    function = compiled(attend)
+    results = []
+    for run in (function, attend):
+        outputs = run(*(inputs := to_device(arguments)))
+        results.append((outputs, torch.autograd.grad(sum(x.square().sum() for x in outputs), inputs)))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
+    for graph in function.graphs.values():
+        calls = [s for s in graph.optimised.body if isinstance(s, Call) and "attention" in s.target]
+        counts = sorted(len(buffers_in((call.args, call.kwargs))) for call in calls)
+        assert counts == [counts[0]] * 3 + [counts[0] + 1] * 3
+
+
+def test_a_mask_of_whole_rows_is_applied_after_the_attention():
+    def attend(q, rows):
+        return F.scaled_dot_product_attention(q, q * 2, q, attn_mask=rows[:, None].expand(-1, 4), scale=0.25)
+
+    q, rows = to_device((torch.randn(1, 1, 4, 8), torch.tensor([True, False, True, True])))
+    function = compiled(attend)
+    torch.testing.assert_close(function(q, rows), attend(q, rows))
+    ((call, _),) = calls_of(function, *function.report().externs)
+    assert "attention" in call.target and len(buffers_in((call.args, call.kwargs))) == 3
+
+
+def test_a_gradient_takes_the_place_of_the_saved_logits_unless_the_graph_is_kept():
+    def loss(x, w, target):
+        return F.cross_entropy(x @ w, target)
+
+    x, w, target = to_device((torch.randn(16, 4), torch.randn(4, 50, requires_grad=True), torch.randint(50, (16,))))
+    function = compiled(loss)
+    result, (want,) = function(x, w, target), torch.autograd.grad(loss(x, w, target), w)
+    for keep in (True, True, False):
+        torch.testing.assert_close(torch.autograd.grad(result, w, retain_graph=keep)[0], want)
+    _, backward = function.graphs.values()
+    assert backward.temp_bytes < 16 * 50 * 4
+
+
+def test_a_copy_between_library_calls_is_skipped_only_if_it_moves_nothing():
+    def chain(x):
+        product = x @ x
+        return product.t().contiguous().t().contiguous().view(2, 8) @ x.view(8, 2), product.t().contiguous() @ x
+
+    report = check(chain, whole_numbers(4, 4))
+    assert sum(kernel.bytes_moved for kernel in report.kernels) == 2 * 4 * 4 * 4

@@ -10,20 +10,23 @@ from torch.fx import GraphModule
 
 from millihenry.compiler.frontend import decompositions, torch_private
 from millihenry.compiler.frontend.alignment import pad_products
+from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_masks
 from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
-from millihenry.compiler.frontend.traced import Traced
+from millihenry.compiler.frontend.storage import used_once
+from millihenry.compiler.frontend.traced import DONATED, Traced
+from millihenry.compiler.frontend.wiring import sparing
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
 
 Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it may clear
 Rewrite = Callable[[GraphModule], None]
 
-REWRITES: list[Rewrite] = [reroute_scans]  # of Dynamo's graph, before it is differentiated
+REWRITES: list[Rewrite] = [reroute_scans, move_row_masks]  # of Dynamo's graph, before it is differentiated
 # Of the ATen graph, before it is split into a forward and a backward.
-JOINT_REWRITES: list[Rewrite] = [pad_products, recompute_padded, seed_repeated_draws]
+JOINT_REWRITES: list[Rewrite] = [drop_plain_masks, pad_products, recompute_padded, seed_repeated_draws]
 
 
 def capture(
@@ -39,17 +42,23 @@ def capture(
     """
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any], inference: bool = False) -> Runner:
-        torch_private.keep_saved_tensors()
+        torch_private.allow_retained_graphs()
+        traced = Traced(graph, inference)
         with torch_private.real_tensors():
-            run = serve(Traced(graph, inference), lambda: compile_program(*lower(graph, options, inference)))
-        return torch_private.boxed(run)
+            run = serve(traced, lambda: compile_program(*lower(graph, options, inference)))
+        return torch_private.boxed(sparing(run, traced.donated))
 
     def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
         return compile_graph(_rewritten(graph, JOINT_REWRITES), inputs, inference=True)
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         joint = _rewritten(joint, JOINT_REWRITES)
-        return torch_private.min_cut(joint, *args, cheap=decompositions.CHEAP, views=decompositions.VIEWS, **kwargs)
+        kinds = {"cheap": decompositions.CHEAP, "views": decompositions.VIEWS}
+        forward, backward = torch_private.min_cut(joint, *args, **kinds, **kwargs)
+        spare = used_once(forward.graph, kwargs["num_fwd_outputs"])
+        for node in backward.graph.find_nodes(op="placeholder"):
+            node.meta = node.meta | ({DONATED: True} if node.name in spare else {})
+        return forward, backward
 
     return torch_private.aot_compile(
         _rewritten(module, REWRITES),

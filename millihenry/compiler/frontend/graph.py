@@ -20,6 +20,7 @@ from millihenry.compiler.frontend.lowerings import lowering_for
 from millihenry.compiler.frontend.storage import device_of, escaping, is_alias, storage_keepers, tensors_in
 from millihenry.compiler.frontend.symbols import Symbols
 from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
+from millihenry.compiler.frontend.traced import DONATED
 from millihenry.compiler.options import Options
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import equal, loops
@@ -93,7 +94,9 @@ class Lowering:
         build.origin = Origin("copy")
         results = tuple(map(self.output, outputs))
         operands = tuple(x.buffer if isinstance(x, Tensor) else x for x in inputs)
-        return Program(operands, tuple(build.body), results, build.strides, self.updates, build.constants)
+        donated = frozenset(x for x, node in zip(operands, self.placeholders, strict=True) if DONATED in node.meta)
+        body = tuple(build.body)
+        return Program(operands, body, results, build.strides, self.updates, build.constants, donated=donated)
 
     @property
     def placeholders(self) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -65,6 +66,25 @@ def escaping(graph: Graph) -> set[Node]:
         if is_alias(node) and node.all_input_nodes[0] in found:
             found.add(node)
     return found
+
+
+def used_once(forward: Graph, visible: int) -> set[str]:
+    """The names of the outputs after the `visible` ones whose storage nothing else holds."""
+    outputs: Any = forward.output_node().args[0]
+    holders = collections.Counter(_owner(node) for node in outputs if isinstance(node, Node))
+    return {node.name for node in outputs[visible:] if holders[_owner(node)] == 1 and _is_fresh(_owner(node))}
+
+
+def _owner(node: Node) -> Node:
+    while is_alias(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_fresh(node: Node) -> bool:
+    maker: Any = (node.all_input_nodes[0] if node.target is operator.getitem else node).target
+    is_built_in = isinstance(maker, torch._ops.OpOverload) and maker.namespace in ("aten", "prims")
+    return is_built_in and not maker._schema.is_mutable and isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def storage_keepers(graph: Graph) -> set[Node]:

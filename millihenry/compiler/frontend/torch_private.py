@@ -24,6 +24,7 @@ from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
@@ -34,6 +35,7 @@ from torch.utils._sympy.value_ranges import bound_sympy
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pytree = _pytree
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+is_known_contiguous = is_contiguous_or_false
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 
 associative_scan, scan, cond, map_slices = associative_scan_op, scan_op, cond_op, map_impl
@@ -77,8 +79,8 @@ def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: 
     return aot_autograd(**settings)(module, example_inputs)
 
 
-def keep_saved_tensors() -> None:
-    """Tells AOTAutograd that the backward writes over nothing that was saved for it, so that it may run twice."""
+def allow_retained_graphs() -> None:
+    """Stops AOTAutograd from refusing to run a backward twice, for fear that it wrote over what was saved for it."""
     context = torch._guards.TracingContext.try_get()
     if context is not None and context.fw_metadata is not None and context.fw_metadata.bw_donated_idxs:
         context.fw_metadata.bw_donated_idxs = []
@@ -188,8 +190,10 @@ def private_dynamo() -> Iterator[list[str]]:
 
 
 def scan_without_gradient(step: Callable[..., Any], xs: Sequence[Any], extras: Sequence[Any]) -> tuple[Any, ...]:
-    """PyTorch's `associative_scan` operator, below its own autograd rule."""
-    with torch._C._AutoDispatchBelowAutograd():
+    """PyTorch's `associative_scan` operator, below its own autograd rule and checkpointing, which has none for it."""
+    is_checkpoint = type(_python_dispatch._get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+    bypass = _python_dispatch._pop_mode_temporarily() if is_checkpoint else contextlib.nullcontext()
+    with torch._C._AutoDispatchBelowAutograd(), bypass:
         return tuple(associative_scan_op(step, list(xs), tuple(extras)))
 
 
