@@ -91,7 +91,7 @@ def test_a_plain_graph_is_not_even_traced_and_behaves_alike(again):
         (unused := leaf * 2).register_hook(lambda gradient: pytest.fail("the backward went where no gradient goes"))
         outputs = compile(fn)(x, weight, unused)
         first = torch.autograd.grad(outputs[0], (x, weight), ramp(4)[None].expand(2, 4), retain_graph=True)
-        second = torch.autograd.grad(outputs[0], x, ramp(2, 4).requires_grad_(), create_graph=True)
+        second = torch.autograd.grad(outputs[2], x, ramp(3).sum().requires_grad_(), create_graph=True)
         with pytest.raises(RuntimeError, match="double backward"):
             second[0].sum().backward()
         outputs[2].backward()

@@ -64,7 +64,7 @@ class Replayer:
             if (results := recording.replay(args, addresses)) is not None:
                 return results
         made = self._record_if_worthwhile(args, sizes, addresses)
-        results = made and made.replay(args, addresses)
+        results = made.replay(args, addresses) if made else None
         return self.run(args) if results is None else results
 
     def rehearse(self, args: list[Any]) -> Any:

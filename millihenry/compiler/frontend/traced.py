@@ -6,7 +6,7 @@ import functools
 import hashlib
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,16 +73,17 @@ def untraced_fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str | No
     replaced = (op for op, lowering in LOWERINGS.items() if not _is_built_in(lowering))
     if any(str(op).startswith(("aten.", "prims.")) for op in replaced) or {*map(type, inputs)} - {*_TENSORS}:
         return None
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    if not all(isinstance(x, torch.Tensor) for x in examples):  # it is not Dynamo's
+        return None
     writer, lines = _Writer(), [repr((_settings(), torch_private.tracing_settings()))]
     try:
+        lines.append(writer.text([examples, inputs, [x.requires_grad for x in inputs]]))
         for node in module.graph.nodes:
-            target, example = node.target, node.meta.get("example_value") if node.op == "placeholder" else None
-            if node.op == "call_function":
-                target = _torch_function(target)
-            elif node.op in ("get_attr", "call_module"):
+            if node.op in ("get_attr", "call_module"):
                 return None
-            described = target, node.args, node.kwargs, example, example is not None and example.requires_grad
-            lines.append(f"{node.name} {node.op} {writer.text(described)} {node.meta.get('stack_trace')!r}")
+            target = _torch_function(node.target) if node.op == "call_function" else node.target
+            lines.append(writer.text((node.name, node.op, target, node.args, node.kwargs, node.stack_trace)))
     except _IndescribableError:
         return None
     return None if writer.known else "\n".join(lines)  # it has met a symbolic size, or a function as an argument
@@ -148,15 +149,15 @@ class _Writer:
                 return "slice" + self.text((x.start, x.stop, x.step))
             case dict():
                 return "{" + self.text(list(x.items())) + "}"
-            case torch.Tensor() if x.layout == torch.strided:
+            case torch.Tensor() if x.layout == torch.strided and not (x.is_nested or x.is_quantized):
                 self.devices[x.device] = None
                 layout = x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
                 return f"{x.dtype} {x.device} {x.is_neg()} {x.is_conj()} {self.text(layout)}"
-            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool() if hasattr(x.node, "shape_env"):
                 return f"{type(x).__name__} {self.size(x.node.expr, x.node.shape_env)}"
             case GraphModule():
                 return f"<{self.module(x)}>"
-            case _ if callable(x):
+            case _ if callable(x) and isinstance(x, Hashable):
                 return self.known.get(x) or self.known.setdefault(x, _function(x))
         raise _IndescribableError
 
