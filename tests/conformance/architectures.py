@@ -184,8 +184,8 @@ def check_architecture(name):
     together = [torch.cat([x.flatten() for x in run[1]]) for run in (got, want, exact)]
     assert_accurate(*together, "the gradient")
     noise = torch.finfo(torch.float32).eps * together[1].abs().max()  # all there is to one that should be zero
-    for (parameter, _), mine, eager in zip(model.named_parameters(), got[1], want[1], strict=True):
-        error, allowed = (mine - eager).abs().max(), 1e-3 * eager.abs().max() + noise
+    for (parameter, _), mine, eager, true in zip(model.named_parameters(), got[1], want[1], exact[1], strict=True):
+        error, allowed = (mine - true).abs().max(), 2 * (eager - true).abs().max() + 1e-3 * true.abs().max() + noise
         assert error <= allowed, f"the gradient of {parameter} is off by {error:.3g}, where {allowed:.3g} is allowed"
     torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()))
     return {"status": "passed", "fallbacks": sorted(set(function.report().fallbacks))}

@@ -50,6 +50,11 @@ def test_batch_norm_with_running_statistics(training, memory_format):
     check(norm, torch.randn(4, 3, 5, 2).contiguous(memory_format=memory_format), grad=True)
 
 
+@pytest.mark.parametrize("dim", [0, 2])
+def test_weight_norm(dim):
+    check(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 5), dim=dim), torch.randn(2, 3, 7))
+
+
 def test_symbolic_sizes():
     def fn(x, w):
         return F.layer_norm(x, w.shape, w), x.softmax(0), F.batch_norm(x, None, None, w, training=True)

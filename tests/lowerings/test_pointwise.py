@@ -119,7 +119,7 @@ def test_half_precision_activations_are_within_an_ulp_everywhere():
 
 def test_rarer_activations():
     def fn(x, slope):
-        names = "elu celu selu hardtanh relu6 hardsigmoid hardswish leaky_relu mish softplus logsigmoid glu"
+        names = "elu celu selu hardtanh relu6 hardsigmoid hardswish leaky_relu mish softplus logsigmoid glu softshrink"
         return [getattr(F, name)(x) for name in names.split()], F.prelu(x, slope), F.threshold(x, 0.5, -1.0)
 
     check(fn, torch.randn(3, 4, 6) * 3, torch.rand(4), grad=True)

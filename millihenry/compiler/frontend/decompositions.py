@@ -26,8 +26,7 @@ STOCK = {
     "activations": """celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
         hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_backward
         log_sigmoid_forward logit logit_backward mish mish_backward _prelu_kernel _prelu_kernel_backward softplus
-        softplus_backward softshrink threshold _softmax_backward_data rrelu_with_noise_backward
-        rrelu_with_noise_functional""",
+        softplus_backward softshrink threshold _softmax_backward_data""",
     "arithmetic": """deg2rad rad2deg frac heaviside logaddexp logaddexp2 mvlgamma nan_to_num sinc special_entr
         special_log_ndtr special_xlog1py xlogy isin""",
     "norms": """native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward native_group_norm
@@ -131,6 +130,15 @@ def batch_norm_in_eval(
     result = centered * scale if bias is None else torch.addcmul(bias.view(channels), centered, scale)
     saved = (x.new_zeros(0), x.new_zeros(0)) if x.device.type == "cpu" else (mean.clone(), rstd)
     return result.to(x.dtype), *saved
+
+
+@decomposes(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    direction = _widened(v) / norms
+    along = (
+        (grad * direction).sum([d for d in range(v.ndim) if d != dim], keepdim=True) if v.ndim > 1 else grad * direction
+    )
+    return ((grad - along * direction) * (g / norms)).to(v.dtype), along.to(g.dtype)
 
 
 @decomposes(aten.narrow_copy.default)

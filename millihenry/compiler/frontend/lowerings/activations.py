@@ -30,6 +30,7 @@ def _over_one_plus_exp(numerator: Value | float, exponent: Value) -> Value:
 
 formula(aten.relu)(lambda x: apply("maximum", x, 0))
 formula(aten.threshold_backward.default)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
+formula(aten.hardshrink_backward, aten.softshrink_backward)(lambda grad, x, r: where(apply("abs", x) <= r, 0, grad))
 formula(aten.sigmoid)(lambda x: _over_one_plus_exp(1, -x))
 formula(aten.sigmoid_backward.default)(lambda grad, y: grad * (1 - y) * y)
 formula(aten.silu)(lambda x: x * _over_one_plus_exp(1, -x))  # the gradient shares this sigmoid
