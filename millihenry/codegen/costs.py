@@ -93,7 +93,7 @@ class _Planner:
 
     def passes(self, dim: Dim) -> int:
         reductions = {fold.height for fold in self.nest.folds if fold.axis is dim.axis and fold.at is None}
-        return len(reductions) + any(dim.axis in store.axes for store in self.nest.stores)
+        return max(len(reductions) + bool(self.outline.later_stores(dim)), 1)
 
     def worth_holding(self, dim: Dim, length: int) -> bool:
         """A short sweep is held to save the loop; a long one if it is read more than once and fits in registers."""

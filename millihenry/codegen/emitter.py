@@ -167,7 +167,7 @@ class Emitter(MemoryWriter):
         """The loads that one sweep of `axis` reduces and a later one needs for its stores."""
         nest = self.outline.nest
         reduced = walk(value for fold in nest.folds if fold.axis is axis and fold.at is None for value in fold.operands)
-        stored = walk((store.value for store in nest.stores), lambda node: axis not in node.axes)
+        stored = walk((s.value for s in self.outline.later_stores(self.dims[axis])), lambda node: axis not in node.axes)
         return {each for each in large_accesses(nest) if isinstance(each, Load)} & set(reduced) & set(stored)
 
     def update(self, registers: Sequence[Register], values: Sequence[Value], scope: Scope) -> None:
@@ -291,8 +291,6 @@ class Emitter(MemoryWriter):
         others = [other for other in self.tiles if other is not axis]
         beside = math.prod(self.blocks[other] for other in others)
         window = max(WARP * self.tiling.warps // beside, 2)  # a slot for each thread, so that none has a stale copy
-        if axis not in self.lanes:
-            raise ValueError("a chained scan needs a block of at least 2")
         padded = [self.tiles[other] * self.blocks[other] for other in others]
         row: Index = 0
         for other, extent in zip(others, padded, strict=True):

@@ -16,7 +16,7 @@ from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.ranges import factor
 from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.target import Target
-from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value
+from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value, walk
 
 VECTOR_BYTES = 16
 
@@ -39,6 +39,12 @@ class Outline:
 
     def scans(self, dim: Dim) -> list[Fold]:
         return [fold for fold in self.nest.folds if fold.at is dim.axis]
+
+    def later_stores(self, dim: Dim) -> list[Store]:
+        """The stores along the dimension that must wait for a reduction along it."""
+        reductions = {fold for fold in self.nest.folds if fold.axis is dim.axis and fold.at is None}
+        along = (store for store in self.nest.stores if dim.axis in store.axes)
+        return [store for store in along if not reductions.isdisjoint(walk([store.value]))]
 
 
 class _Addressing(Rewriter):

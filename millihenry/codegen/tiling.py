@@ -64,7 +64,7 @@ def assumptions(outline: Outline, tiling: Tiling) -> list[Index]:
     needed = []
     for dim, block, mode in zip(outline.dims, tiling.blocks, tiling.modes, strict=True):
         allowed = ["grid"] if dim.spread else ["held"] + ["loop"] * (not must_hold(outline, dim))
-        allowed += ["chain"] * ("loop" in allowed and can_chain(outline, dim))
+        allowed += ["chain"] * ("loop" in allowed and block > 1 and can_chain(outline, dim))
         if mode not in allowed or block != power_of_two(block):
             raise ValueError(f"{tiling}: {dim.axis} takes a power of two, and one of the modes {allowed}")
         if mode == "held" and not at_most(dim.axis.extent, block):

@@ -14,6 +14,7 @@ from millihenry.ir.atoms import Axis, Index, estimate, varies
 from millihenry.ir.index import dot, exact_quotient, linear, normal
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Substitution
+from millihenry.ir.values import Load
 
 
 class _Digit(NamedTuple):
@@ -29,10 +30,14 @@ def _digits(access: Access, nest: Nest, program: Program) -> Iterator[_Digit]:
             yield _Digit(atoms[0], normal(-weight) if backward else weight, backward)
 
 
+def _most_telling_last(nest: Nest) -> list[Load]:
+    return sorted(nest.loads, key=lambda each: (access_bytes(each), len(each.axes.intersection(nest.axes))))
+
+
 def _facing(first: Nest, second: Nest, program: Program) -> Iterator[tuple[_Digit, _Digit]]:
     """The axes of the two that have equal strides in a shared buffer. What the second reads from the first leads."""
-    own = {access.buffer: access for access in (*sorted(first.loads, key=access_bytes), *first.stores)}
-    shared = {each.buffer: each for each in sorted(second.loads, key=access_bytes) if each.buffer in own}
+    own = {access.buffer: access for access in (*_most_telling_last(first), *first.stores)}
+    shared = {each.buffer: each for each in _most_telling_last(second) if each.buffer in own}
     for each in sorted(
         shared.values(), key=lambda each: (each.buffer in first.writes, access_bytes(each)), reverse=True
     ):

@@ -80,6 +80,8 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
     read = footprints(producer.loads)
     saved, evaluations = 0.0 if required else size + sum(read.values()) * is_whole, 0.0
     for reader, loads in readers.items():
+        if not reader.stores:
+            continue  # a check will share a nest, and so its loads, with the reader that it protects
         counts = list(map(_evaluations, loads))
         # The cache serves a reader's regular repeats, but not its gathers.
         share = min(sum(counts) / elements, math.inf if any(_is_indirect(each.index) for each in loads) else 1)

@@ -55,7 +55,8 @@ def _one_sweep(fold: Fold) -> dict[Node, Value] | None:
             rescaled = scaled * apply("fast_exp", new_peak - rewriter.value(k))
             return {peak: new_peak, total: where(holds(guard(axis.extent - 1)), rescaled, 0)}
         case Apply("mul", (Apply("sub", (x, k)) as gap, same)) if gap is same and x.dtype.is_floating_point:
-            if _earlier(fold, "add", x, k) is not None:
+            scanned = any(isinstance(node, Fold) and node.at is not None for node in walk([x]))  # no first on its own
+            if not scanned and _earlier(fold, "add", x, k) is not None:
                 # Measured from the first element, so that a large mean costs the running one no digits.
                 first = substitute(x, {axis: 0}, guard(axis.extent - 1))
                 mean, squares, count = reduce(moments(x.dtype), axis, [x - first, const(0, x.dtype), const(1, x.dtype)])

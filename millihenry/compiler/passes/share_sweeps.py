@@ -1,6 +1,7 @@
-"""Lets partial column sums ride along with a nest that folds over the rows of the same data, as in a norm's gradient.
+"""Lets partial column sums ride along with a nest that makes or reads the same data, as in a norm's gradient.
 
-Each program then takes a chunk of rows, holds one row at a time in registers, and keeps an accumulator a column.
+Each program then takes a chunk of rows and keeps an accumulator a column. If the nest folds over its rows, the
+program holds whole rows in registers, a few at a time.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ from millihenry.codegen.traffic import access_bytes, by_stride, bytes_moved, poi
 from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.fuse import MOST_NODES, join
 from millihenry.compiler.passes.merging import bytes_saved, merge_nests
+from millihenry.compiler.passes.producers import Inliner, solve
 from millihenry.compiler.passes.split_axes import moved, unused_names
 from millihenry.compiler.passes.split_reductions import can_carry_columns, chunked
+from millihenry.ir.atoms import Axis, axes_of
 from millihenry.ir.index import dot, prod, unflatten
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.ranges import interval
@@ -33,33 +36,47 @@ def _chunk_length(nest: Nest) -> int | None:
     return int(interval(top[0].axis.extent)[1]) if top else None
 
 
-def _in_chunks(nest: Nest, partial: Nest, length: int, program: Program) -> Nest | None:
-    """A nest of row folds with its rows cut into the chunks of `partial`."""
-    (chunk,) = (axis for axis in partial.axes if axis.name == "chunk")
-    if chunk in nest.axes:
-        return nest
-    largest = max(nest.loads, key=access_bytes)
-    rows = by_stride(row_axes(nest), [dot(largest.index, program.strides_of(largest.buffer))])
-    extents = [axis.extent for axis in rows]
-    own_chunk, row = chunked(prod(extents), length, next(unused_names(nest, partial)))
-    everywhere = all(axis in effect.axes for axis in rows for effect in nest.effects)
-    if own_chunk is not chunk or not everywhere or not can_carry_columns(nest, program):
-        return None
-    indices = dict(zip(rows, unflatten(chunk * length + row, extents), strict=True))
-    return moved(nest, indices, dict.fromkeys(rows, (chunk, row)))
-
-
 def _shared(program: Program, first: Nest, second: Nest) -> Nest | None:
     partial = second if _chunk_length(second) else first
-    length = _chunk_length(partial)
-    if length is None or not first.folds or not second.folds or len(first.nodes) + len(second.nodes) > MOST_NODES:
+    other, length = first if partial is second else second, _chunk_length(partial)
+    if length is None or len(first.nodes) + len(second.nodes) > MOST_NODES or other.bases and not other.folds:
         return None
     if 4 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
         return None
-    other = _in_chunks(first if partial is second else second, partial, length, program)
-    if other is None:
+    is_earlier, (other, partial) = other is first, aligned(other, partial, program)
+    (chunk,) = (axis for axis in partial.axes if axis.name == "chunk")
+    rows = [axis for axis in other.axes if axis not in partial.axes]
+    inlined = _reading_through(partial, other, rows, chunk)
+    chunks = other if chunk in other.axes else _in_chunks(other, partial, rows, chunk, length, program)
+    if inlined is None or chunks is None:
         return None
-    merged = join(*(aligned(other, partial, program) if partial is second else aligned(partial, other, program)))
-    if merged is None or [axis.name for axis in row_axes(merged) if axis.extent != 1] != ["chunk"]:
+    merged = join(chunks, inlined) if is_earlier else join(inlined, chunks)
+    if merged is None or points(row_axes(merged)) < program.target.processors:
         return None
-    return merged if points(row_axes(merged)) >= program.target.processors else None
+    spread = {axis for axis in row_axes(merged) if axis.extent != 1}
+    return merged if spread == ({chunk} if other.folds else {a for a in row_axes(partial) if a.extent != 1}) else None
+
+
+def _reading_through(partial: Nest, other: Nest, rows: list[Axis], chunk: Axis) -> Nest | None:
+    """The partial sums, computing for themselves what they read from the other nest, if that is row by row."""
+    stores = {store.buffer: store for store in other.stores}
+    for each in partial.loads if chunk not in other.axes else ():
+        if each.buffer in stores:
+            point = solve(stores[each.buffer], each.index)
+            if point is None or not axes_of(*(point.get(row, 0) for row in rows)).isdisjoint({*partial.axes} - {chunk}):
+                return None
+    return partial if chunk in other.axes else partial.rebuilt(Inliner(stores))
+
+
+def _in_chunks(nest: Nest, partial: Nest, rows: list[Axis], chunk: Axis, length: int, program: Program) -> Nest | None:
+    """The nest with its rows cut into the chunks of `partial`."""
+    if not nest.loads or not set(rows) <= set(row_axes(nest)) or (nest.folds and not can_carry_columns(nest, program)):
+        return None
+    largest = max(nest.loads, key=access_bytes)
+    rows = by_stride(rows, [dot(largest.index, program.strides_of(largest.buffer))])
+    extents = [axis.extent for axis in rows]
+    own_chunk, row = chunked(prod(extents), length, next(unused_names(nest, partial)))
+    if own_chunk is not chunk or not all(axis in effect.axes for axis in rows for effect in nest.effects):
+        return None
+    indices = dict(zip(rows, unflatten(chunk * length + row, extents), strict=True))
+    return moved(nest, indices, dict.fromkeys(rows, (chunk, row)))
