@@ -213,6 +213,7 @@ def _load_exported(name: str, data: bytes) -> torch.export.ExportedProgram:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         advice = "if it uses custom operators or classes, name their module with --import"
-        raise ValueError(f"{name} cannot be read by torch.export.load: {str(cause):.300} ({advice})") from error
+        reason = str(cause).partition(". ")[0]
+        raise ValueError(f"{name} cannot be read by torch.export.load: {reason:.300} ({advice})") from error
     finally:
         log.removeFilter(note)
