@@ -338,9 +338,9 @@ def normalise(d):
     x = d.pick("f")
     dim = d.dim(x)
     match d.choice("softmax", "log_softmax", "layer_norm", "rms", "cross_entropy", "batch_norm"):
-        case "batch_norm":
+        case "batch_norm":  # eager's gradient on CPU misreads a strided weight
             require(x.ndim > 1 and x.finite and (weight := d.like(x.shape[1:2], x.dtype)).finite)
-            d.let(f"F.batch_norm({x}, None, None, {weight}, training=True, eps=1.0)", rounded=True)
+            d.let(f"F.batch_norm({x}, None, None, {weight}.contiguous(), training=True, eps=1.0)", rounded=True)
         case "layer_norm":
             weight, bias = (d.like(x.shape[-1:], x.dtype) for _ in range(2))
             require(x.finite and weight.finite and bias.finite)
