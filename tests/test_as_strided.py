@@ -66,6 +66,10 @@ def test_a_base_with_gaps():
     check(gapped, ramp(3, 4))
 
 
+def test_a_view_as_another_dtype_keeps_the_whole_storage():
+    check(lambda x: (x * 2)[1:].view(torch.int32).as_strided((2, 2), (6, 1), 0) + 1, ramp(4, 6))
+
+
 def test_gradients():
     check(lambda x: [view * 3 for view in general_views(x * 2)], ramp(4, 6), grad=True)
 

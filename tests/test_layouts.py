@@ -83,6 +83,11 @@ def test_the_producer_writes_straight_into_the_layout():
     assert report.externs == ["millihenry_layouts.double_needs_contiguous_strides.default"]
 
 
+def test_a_view_of_an_input_with_gaps_is_copied_out_and_back():
+    _, bump = SPIES[Layout.needs_contiguous_strides]
+    check(lambda x: bump(x[1:].t()[:2], 3.0), ramp(8, 6)[::2, 1:4])
+
+
 ADDRESSES = []
 
 

@@ -45,6 +45,24 @@ def test_an_update_in_place_moves_only_its_own_bytes():
     assert 0 < sum(kernel.bytes_moved for kernel in report.kernels) <= 2 * 4 * 4
 
 
+def test_returning_a_view_of_an_updated_input_copies_nothing():
+    def append(cache, row):
+        cache[5] = row * 2
+        return cache[:6].t(), cache
+
+    report = check(append, ramp(200, 4), ramp(4))
+    assert 0 < sum(kernel.bytes_moved for kernel in report.kernels) <= 2 * 4 * 4
+
+
+def test_a_returned_view_of_an_updated_input_keeps_its_offset():
+    def negate(x):
+        view = x.t()
+        view[1::2].neg_()
+        return view.unflatten(1, (1, -1)), view[2:]
+
+    check(negate, ramp(29)[1:].view(4, 7).t(), dynamic=True)
+
+
 def test_updates_beside_gradients():
     def step(x, total):
         y = x.sin()

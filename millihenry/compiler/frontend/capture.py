@@ -15,7 +15,7 @@ from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
-from millihenry.compiler.frontend.storage import used_once
+from millihenry.compiler.frontend.storage import return_views_of_inputs, used_once
 from millihenry.compiler.frontend.traced import DONATED, Traced
 from millihenry.compiler.frontend.wiring import sparing
 from millihenry.compiler.options import Options
@@ -49,7 +49,7 @@ def capture(
         return torch_private.boxed(sparing(run, traced.donated))
 
     def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
-        return compile_graph(_rewritten(graph, JOINT_REWRITES), inputs, inference=True)
+        return compile_graph(_rewritten(graph, [*JOINT_REWRITES, return_views_of_inputs]), inputs, inference=True)
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         joint = _rewritten(joint, JOINT_REWRITES)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend.calls import is_view
 
@@ -87,8 +88,24 @@ def _is_fresh(node: Node) -> bool:
     return is_built_in and not maker._schema.is_mutable and isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def return_views_of_inputs(module: GraphModule) -> None:
+    """Makes a returned view of an input's new value a view of the input itself, so that the value is stored once."""
+    graph, output = module.graph, module.graph.output_node()
+    moved: dict[Any, Node] = {
+        node.args[1]: node
+        for node in graph.find_nodes(op="call_function", target=aten.copy_.default)
+        if statically_known_true(sym_eq(*(each.meta["val"].stride() for each in node.args[:2])))
+    }
+    returned = escaping(graph) if moved else set()
+    with graph.inserting_before(output):
+        for node in [node for node in graph.nodes if node in returned and is_alias(node)]:
+            if node not in moved and node.all_input_nodes[0] in moved:
+                moved[node] = graph.node_copy(node, lambda source: moved.get(source, source))
+    output.args = map_arg(output.args, lambda node: moved.get(node, node))
+
+
 def storage_keepers(graph: Graph) -> set[Node]:
-    """The nodes that must really clone a storage, since `as_strided` may read what their results do not show."""
+    """The nodes that must keep a whole storage, since `as_strided` may read what their results do not show."""
     observed: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.target in _READ_STORAGE or (node in observed and (is_alias(node) or node.target in _CLONE_STORAGE)):
@@ -98,7 +115,8 @@ def storage_keepers(graph: Graph) -> set[Node]:
         inherits = (is_alias(node) or node.target in _CLONE_STORAGE) and node.all_input_nodes[0] in partial
         if inherits or node.op != "call_function" or (node.target in _CLONE_STORAGE and not _fills_storage(node)):
             partial.add(node)
-    return {node for node in partial if node.target in _CLONE_STORAGE}
+    reinterpreting = {node for node in observed if node.target is aten.view.dtype}
+    return {node for node in partial if node.target in _CLONE_STORAGE} | reinterpreting
 
 
 def written_back(view: Node, changed: Node) -> Node | None:

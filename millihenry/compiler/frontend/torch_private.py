@@ -71,7 +71,9 @@ def min_cut(
         outputs = filter(is_cheap_output, graph.output_node().all_input_nodes)
         return solve(graph, info, settings, {*(dont_ban or ()), *outputs})
 
-    with mock.patch.multiple(partitioners, get_default_op_list=lambda: kinds, solve_min_cut=solve_freely):
+    # Merging two equal operators whose sizes depend on data would leave the sizes of one of them undefined.
+    merging = torch._functorch.config.patch(cse=not any(n.meta.get("unbacked_bindings") for n in joint.graph.nodes))
+    with merging, mock.patch.multiple(partitioners, get_default_op_list=lambda: kinds, solve_min_cut=solve_freely):
         return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 

@@ -19,7 +19,7 @@ from millihenry.compiler.frontend.strided import same_addresses
 from millihenry.compiler.frontend.tensor import At, Tensor
 from millihenry.compiler.options import Layout
 from millihenry.ir.atoms import Index
-from millihenry.ir.index import dense_strides, dot, normal
+from millihenry.ir.index import dense_strides, dot, floordiv, mod, normal
 from millihenry.ir.program import Operand, Origin, View
 from millihenry.ir.values import Buffer
 
@@ -47,7 +47,7 @@ class _Window:
     shape: At
     strides: At
     offset: Index
-    source: Source | None  # the same as an index map, if there is one
+    source: Source  # the same as an index map
     whole: bool = False
 
 
@@ -62,12 +62,25 @@ def _window(build: Builder, bases: Sequence[Tensor], arguments: dict[str, Any], 
     if shape is not None:
         eager = build.node.kwargs["_all_bases"][number].meta["val"]  # type: ignore[index,union-attr]
         offset = normal(offset - build.index(eager.storage_offset()))
-        source = addressing(base.shape, base.strides, strides, offset)
+        source = addressing(base.shape, base.strides, strides, offset) or _between_gaps(base, strides, offset)
         return _Window(number, tuple(shape), tuple(strides), offset, source)
     if dim is not None:
         shape, source = sliced(base.shape, dim, start, end, 1)
         return _Window(number, shape, base.strides, dot(source((0,) * base.ndim), base.strides), source)
     return _Window(number, base.shape, base.strides, 0, lambda at: at, whole=True)
+
+
+def _between_gaps(base: Tensor, strides: At, offset: Index) -> Source:
+    """The index map of a view that shows only elements of `base`, whose own strides leave gaps."""
+
+    def source(at: At) -> list[Index]:
+        assert base.strides is not None
+        rest, index = offset + dot(at, strides), list[Index]([0] * base.ndim)
+        for dim in (dim for dim in base.order if base.shape[dim] != 1):
+            index[dim], rest = floordiv(rest, base.strides[dim]), mod(rest, base.strides[dim])
+        return index
+
+    return source
 
 
 @lowers(higher_order.auto_functionalized_v2)
@@ -85,10 +98,6 @@ def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor
             return None
         base = _all_bases[window.base]
         if contiguous and not same_addresses(window.shape, window.strides, dense_strides(window.shape)):
-            if window.source is None:
-                raise NotImplementedError(
-                    f"{operator} needs contiguous strides, but mutates a view of a tensor with gaps"
-                )
             copied[window] = _mutable(build, base if window.whole else base.reindex(window.shape, window.source), None)
             return copied[window][0]
         if window.base not in in_place:
@@ -110,7 +119,6 @@ def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor
     )
     after = [Tensor.of(in_place[n][0]) if n in in_place else base for n, base in enumerate(_all_bases)]
     for window, (new, _) in copied.items():
-        assert window.source is not None
         changed = Tensor.of(new)
         after[window.base] = changed if window.whole else scattered(build, after[window.base], changed, window.source)
     return *([results] if count == 1 else results), *after
