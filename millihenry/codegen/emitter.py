@@ -109,7 +109,7 @@ class Emitter(MemoryWriter):
         for effect in here:  # every load comes before the first store
             for root in roots_of(effect):
                 self.value(root, scope)
-        if self.fenced and len(here) > 1:
+        if self.fenced and (len(here) > 1 or (here and self.outline.nest.folds and scope.parent is None)):
             scope.lines.append("tl.debug_barrier()")
         checks = [effect for effect in here if isinstance(effect, Check)]
         for check in () if self.asserts else checks:
@@ -157,6 +157,8 @@ class Emitter(MemoryWriter):
             self.update(totals[fold], self.masked(axis, updated, totals[fold]), inner)
         if body is not None:
             body(inner)
+        if body is not None and self.fenced and scope.parent is None and self.outline.nest.folds:
+            scope.lines.append("tl.debug_barrier()")
         stages = f", num_stages={self.tiling.stages}" * (self.tiling.stages > 1)
         start = f"tl.full([], 0, {self.index_type})" if self.index_dtype == torch.int64 else "0"
         scope.block(f"for {counter} in {'tl.' * bool(stages)}range({start}, {stop}, {block}{stages}):", inner.lines)

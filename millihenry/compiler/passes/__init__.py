@@ -16,6 +16,7 @@ from millihenry.compiler.passes.propagate_indices import propagate_indices
 from millihenry.compiler.passes.prove_bounds import prove_bounds
 from millihenry.compiler.passes.prune import prune
 from millihenry.compiler.passes.share_sweeps import share_sweeps
+from millihenry.compiler.passes.skip_copies import skip_copies
 from millihenry.compiler.passes.split_axes import split_axes
 from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
@@ -37,6 +38,7 @@ def default_passes() -> list[Pass]:
         inline,  # and so are reductions that narrowed to one element
         prove_bounds,
         split_axes,
+        skip_copies,
         assign_layouts,
         fuse,
         inline,  # readers that now share a nest count once

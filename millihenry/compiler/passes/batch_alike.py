@@ -16,13 +16,14 @@ from millihenry.compiler.passes.split_axes import moved
 from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.program import Effect, Nest, Program, Statement
 from millihenry.ir.rewrite import Substitution
+from millihenry.ir.values import Buffer
 
 MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes
 LEAST_MEMBERS = 3
 
 
 def batch_alike(program: Program) -> Program:
-    graph = dependences(program)
+    graph, updates = dependences(program), set(program.updates.values())
     kinds: dict[int, tuple[object, int]] = {}  # a nest's operators, and how many nests of those lead up to it
     waiting: dict[object, deque[tuple[int, Nest]]] = defaultdict(deque)
     for number, statement in enumerate(program.body):
@@ -40,7 +41,7 @@ def batch_alike(program: Program) -> Program:
         members: dict[int, Nest] = {}
         for position, nest in queue:
             room -= len(nest.reads) + len(nest.writes) + 2 * len(nest.sizes) + bool(nest.sizes)
-            in_time = position == number + len(members) or _may_hurry(nest, program)
+            in_time = position == number + len(members) or _may_hurry(nest, updates, program)
             if room < 0 or not in_time or not done.issuperset(graph.predecessors(position)):
                 break
             members[position] = nest
@@ -52,9 +53,9 @@ def batch_alike(program: Program) -> Program:
     return program.with_body(body)
 
 
-def _may_hurry(nest: Nest, program: Program) -> bool:
-    """Running it early must not keep a large temporary alive."""
-    return all(b in program.kept or buffer_bytes(b) <= 1024 * program.target.block for b in nest.writes)
+def _may_hurry(nest: Nest, updates: set[Buffer], program: Program) -> bool:
+    """Running it early must not take up much memory."""
+    return all(b in updates or buffer_bytes(b) <= 16 * program.target.block for b in nest.writes)
 
 
 def _side_by_side(members: list[Nest]) -> Nest:

@@ -1,16 +1,20 @@
 """Lets buffers take the storage of dead ones: a scatter its base's, an update its input's, a result its operand's.
 
-A statement may write over what it reads only if each element is read by the thread that then writes that address.
+A statement may write over what it reads only if each element is read by the thread that then writes that address,
+or by a reduction in the same program that the write waits for.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from millihenry.ir.atoms import Axis, Index, estimate
+from millihenry.codegen.traffic import row_axes
+from millihenry.ir.atoms import Axis, Index, estimate, varies
 from millihenry.ir.index import dense_strides, dot, linear
 from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
-from millihenry.ir.values import Buffer, sources_of, walk
+from millihenry.ir.rewrite import Substitution
+from millihenry.ir.values import Buffer, Fold, Load, Node, sources_of, walk
 
 
 def plan_memory(program: Program) -> Program:
@@ -73,13 +77,41 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
     if not loads:
         return True
     store, *others = (each for each in statement.stores if each.buffer is new)
-    address = dot(store.index, new_strides)
-    if others or not _is_injective(store) or any(dot(each.index, old_strides) != address for each in loads):
+    if others or not _is_injective(store):
         return False
-    elsewhere = [
-        root for effect in statement.effects if set(effect.axes) != set(store.axes) for root in roots_of(effect)
-    ]
-    return loads.isdisjoint(walk([*elsewhere, *statement.folds, *sources_of(statement.axes)]))
+    address = dot(store.index, new_strides)
+    before = {fold for fold in statement.folds if _reads_own_row(fold, store, address, old, statement, program)}
+
+    def reached(roots: Iterable[Node]) -> set[Load]:
+        return loads.intersection(walk(roots, before.__contains__))
+
+    if any(
+        dot(each.index, old_strides) != address
+        for each in reached(root for e in statement.effects for root in roots_of(e))
+    ):
+        return False
+    elsewhere = [root for e in statement.effects if set(e.axes) != set(store.axes) for root in roots_of(e)]
+    return not reached([*elsewhere, *statement.folds, *sources_of(statement.axes)])
+
+
+def _reads_own_row(fold: Fold, store: Store, address: Index, old: Buffer, nest: Nest, program: Program) -> bool:
+    """Whether the store waits for this reduction, which reads of `old` only what its own program will overwrite."""
+    rows = {axis for axis in row_axes(nest) if axis.extent != 1}
+    swept = [axis for axis in store.axes if axis not in rows and axis.extent != 1]
+    if fold.at is not None or not fold.axes <= rows or fold not in walk([store.value]):
+        return False
+    if not rows:
+        return True
+    if len(swept) != 1 or swept[0].extent != fold.axis.extent or varies(fold.axis.extent):
+        return False
+    own = Substitution({swept[0]: fold.axis}).index(address)
+    direct = walk(fold.operands, lambda node: isinstance(node, Fold) and fold.axis not in node.axes)
+    lower = (node for node in walk(fold.operands) if isinstance(node, Fold))
+    return all(_reads_own_row(each, store, address, old, nest, program) for each in lower) and all(
+        dot(each.index, program.strides_of(old)) == own
+        for each in direct
+        if isinstance(each, Load) and each.buffer is old
+    )
 
 
 def _is_injective(store: Store) -> bool:
