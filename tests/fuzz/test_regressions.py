@@ -1,5 +1,6 @@
 """Faults that the fuzzer, or reading the code, once found."""
 
+import pytest
 import torch
 
 from millihenry import jagged
@@ -31,6 +32,14 @@ def test_a_check_along_an_unaligned_row_that_does_not_know_the_row():
 
 def test_the_variance_of_a_long_scan():
     compare(lambda x: [x.cumsum(0).var(0)], [[data([70], f32, 0)]], rounded=["output 0"], target=TINY)
+
+
+@pytest.mark.parametrize("stride", [0, 1])
+def test_a_scatter_onto_an_input_that_overlaps_itself(stride):
+    def program(x, rows, updates):
+        return [x.index_add(0, rows, updates).sum(1)]
+
+    compare(program, [[data([6, 5], f32, 1, tied=(0, stride)), indices([3], 0, 6, 1), data([3, 5], f32, 2)]])
 
 
 def test_a_pass_that_runs_after_memory_is_planned():

@@ -6,6 +6,7 @@ from millihenry.compiler.passes.fuse import fuse
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.layouts import assign_layouts
 from millihenry.compiler.passes.prune import prune
+from millihenry.compiler.passes.skip_copies import skip_copies
 from millihenry.ir.target import Target
 from tests.passes.harness import after, checks, written
 
@@ -101,6 +102,20 @@ def test_nests_on_either_side_of_a_call_stay_apart():
 @pytest.mark.parametrize(("reader", "nests"), [("t[i, j] * 2", 1), ("t[i, 7 - j] * 2", 1), ("t[i, j // 2]", 2)])
 def test_a_scan_fuses_only_where_it_is_read_along_its_axis(reader, nests):
     assert len(after([fuse], two_nests("scan(add, [x[i, r] for r in range(8)], at=j)", reader)).body) == nests
+
+
+@pytest.mark.parametrize(("value", "statements"), [("t[(4 * i + j) // 6, (4 * i + j) % 6]", 2), ("t[j, i]", 3)])
+def test_a_library_call_takes_the_original_of_a_copy_that_moves_nothing(value, statements):
+    text = f"""
+        def program(x: f32[4, 6]):
+            t: f32[4, 6] = aten.neg.default(x)
+            copy = f32[6, 4]
+            for i, j in loops(6, 4):
+                copy[i, j] = {value}
+            y: f32[6, 4] = aten.abs.default(copy)
+            return y
+    """
+    assert len(after([skip_copies], text).body) == statements
 
 
 def test_a_temporary_is_laid_out_like_what_it_reads_and_an_output_as_promised():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from millihenry.compiler.passes.compress_padding import compress_padding
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.invert_scatters import invert_scatters
 from millihenry.compiler.passes.narrow_ranges import narrow_ranges
@@ -115,6 +116,25 @@ def test_padding_that_varies_is_still_visited():
         [narrow_ranges], PADDED.format(op="add", padding="f32(index(t))"), lengths=torch.tensor([3, 0, 8, 1])
     )
     assert program.nests[0].folds[0].axis.extent == 8
+
+
+def test_padded_reductions_are_stored_as_jagged_rows():
+    text = """
+        def program(x: f32[9, 4], offsets: i64[4]):
+            scores = f32[3, 50]
+            for b, t in loops(3, 50):
+                start = indirect(offsets[b], below=10)
+                length = indirect(offsets[b + 1] - start, below=10 - start)
+                scores[b, t] = reduce(
+                    add, [where(holds(t < length), load(x[start + t, d], when=t < length), 1) for d in range(4)]
+                )
+            y = f32[3]
+            for b in loops(3):
+                y[b] = reduce(maximum, [scores[b, t] for t in range(50)])
+            return y
+    """
+    program = after([compress_padding], text, offsets=torch.tensor([0, 4, 4, 9]))
+    assert max(buffer.numel for nest in program.nests for buffer in nest.writes) == 9
 
 
 def test_a_one_hot_sum_is_one_load():
