@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from millihenry.codegen.traffic import access_bytes, by_stride, step
-from millihenry.ir.atoms import axes_of
+from millihenry.ir.atoms import axes_of, estimate
 from millihenry.ir.index import dense_strides, dot
 from millihenry.ir.program import Program
 
@@ -19,8 +19,10 @@ def assign_layouts(program: Program) -> Program:
         for store in nest.stores:
             if store.buffer in strides or len(store.index) < 2:
                 continue
-            if store.base is not None:
-                strides[store.buffer] = laid_out.strides_of(store.base)
+            if store.base is not None:  # in its order, but not with its strides: an input may overlap itself
+                steps = [-estimate(stride) for stride in laid_out.strides_of(store.base)]
+                order = sorted(range(len(steps)), key=steps.__getitem__)
+                strides[store.buffer] = dense_strides(store.buffer.shape, order)
                 continue
             moving = [axis for axis in store.axes if axis.extent != 1]
             for each in sorted(nest.loads, key=access_bytes, reverse=True):
