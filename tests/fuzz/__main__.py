@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def work(seed, count, deadline, folder, shrink):
-    from tests.fuzz.campaign import campaign  # in the worker, so that the parent need not import PyTorch
+    from tests.fuzz.campaign import campaign  # only after the fork, which CUDA would not survive
 
     return campaign(seed, count, deadline, folder, shrink)
 
@@ -30,7 +30,7 @@ def main():
     args = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", MILLIHENRY_CACHE_MB="0")
     start, counts = time.time(), collections.Counter(agreed=0, failed=0, unusable=0)
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("fork")) as pool:
         shares = [len(range(n, args.count, args.workers)) for n in range(args.workers)]
         jobs = [
             pool.submit(work, f"{args.seed}_{n}", share, start + args.seconds, args.out, not args.no_shrink)
