@@ -18,11 +18,16 @@ from tests.support import compiled
 collectives = torch.ops._c10d_functional
 
 
+class Layers(torch.nn.Sequential):
+    def forward(self, x):  # below a wrapper, Dynamo starts only at code that is not PyTorch's own
+        return super().forward(x)
+
+
 def network(device, width=6):
     torch.manual_seed(0)
-    return torch.nn.Sequential(
-        Linear(6, width), GELU(), Linear(width, width), Linear(width, width), GELU(), Linear(width, 6)
-    ).to(device)
+    return Layers(Linear(6, width), GELU(), Linear(width, width), Linear(width, width), GELU(), Linear(width, 6)).to(
+        device
+    )
 
 
 def trained(model, forward, device):
