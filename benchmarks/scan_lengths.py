@@ -1,16 +1,19 @@
 """Time a running sum and a chain of matrix products over (length, 100, 100), beside Inductor and JAX.
 
-    python benchmarks/scan_lengths.py --out results
+    python benchmarks/scan_lengths.py docs/scan_lengths.png
 
-Writes scan_lengths.json and scan_lengths.png. Each measurement has a process of its own. They all compile at once, and
-then take turns on the GPU. Every contender multiplies in full float32.
+Writes the plot, and its figures as JSON beside it. Each measurement has a process of its own. They all compile at once,
+and then take turns on the GPU. Every contender multiplies in full float32.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
+import queue
 import statistics
+import threading
 import time
 from pathlib import Path
 
@@ -21,6 +24,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 SCANS = ("sum", "matmul chain")
 CONTENDERS = ("millihenry", "inductor", "jax")
+PATIENCE = 90  # seconds, after which the others go on without a process that hangs or has died
 
 
 def matrices(length: int) -> np.ndarray:
@@ -62,12 +66,13 @@ def measure(contender: str, scan: str, length: int, everyone, turn, results) -> 
         row["error"] = float(np.linalg.norm(last - exact) / np.linalg.norm(exact))
     except Exception as failure:  # one contender's failure is a result, and must not leave the others waiting
         row["failed"] = f"{type(failure).__name__}: {failure}"[:300]
-    everyone.wait()
+    with contextlib.suppress(threading.BrokenBarrierError):
+        everyone.wait()
     if "failed" not in row:
         with turn:
             row["us"] = statistics.median(seconds_per_call(start, wait) for _ in range(5)) * 1e6
-    everyone.wait()  # a process that exits would disturb the one that is being timed
     results.put(row)
+    time.sleep(2 * PATIENCE)  # until it is ended: a process that exits would disturb the one that is being timed
 
 
 def chain(x: np.ndarray) -> np.ndarray:
@@ -102,23 +107,29 @@ def plot(rows: list[dict], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
+    parser.add_argument("plot", type=Path, help="the PNG file to write")
     parser.add_argument("--lengths", type=int, nargs="+", default=[2000, 6000, 10000, 14000])
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
+    args.plot.parent.mkdir(parents=True, exist_ok=True)
     os.environ["OMP_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     cases = [(contender, scan, length) for scan in SCANS for contender in CONTENDERS for length in args.lengths]
-    shared = context.Barrier(len(cases), timeout=400), context.Lock(), context.Queue()
-    for case in cases:
-        context.Process(target=measure, args=(*case, *shared)).start()
-    rows = [shared[-1].get(timeout=450) for _ in cases]
+    shared = context.Barrier(len(cases), timeout=PATIENCE), context.Lock(), context.Queue()
+    workers = [context.Process(target=measure, args=(*case, *shared)) for case in cases]
+    for worker in workers:
+        worker.start()
+    rows = []
+    with contextlib.suppress(queue.Empty):
+        while len(rows) < len(cases):
+            rows.append(shared[-1].get(timeout=10 if rows else PATIENCE + 30))
+    for worker in workers:
+        worker.kill()
     rows.sort(key=lambda row: cases.index((row["contender"], row["scan"], row["length"])))
     for row in rows:
         outcome = row.get("failed") or f"{row['us']:8.0f} us  err {row['error']:.0e}"
         print(f"{row['scan']:13}{row['contender']:11}{row['length']:6}  {outcome}")
-    (args.out / "scan_lengths.json").write_text(json.dumps(rows, indent=1))
-    plot(rows, args.out / "scan_lengths.png")
+    args.plot.with_suffix(".json").write_text(json.dumps(rows, indent=1))
+    plot(rows, args.plot)
 
 
 if __name__ == "__main__":

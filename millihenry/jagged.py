@@ -31,7 +31,7 @@ def to_padded(
     return torch.ops.millihenry.to_padded(values, levels, lengths, padding_value)
 
 
-def from_padded(dense: Tensor, offsets: Tensor | Sequence[Tensor], total: int | None = None) -> Tensor:
+def from_padded(dense: Tensor, offsets: Tensor | Sequence[Tensor], total: int | Tensor | None = None) -> Tensor:
     """The first `offsets[b + 1] - offsets[b]` elements of each row `dense[b]`, one row after another.
 
     `total` is `offsets[-1]`. Without it, the host waits for the device to learn the result's size.
@@ -39,7 +39,7 @@ def from_padded(dense: Tensor, offsets: Tensor | Sequence[Tensor], total: int | 
     levels = _levels(offsets, dense)
     if dense.ndim <= len(levels):
         raise ValueError(f"dense must have at least {len(levels) + 1} dimensions, not {dense.ndim}")
-    return torch.ops.millihenry.from_padded(dense, levels, total)
+    return torch.ops.millihenry.from_padded(dense, levels, int(total) if isinstance(total, Tensor) else total)
 
 
 def _levels(offsets: Tensor | Sequence[Tensor], data: Tensor) -> list[Tensor]:

@@ -25,7 +25,7 @@ def pytorchs(combine, xs, dim, reverse=False):
     if xs[0].is_cuda or torch.__version__ >= "2.14":
         return torch_scan(combine, xs, dim, reverse)
     leaves = [x.movedim(dim, 0).flip(0) if reverse else x.movedim(dim, 0) for x in xs]
-    ys = associative_scan_op(lambda *args: combine(args[: len(xs)], args[len(xs) :]), leaves, ())
+    ys = associative_scan_op(lambda *args: list(combine(args[: len(xs)], args[len(xs) :])), leaves, ())
     return tuple((y.flip(0) if reverse else y).movedim(0, dim) for y in ys)
 
 
@@ -36,7 +36,7 @@ def rand(*shape, grad=True):
 def observed(fn, args):
     """The results, and the gradients of an uneven sum of them."""
     outputs = tree_leaves(fn(*args))
-    leaves = [x for x in tree_leaves(args) if x.requires_grad]
+    leaves = [x for x in tree_leaves(args) if getattr(x, "requires_grad", False)]
     terms = [
         (y.flatten() * torch.arange(y.numel(), device=DEVICE).cos()).sum().real for y in outputs if y.requires_grad
     ]
@@ -221,11 +221,29 @@ def test_generic_mode_compiles_once_for_each_doubling(grad, lengths):
     assert len(function.graphs) == 2  # two doublings, or one with its backward
 
 
+def test_calls_that_are_the_same_at_every_step_leave_the_scan_fused():
+    def model(scan, x, w, rate):
+        return scan(lambda a, b: a + b + rate / 2 * (w @ w)[0] * a * b, x, 0, combine_mode="pointwise")
+
+    x, w = rand(5, 2), rand(2, 2)
+    agrees(model, x, w, 0.5, also=[(x, w, 0.25)], dynamic=True)
+
+
 def test_a_length_that_the_data_decides():
     def model(scan, x):
         return scan(recurrence, (x[x > 0.7], x[x > 0.7].sin()), 0, True)[1]
 
     agrees(model, rand(9), also=[(rand(9) / 2,)])
+
+
+def test_a_function_that_breaks_the_graph_runs_in_eager():
+    def combine(a, b):
+        torch._dynamo.graph_break()
+        return a + b
+
+    torch.compiler.reset()
+    function, x = torch.compile(lambda x: millihenry.associative_scan(combine, x, 0), backend="millihenry"), rand(5)
+    torch.testing.assert_close(function(x), x.cumsum(0))
 
 
 def test_checkpointing():

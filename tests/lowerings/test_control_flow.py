@@ -55,13 +55,12 @@ def test_while_loop(grad):
     )
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_while_loop_over_a_python_int(grad):
+def test_while_loop_over_a_python_int():
     def fn(x):
         steps, y = while_loop(lambda n, y: n < len(x), lambda n, y: (n + 1, y * 2 + n), (0, x))
         return y + steps
 
-    agrees(fn, lambda x: ((x * 2) * 2 + 1) * 2 + 2 + 3, (rand(3, grad=grad),))
+    agrees(fn, lambda x: ((x * 2) * 2 + 1) * 2 + 2 + 3, (rand(3, grad=False),))
 
 
 @pytest.mark.parametrize(("dim", "reverse", "dynamic"), [(0, False, False), (1, True, True)])

@@ -332,6 +332,14 @@ def test_bad_data_is_reported(fn, numbers, message):
         compiled(fn, bounds="raise")(*to_device((ramp(4), T(numbers))))
 
 
+def test_stores_of_empty_slices_take_any_index_as_eager_does():
+    def fn(x, i):
+        return x.index_add(0, i, x[:1]), x.index_copy(0, i, x[:1]), x.index_fill(0, i, 1.0), x.index_put((i,), x[0])
+
+    results = compiled(fn, bounds="raise")(*to_device((ramp(3, 0), T([5]))))
+    assert [y.shape for y in results] == [y.shape for y in fn(ramp(3, 0), T([5]))]
+
+
 def test_a_bad_store_touches_nothing_outside_its_tensor():
     def fn(x, index, values):
         x.index_add_(0, index, values)

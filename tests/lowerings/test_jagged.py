@@ -23,7 +23,9 @@ def pad_by_loop(values, offsets, max_length, padding=0.0):
         for level, length in zip(offsets[::-1], max_length[::-1], strict=True):
             values = pad_by_loop(values, level, length, padding)
         return values
-    dense = values.new_full((len(offsets) - 1, max_length, *values.shape[1:]), padding) + values[:0].sum()
+    dense = values.new_full((len(offsets) - 1, max_length, *values.shape[1:]), padding) + values[:0].sum(
+        dtype=values.dtype
+    )
     for row, (start, end) in enumerate(itertools.pairwise(offsets.tolist())):
         dense[row, : min(end - start, max_length)] = values[start:end][:max_length]
     return dense

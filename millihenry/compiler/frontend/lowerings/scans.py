@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.calls import refuse_fallback
 from millihenry.compiler.frontend.lowerings import interleaving, lowers  # noqa: F401  (generic scans)
 from millihenry.compiler.frontend.lowerings.control import arguments, call_loop
+from millihenry.compiler.frontend.scans.closures import split_invariants
 from millihenry.compiler.frontend.tensor import Tensor, with_item
 from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.folds import Values, combiner, scan, simple
@@ -114,6 +116,12 @@ def cummin(build: Builder, x: Tensor, dim: int) -> tuple[Tensor, ...]:
 @lowers(torch_private.associative_scan)
 def associative_scan(build: Builder, function: Subgraph, xs: Sequence[Tensor], extras: Sequence[Any]) -> Any:
     fused = _as_combine(build, function, xs, extras)
+    if fused is None:  # perhaps only for a call that is the same at every step
+        operator = build.origin, build.result
+        before, step = (replace(function, module=part) for part in split_invariants(function.module, 2 * len(xs)))
+        invariants = before.splice(extras)
+        build.origin, build.result = operator
+        fused = _as_combine(build, step, xs, invariants)
     if fused is not None:
         return build.store_all(scanned(*fused, 0)[: len(xs)])
     refuse_fallback(build, "the combine function of this associative_scan")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from millihenry.compiler.frontend.calls import refuse_fallback
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.indexing import MASKS, at_least_1d, checked, select
 from millihenry.compiler.frontend.lowerings.scans import accumulator
-from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar, with_item
+from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar, with_item, without_item
 from millihenry.ir.atoms import Axis, Index, axes_of
 from millihenry.ir.index import loops, unflatten
 from millihenry.ir.rewrite import substitute
@@ -150,6 +151,8 @@ def scatter_reduce(
 
 @lowers(aten.index_add)
 def index_add(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Scalar = 1) -> Tensor:
+    if 0 in x.shape:  # eager then looks at no index
+        return x
     target, value = _slices(build, x, dim, indices, source)
     dtype = accumulator(x.dtype)
     return target.put(x, cast(value, dtype) * scalar(alpha, dtype), "add")
@@ -164,15 +167,14 @@ def index_reduce(
 
 
 @lowers(aten.index_copy)
-def index_copy(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
-    target, value = _slices(build, x, dim, indices, source)
+def index_copy(build: Builder, x: Tensor, dim: int, indices: Tensor, source: Any, wraps: bool = False) -> Tensor:
+    if 0 in without_item(x.shape, x.dim(dim)):  # eager then looks at no index
+        return x
+    target, value = _slices(build, x, dim, indices, source, wraps)
     return target.put(x, value)
 
 
-@lowers(aten.index_fill)
-def index_fill(build: Builder, x: Tensor, dim: int, indices: Tensor, fill: Tensor | Scalar) -> Tensor:
-    target, value = _slices(build, x, dim, indices, fill, wraps=True)
-    return target.put(x, value)
+lowers(aten.index_fill)(functools.partial(index_copy, wraps=True))
 
 
 @lowers(aten.put)

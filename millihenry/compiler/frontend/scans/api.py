@@ -11,8 +11,6 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.scans import closures
-from millihenry.compiler.frontend.scans.pointwise import refuse_unless_pointwise
-from millihenry.compiler.frontend.scans.tree import tree_scan
 from millihenry.compiler.frontend.torch_private import pytree
 
 MODES = ("auto", "pointwise", "generic")
@@ -50,9 +48,7 @@ def associative_scan(
     elif torch.compiler.is_exporting():
         ys = torch_private.call_through_dynamo(closures.traced_scan, step, ys, combine_mode)
     else:
-        if combine_mode == "pointwise":
-            refuse_unless_pointwise(step, ys, ())
-        ys = tree_scan(step, ys)
+        ys = closures.eager_scan(step, ys, combine_mode)
     return pytree.tree_unflatten([(y.flip(0) if reverse else y).movedim(0, dim).contiguous() for y in ys], structure)
 
 
@@ -92,7 +88,7 @@ def _checked_result(result: Any, slices: list[Tensor], names: list[str]) -> list
         if not isinstance(leaf, Tensor):
             raise TypeError(f"combine_fn must return a tensor for {name}, not {type(leaf).__name__}")
         if leaf.dtype != given.dtype:
-            raise TypeError(f"combine_fn must keep the dtype of {name}, but turns {given.dtype} into {leaf.dtype}")
+            raise ValueError(f"combine_fn must keep the dtype of {name}, but turns {given.dtype} into {leaf.dtype}")
         if leaf.shape != given.shape:
             raise ValueError(
                 f"combine_fn must keep the shape of a slice of {name}, "

@@ -58,8 +58,7 @@ def while_loop(test: Any, body: Any, state: Sequence[Any], extras: Sequence[Any]
     for slot, result in enumerate(results):
         if isinstance(result, Tensor) and result.requires_grad:
             (ran,) = torch_private.flatten(test(*state, *extras))[0]
-            ran = ran if isinstance(ran, Tensor) else torch.scalar_tensor(ran, dtype=torch.bool, device=result.device)
-            results[slot] = torch.where(ran, result, state[slot])
+            results[slot] = torch.where(torch.as_tensor(ran), result, state[slot])
     return tuple(results)
 
 
