@@ -1,14 +1,16 @@
 """Seconds of a first call, each in a fresh process: cold (every cache empty), and warm (the same caches again).
 
-    python compile_time.py models [-k gpt2,bert] [--jobs 4]
+    python compile_time.py models [-k gpt2,bert] [--jobs 12 --batch 2]
     python compile_time.py scaling
 
 A back end's own time is its first call less `aot_eager`'s, since Dynamo and AOTAutograd cost every back end the same.
-`--jobs` runs processes side by side, which is quicker, and slows those that build on many cores.
+`--jobs` runs processes side by side, which is quicker, and slows those that build on many cores. `--batch` cuts the
+models' batches, so that they fit on the GPU together.
 `scaling` compiles a small and a ten times larger program of each kind, and also runs without a GPU.
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import resource
@@ -22,6 +24,7 @@ from typing import Any
 
 MODELS = ["gpt2_train", "llama_train", "resnet50_infer", "bert_latency"]
 SCALED = {"layers": (4, 40), "chain": (500, 5000), "inputs": (100, 1000)}
+READY = "ready to compile"
 CACHES = ["MILLIHENRY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
 
 
@@ -42,15 +45,21 @@ def scaled_step(kind: str, size: int, backend: str) -> Callable[[], Any]:
     return lambda: torch.compile(chain if kind == "chain" else lambda *xs: sum(xs), backend=backend)(*xs)
 
 
-def measure_here(name: str, backend: str) -> None:
-    """Prints the seconds of a first call, and the megabytes by which it raised this process's peak."""
+def measure_here(name: str, backend: str, batch: int) -> None:
+    """Gets ready and waits for its input to end. Then prints the seconds and peak megabytes that a first call adds."""
     import torch
     import torch._dynamo  # every back end pays for this alike
     from race import compiled, make_job, stepper
     from workloads import WORKLOADS
 
     if name in MODELS:
-        job, seed = make_job(WORKLOADS[f"model/{name}"])
+
+        def build() -> Any:
+            job = WORKLOADS[f"model/{name}"]()
+            model, inputs = job.args
+            return dataclasses.replace(job, args=(model, inputs[: batch or None].clone()))
+
+        job, seed = make_job(build)
         stepper(job, job.fn, seed)()  # loads the libraries' kernels
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -61,23 +70,26 @@ def measure_here(name: str, backend: str) -> None:
     else:
         kind, size = name.split()
         step = scaled_step(kind, int(size), backend)
+    print(READY, flush=True)
+    sys.stdin.read()
     start, held = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step()
     print(json.dumps([time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - held) / 1e3]))
 
 
-def measure(name: str, backend: str, runs: int) -> list[list[float]]:
-    """Seconds and megabytes of each of `runs` processes that share their caches, which start empty."""
-    found = []
+def measure(name: str, backend: str, batch: int, runs: int) -> list[list[float]]:
+    """Seconds and megabytes of `runs` processes, which start together and then take turns with the same caches."""
+    found, pipe = [], subprocess.PIPE
+    command = [sys.executable, __file__, "one", "-k", name, "--backends", backend, "--batch", str(batch)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         environment = os.environ | {cache: os.path.join(folder, cache) for cache in CACHES}
-        for _ in range(runs):
-            command = [sys.executable, __file__, "one", "-k", name, "--backends", backend]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            found.append([float("nan")] * 2 if done.returncode else json.loads(done.stdout.splitlines()[-1]))
-            print(
-                f"{name} with {backend}: {found[-1][0]:.1f} s", done.stderr[-1500:] * bool(done.returncode), flush=True
-            )
+        children = [subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) for _ in range(runs)]
+        for child in children:
+            any(line.strip() == READY for line in child.stdout)
+        for child in children:
+            output, _ = child.communicate()
+            found.append([float("nan")] * 2 if child.returncode else json.loads(output.splitlines()[-1]))
+            print(f"{name} with {backend}: {found[-1][0]:.1f} s", flush=True)
     return found
 
 
@@ -87,16 +99,17 @@ def main() -> None:
     parser.add_argument("-k", default="", help="comma-separated parts of names")
     parser.add_argument("--backends", help="by default inductor,millihenry for models, and millihenry for scaling")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--batch", type=int, default=0, help="the most samples in a model's batch")
     args = parser.parse_args()
     if args.what == "one":
-        return measure_here(args.k, args.backends)
+        return measure_here(args.k, args.backends, args.batch)
     models = args.what == "models"
     kinds = [kind for kind in (MODELS if models else SCALED) if any(part in kind for part in args.k.split(","))]
     names = kinds if models else [f"{kind} {size}" for kind in kinds for size in SCALED[kind]]
     backends = (args.backends or ("inductor,millihenry" if models else "millihenry")).split(",")
     with ThreadPoolExecutor(args.jobs) as pool:
         pending = {
-            (name, backend): pool.submit(measure, name, backend, 1 + (models and backend == "millihenry"))
+            (name, backend): pool.submit(measure, name, backend, args.batch, 1 + (models and backend == "millihenry"))
             for backend in [*backends, "aot_eager"]
             for name in names
         }

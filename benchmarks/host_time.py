@@ -66,7 +66,7 @@ def steps() -> dict[str, Callable[[], Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", default="eager,inductor,millihenry,inductor-graphs,millihenry-graphs")
+    parser.add_argument("--backends", default="inductor,millihenry,millihenry-graphs")
     backends = parser.parse_args().backends.split(",")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA GPU")
