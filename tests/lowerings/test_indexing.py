@@ -375,7 +375,7 @@ def test_scatters_whose_order_cannot_show_stay_kernels(deterministic):
     def fn(x, index, source):
         return (
             x.long().index_add(0, index, source.long()),
-            x.index_reduce(0, index, source, "amax"),
+            x.scatter_reduce(0, index[:, None], source, "amax"),
             x.index_fill(0, index, 1),
         )
 
