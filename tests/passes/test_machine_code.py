@@ -1,14 +1,16 @@
-"""Full-size programs, compiled for sm_90 and not run: the widths of their accesses and indices, and their spills."""
+"""Full-size programs, compiled for sm_90: the widths of their accesses and indices, and their spills."""
 
 import re
 
 import pytest
+import torch
 
 from millihenry.codegen.build import inspect
 from millihenry.codegen.host import generate
 from millihenry.ir.target import Target
 from millihenry.runtime.artifact import Build
 from tests.passes.harness import optimised
+from tests.support import DEVICE, compiled, ramp
 
 WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64"  # 16 bytes
 
@@ -84,3 +86,23 @@ def test_indices_have_64_bits_only_where_32_could_overflow(value):
 
 def test_a_few_elements_that_lie_far_apart_take_64_bits():
     assert [*map(is_wide, kernels(rows("f32", 3, 8, SCALED, layout=f"(strides=({2**30}, 1))")))] == [True]
+
+
+def test_results_stay_right_when_addresses_pass_32_bits_after_compiling():
+    def program(x, rows):
+        return x + 1, x.sum(0), x.cumsum(1), x[rows], x.t().flatten()
+
+    storage = torch.empty(2**31 + 64, dtype=torch.int8, device=DEVICE)  # only the pages that are touched cost memory
+    function, rows = compiled(program, dynamic=True), torch.tensor([2, -1, 0, 1], device=DEVICE)
+    for stride in (100, 2**30 + 1):
+        x = storage.as_strided((3, 8), (stride, 1)).copy_(ramp(3, 8) + stride % 7)
+        torch.testing.assert_close(function(x, rows), program(x, rows))
+    assert len(function.graphs) == 1
+
+
+def test_positions_in_a_huge_tensor_that_is_never_stored():
+    def program(x, at):
+        return x.expand(2**30, 7).flatten()[at], torch.arange(2**33, device=x.device)[at] // 3
+
+    x, at = ramp(7).to(DEVICE), torch.tensor([5, 2**31, 2**32 + 3], device=DEVICE)
+    torch.testing.assert_close(compiled(program)(x, at), (x[at % 7], at // 3))
