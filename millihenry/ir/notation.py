@@ -11,6 +11,7 @@ import torch
 from millihenry.ir import folds
 from millihenry.ir.atoms import Atom, Binary, FloorDiv, Index, Min, Mod, from_terms, ordered_terms, terms
 from millihenry.ir.ops import DTYPES
+from millihenry.ir.ranges import interval
 from millihenry.ir.values import Combine
 
 VERSION = 1
@@ -65,10 +66,15 @@ class Text(NamedTuple):
         return self.source if self.binds >= binds else f"({self.source})"
 
 
-def index_text(index: Index, name: Callable[[Any], str] = lambda leaf: leaf.name) -> str:
-    """Python source for an index. `name` gives an identifier for each size, axis and indirect symbol."""
+def index_text(index: Index, name: Callable[[Any], str] = lambda leaf: leaf.name, to_run: bool = False) -> str:
+    """Python source for an index. `name` gives an identifier for each size, axis and indirect symbol.
+
+    Source that is `to_run` never divides by zero, as an index may where its result is not used.
+    """
 
     def atom_text(atom: Atom) -> Text:
+        if to_run and isinstance(atom, FloorDiv | Mod) and interval(atom.right)[0] < 1:
+            return binary_text(atom, atom_text, divisor="({} or 1)")
         return binary_text(atom, atom_text) if isinstance(atom, Binary) else Text(name(atom))
 
     return polynomial_text(index, atom_text).source
@@ -88,10 +94,11 @@ def polynomial_text(index: Index, atom_text: Callable[[Atom], Text]) -> Text:
     return Text(source, SUM if len(ordered) > 1 else PRODUCT) if source else Text("0")
 
 
-def binary_text(atom: Binary, atom_text: Callable[[Atom], Text]) -> Text:
+def binary_text(atom: Binary, atom_text: Callable[[Atom], Text], divisor: str = "{}") -> Text:
     left, right = (polynomial_text(operand, atom_text) for operand in atom.operands)
     if isinstance(atom, FloorDiv | Mod):
-        return Text(f"{left.at(PRODUCT)} {'%' if isinstance(atom, Mod) else '//'} {right.at(PRIMARY)}", PRODUCT)
+        sign = "%" if isinstance(atom, Mod) else "//"
+        return Text(f"{left.at(PRODUCT)} {sign} {divisor.format(right.at(PRIMARY))}", PRODUCT)
     return Text(f"{'min' if isinstance(atom, Min) else 'max'}({left.source}, {right.source})")
 
 

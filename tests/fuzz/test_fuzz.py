@@ -6,10 +6,12 @@ import math
 import runpy
 
 import pytest
+import torch
 
 from millihenry.ir.index import floordiv, minimum
 from millihenry.ir.rewrite import substitute
-from tests.fuzz import steps
+from tests import support
+from tests.fuzz import oracle, steps
 from tests.fuzz.campaign import campaign, described, drawn
 from tests.fuzz.programs import programs
 
@@ -37,6 +39,8 @@ def test_random_programs_agree_with_eager(seed, tmp_path):
 
 def plant(name, monkeypatch):
     module, attribute = PLANTED[name][0].split(".")
+    for user in (support, oracle):  # on a GPU a stray access may pass unseen, or end the context
+        monkeypatch.setattr(user, "DEVICE", torch.device("cpu"))
     monkeypatch.setenv("MILLIHENRY_CACHE_MB", "0")  # the cache cannot tell that a pass has changed
     monkeypatch.setattr(importlib.import_module(f"millihenry.compiler.passes.{module}"), attribute, PLANTED[name][1])
 

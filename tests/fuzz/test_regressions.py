@@ -42,6 +42,19 @@ def test_a_scatter_onto_an_input_that_overlaps_itself(stride):
     compare(program, [[data([6, 5], f32, 1, tied=(0, stride)), indices([3], 0, 6, 1), data([3, 5], f32, 2)]])
 
 
+def test_the_host_never_divides_by_a_size_that_is_zero():
+    def selected(x):
+        return [x[x[:, 0] > 50].t().flatten().repeat(2) + 1]
+
+    compare(selected, [[data([9, 3], f32, 0) + 100], [data([9, 3], f32, 0)]])
+
+    def filled(x, y):
+        x.reshape(3, -1).copy_(y)
+        return []
+
+    compare(filled, [[data(shape, f32, 0), data([3, 1], f32, 1)] for shape in ([6, 4], [12, 3])], dynamic=True)
+
+
 def test_a_pass_that_runs_after_memory_is_planned():
     def program(x):
         doubled = x * 2
