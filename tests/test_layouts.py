@@ -241,3 +241,10 @@ def test_a_view_keeps_its_old_values_for_those_that_read_them(traceable_kernels)
 
     difference, row = compiled(function)(ramp(3, 5).to(DEVICE))
     assert difference.tolist() == [[0] * 5, [-11] * 5, [0] * 5] and row.tolist() == [2, 4, 6, 8, 10]
+
+
+def test_effects_run_in_the_forward_of_a_training_graph():
+    LOG.clear()
+    x = ramp(2, 3).to(DEVICE).requires_grad_()
+    compiled(lambda x: (log(x.detach() * 2), x * x)[1])(x).sum().backward()
+    assert LOG == [(42, (3, 1))] and torch.equal(x.grad, 2 * x)

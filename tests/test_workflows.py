@@ -192,7 +192,7 @@ def never_synchronised():
 def test_host_scalars_and_changing_floats_in_inference_mode():
     def scaled(x, on_host, factor):
         x.mul_(factor)
-        return (x * on_host.exp() + factor * 2).clamp(max=on_host + 40) / (1 + factor)
+        return (x * on_host.exp() + factor * 2 - on_host) / (1 + factor)
 
     function = compiled(scaled, dynamic=None)
     calls = [(torch.tensor(n / 4), 0.5 + n) for n in range(5)]

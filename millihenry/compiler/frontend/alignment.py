@@ -87,5 +87,5 @@ def _broadcast_padding(shape: Sequence[int], extra: tuple[int, int]) -> tuple[in
 
 def _is_transpose(node: Node) -> bool:
     if node.target is aten.permute.default:
-        return node.args[1] == [1, 0]
+        return bool(node.args[1] == [1, 0])
     return node.target is aten.t.default or (node.target is aten.transpose.int and node.args[1:] in [(0, 1), (-2, -1)])

@@ -104,7 +104,7 @@ def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> 
 
     def run(*values: Any) -> list[Any]:
         positional, named = torch_private.unflatten(values, arguments)
-        return torch_private.flatten(operator(*positional, **named))[0]
+        return torch_private.flatten(operator(*positional, **named))[0][: len(results)]  # later ones are unused
 
     leaves = [getattr(leaf, "module", leaf) for leaf in leaves]  # a subgraph runs as it is
     flat = build.call(run, *leaves, result=results, role=role, pure=False, aliases=True)

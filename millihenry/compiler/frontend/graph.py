@@ -93,7 +93,7 @@ class Lowering:
         outputs = self.evaluate(inputs)
         build.origin = Origin("copy")
         results = tuple(map(self.output, outputs))
-        operands = tuple(x.buffer if isinstance(x, Tensor) else x for x in inputs)
+        operands: Operand = tuple(x.buffer if isinstance(x, Tensor) else x for x in inputs)
         donated = frozenset(x for x, node in zip(operands, self.placeholders, strict=True) if DONATED in node.meta)
         body = tuple(build.body)
         return Program(operands, body, results, build.strides, self.updates, build.constants, donated=donated)
@@ -164,7 +164,8 @@ class Lowering:
 
     def call(self, node: Node) -> Any:
         build, target, eager = self.build, node.target, _eager_value(node)
-        args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        given: Any = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = given
         if target is operator.getitem and isinstance(args[0], list | tuple | dict):
             self.chains[node] = self.chains.get(node.all_input_nodes[0], 0)
             return args[0][args[1]]

@@ -29,7 +29,7 @@ _CLONE_STORAGE = (
     aten.copy.default,
 )
 # What functionalization undoes a mutated view with, given the same arguments.
-_INVERSES = {
+_INVERSES: dict[Any, Any] = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
     aten.transpose.int: aten.transpose.int,

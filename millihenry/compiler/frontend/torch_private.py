@@ -59,7 +59,7 @@ def min_cut(
     kinds.view_ops.update(views)
     kinds.recomputable_ops.update([*cheap, *views])
     kinds.fusible_ops.update([*cheap, *views])
-    solve = partitioners.solve_min_cut
+    solve: Any = partitioners.solve_min_cut
 
     def is_cheap_output(node: Node) -> bool:
         """PyTorch always keeps an output, though reading it back may cost more than computing it again."""
@@ -143,11 +143,13 @@ def unbacked_symbols(node: Node) -> list[tuple[sympy.Symbol, SizePath, Any]]:
 
 def value_of_rng_wrapper(node: Node) -> Any:
     """Eager's value for the operators that replay random draws, which the partitioner inserts without one."""
-    picked = {user.args[1]: user.meta.get("val") for user in node.users if user.name.startswith("getitem")}
+    picked: dict[Any, Any] = {
+        user.args[1]: user.meta.get("val") for user in node.users if user.name.startswith("getitem")
+    }
     if node.target is torch.ops.higher_order.run_and_save_rng_state:
         return "state", picked.get(1)
     if picked:
-        return tuple(picked.get(slot) for slot in range(1 + max(picked)))  # type: ignore[operator,type-var]
+        return tuple(picked.get(slot) for slot in range(1 + max(picked)))
     given: Any = torch.fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     operator, *args = given[0][node.target is torch.ops.higher_order.run_with_rng_state :]  # which takes a state first
     with torch._guards.detect_fake_mode([each.meta.get("val") for each in node.graph.nodes]):  # type: ignore[union-attr]
@@ -161,7 +163,7 @@ def private_dynamo() -> Iterator[list[str]]:
     breaks: list[str] = []
     new_codes: list[CodeType] = []
 
-    def note(code: CodeType, transformed: CodeType) -> None:
+    def note(code: CodeType, new_code: CodeType) -> None:
         if not eval_frame._debug_get_cache_entry_list(code):
             new_codes.append(code)
 
@@ -180,7 +182,7 @@ def private_dynamo() -> Iterator[list[str]]:
         pgo._CODE_STATE = history
         for code in new_codes:
             eval_frame.reset_code(code)
-        reasons = {}
+        reasons: dict[str, None] = {}
         for each in utils.graph_break_reasons[earlier:]:
             where = f"{each.user_stack[-1].filename}:{each.user_stack[-1].lineno}: " if each.user_stack else ""
             reasons[where + each.reason.partition("\n")[0]] = None

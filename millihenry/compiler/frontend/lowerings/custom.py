@@ -125,14 +125,14 @@ def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor
 
 
 @lowers(higher_order.with_effects)
-def with_effects(build: Builder, token: Tensor, operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Impure calls keep their order, so the token has nothing left to do."""
+def with_effects(build: Builder, token: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Impure calls keep their order, so the token has nothing left to do. AOTAutograd passes None for it."""
     if not isinstance(operator, torch._ops.OpOverload):
         return NotImplemented
     several = len(operator._schema.returns) > 1
     expected = build.result[1:] if several else build.result[1]
     results = calls.call_operator(build, operator, args, kwargs, result=expected, pure=False)
-    return token, *(results if several else [results])
+    return None, *(results if several else [results])
 
 
 @lowers(torch_private.triton_kernel_call)
