@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from millihenry.codegen.outline import Dim, Outline, large_accesses
 from millihenry.codegen.tiling import WARP, Tiling, can_chain, longest, must_hold, power_of_two
-from millihenry.codegen.traffic import step
+from millihenry.codegen.traffic import access_bytes, step
 from millihenry.ir.atoms import Indirect, estimate, leaves_of, varies
 from millihenry.ir.ops import OPS
 from millihenry.ir.ranges import factor, interval
@@ -18,6 +18,7 @@ from millihenry.ir.target import Target
 from millihenry.ir.values import Apply, Load
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
+PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
 MEASURED_BLOCK = 1024  # the `Target.block` that the lane counts below are for
 
 
@@ -27,7 +28,6 @@ class _Share(NamedTuple):
     warps: int
     each: int  # elements for each thread
     stages: int = 1
-    vectors: bool = True
 
 
 def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
@@ -71,6 +71,9 @@ class _Planner:
             elif bounded and self.worth_holding(dim, length):
                 self.modes[dim], self.blocks[dim] = "held", length
         self.loops = [dim for dim in self.sweeps if self.modes[dim] == "loop"]
+        plain = not any(_is_jagged(dim) or outline.scans(dim) for dim in self.sweeps)
+        if self.across is not None and plain and self.vector == 4 and self.programs >= 16 * target.processors:
+            self.blocks[self.across] = _snug(self.across, 2 * self.blocks[self.across])
         for dim in self.loops:
             long = estimate(dim.axis.extent) > 8 * target.block
             if long and 4 * self.programs < 3 * target.processors and can_chain(outline, dim):
@@ -105,17 +108,23 @@ class _Planner:
         if self.passes(dim) < 2:
             return lanes <= 4 * self.target.block and dim.contiguous
         loaded = sum(isinstance(access, Load) and dim.axis in access.axes for access in self.large)
-        return lanes * max(loaded, 1) <= self.target.row and (dim.contiguous or steady)
+        # A row of halves that would fill the registers is small enough for the cache to serve the later passes.
+        return lanes * max(loaded, self.vector // 4, 1) <= self.target.row and (dim.contiguous or steady)
 
     def share(self) -> _Share:
         if not self.sweeps:
             if sum(dim.contiguous for dim in self.spread) > 1:
-                return _Share(16, 16)  # a transposing tile
+                return _Share(16, 2 * self.vector if self.aligned else 16)  # a transposing tile
             return _Share(4, self.vector * (2 if len(self.large) <= 3 else 1))
-        ragged_edges = not self.aligned or any(dim.start != 0 for dim in self.sweeps)
         held = self.lanes if self.across is None else 1
-        if ragged_edges and 1 < held <= self.target.block and self.across is None:
-            return _Share(max(held // 512, 1) if self.loops else 1, 32 if self.loops else 16)  # no barriers in a warp
+        if 1 < held <= self.target.block and (not self.aligned or any(dim.start != 0 for dim in self.sweeps)):
+            # Within one warp, a row of awkward length needs no barriers.
+            lanes = PROGRAM_BYTES * self.programs * held / max(sum(map(access_bytes, self.large)), 1)
+            return (
+                _Share(max(held // 512, 1), 32)
+                if self.loops
+                else _Share(1, min(max(power_of_two(lanes / WARP), 16), 64))
+            )
         if not self.loops:
             return _Share(4, 4 * self.vector if self.lanes > 2 * self.vector else 16)
         if held > 1:
@@ -123,28 +132,27 @@ class _Planner:
         return self.loop_share(self.loops[0])
 
     def loop_share(self, dim: Dim) -> _Share:
-        scans, few = self.outline.scans(dim), self.programs < 4 * self.target.processors
+        scans, each_processor = self.outline.scans(dim), self.programs / self.target.processors
         if self.modes[dim] == "chain":  # look-back costs as much for a small tile as for a large one
             words = sum(-(-value.dtype.itemsize // 4) for scan in scans for value in scan.operands)
-            return _Share(4, 64 // power_of_two(words)) if dim.start == 0 else _Share(2, 64 // power_of_two(words))
+            return _Share(4 if dim.start == 0 else 2, max(64 // power_of_two(words), 4))
         if _is_jagged(dim):  # the longest row ends the kernel, so each gets many threads
-            heavy = any(
-                isinstance(node, Apply) and node.op in OPS and OPS[node.op].cost > 2 for node in self.nest.nodes
-            )
-            return _Share(8, 2 * self.vector, stages=1 if heavy else 6)
+            costs = (OPS[node.op].cost for node in self.nest.nodes if isinstance(node, Apply) and node.op in OPS)
+            stages = 3 if max(costs, default=0) > 2 else 6
+            return _Share(8, 2 * self.vector) if self.passes(dim) > 1 else _Share(4, 2 * self.vector, stages)
         if self.across is not None:
-            if scans:
-                return _Share(4, 16, stages=3)
-            if not self.aligned or self.programs < self.target.processors:
-                return _Share(2 * self.vector, 16)
-            return _Share(4, 32 if self.streams == 1 else 16, stages=3)
+            if scans:  # one warp passes its carry on without a barrier
+                return _Share(1, 64 if self.streams == 1 else 16, 3) if each_processor > 2 else _Share(4, 16, 3)
+            if not self.aligned or each_processor < 1:
+                return _Share(8, 4 * self.vector if self.streams == 1 else 8)
+            return _Share(4, 32 if self.streams == 1 else 16, stages=3 if self.vector > 4 else 1)
         if self.passes(dim) > 1:  # few rows at a time, so that the cache still holds them for the next pass
             totals = sum(len(fold.operands) for fold in self.nest.folds)
             return _Share(32 if totals <= 2 else 16, 16 if self.streams == 1 else 8)
         if scans:
-            return _Share(8, 32, stages=4) if few else _Share(32 // self.vector, 16, stages=3)
-        if self.programs < 16 * self.target.processors:
-            return _Share(16 if few else 8, 2 * self.vector if few else 8, stages=3)
+            return _Share(8, 32, stages=4) if each_processor < 4 else _Share(32 // self.vector, 16, stages=3)
+        if each_processor < 16:
+            return _Share(16, self.vector * (2 if each_processor < 4 else 1))
         return _Share(4, 4 * self.vector, stages=4)
 
     def tiling(self) -> Tiling:
@@ -181,9 +189,7 @@ class _Planner:
             warps = min(max(self.lanes // (WARP * 32), share.warps), 16)
         else:
             warps = min(max(self.lanes // (WARP * min(share.each, self.vector)), 1), share.warps)
-        return Tiling(
-            tuple(blocks.values()), tuple(self.modes.values()), warps, self.stages(share.stages), share.vectors
-        )
+        return Tiling(tuple(blocks.values()), tuple(self.modes.values()), warps, self.stages(share.stages))
 
     def stages(self, wanted: int) -> int:
         looped = {dim.axis: dim for dim in self.loops if self.modes[dim] == "loop"}

@@ -1,8 +1,8 @@
-"""Walks a tiled outline and writes its kernel: the grid, the loops, reductions and scans."""
+"""Walks a tiled outline and writes its kernel: the grid, the loops and the reductions."""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +11,10 @@ import torch
 from millihenry.codegen import scalars
 from millihenry.codegen.memory import MemoryWriter
 from millihenry.codegen.outline import Outline, large_accesses
-from millihenry.codegen.tiling import WARP, Tiling, longest, must_hold
+from millihenry.codegen.tiling import Tiling, longest, must_hold
 from millihenry.codegen.writer import Register, Scope, Writer, define
 from millihenry.ir.atoms import Axis, Index, axes_of
-from millihenry.ir.folds import combined, combiner, simple_op
+from millihenry.ir.folds import combined, simple_op
 from millihenry.ir.index import ceildiv, normal, prod, unflatten
 from millihenry.ir.program import Check, Effect, Store, roots_of
 from millihenry.ir.values import (
@@ -26,10 +26,6 @@ from millihenry.ir.values import (
     Param,
     Pick,
     Value,
-    apply,
-    bitcast,
-    cast,
-    const,
     walk,
     where,
 )
@@ -103,9 +99,7 @@ class Emitter(MemoryWriter):
             needed = set(walk(root for effect in inner for root in roots_of(effect)))
             folds = [fold for fold in self.pending(axis, scope) if fold not in needed]
             folds = [fold for fold in folds if fold.height == max(each.height for each in folds)]
-            self.loop(
-                axis, scope, folds, lambda body, inner=inner, axis=axis: self.effects(inner, body, bound | {axis})
-            )  # type: ignore[misc]
+            self.loop(axis, scope, folds, functools.partial(self.effects, inner, bound=bound | {axis}))
         for effect in here:  # every load comes before the first store
             for root in roots_of(effect):
                 self.value(root, scope)
@@ -165,7 +159,7 @@ class Emitter(MemoryWriter):
         for fold in folds:
             scope.names[fold] = self.across_lanes(fold, [total.name for total in totals[fold]], scope)
 
-    def reread(self, axis: Axis) -> set[Node]:
+    def reread(self, axis: Axis) -> set[Load]:
         """The loads that one sweep of `axis` reduces and a later one needs for its stores."""
         nest = self.outline.nest
         reduced = walk(value for fold in nest.folds if fold.axis is axis and fold.at is None for value in fold.operands)
@@ -213,7 +207,7 @@ class Emitter(MemoryWriter):
         if simple_op(fold.combine) == "add" and fold.operands[0].dtype.itemsize >= 4:
             return [self.assign(scope, f"tl.sum({blocks[0]}, {along})")]
         return self.unpack(
-            scope, f"tl.reduce({_tuple(blocks)}, combine_fn={self.function(fold.combine)}, {along})", len(blocks)
+            scope, f"tl.reduce({as_tuple(blocks)}, combine_fn={self.function(fold.combine)}, {along})", len(blocks)
         )
 
     def node(self, node: Node, scope: Scope) -> Any:
@@ -221,8 +215,6 @@ class Emitter(MemoryWriter):
             return self.value(node.fold, scope)[node.slot]
         if not isinstance(node, Fold):
             return super().node(node, scope)
-        if node.at is not None:
-            return self.scan(node, scope)
         if self.modes[node.axis] == "loop":
             self.loop(node.axis, scope, [fold for fold in self.pending(node.axis, scope) if fold.height == node.height])
             return scope.names[node]
@@ -230,140 +222,6 @@ class Emitter(MemoryWriter):
         operands = self.masked(node.axis, node.operands, node.combine.identity)
         return self.across_lanes(node, self.blocks_of(operands, node.axes | {node.axis}, scope), scope)
 
-    def scan(self, fold: Fold, scope: Scope) -> list[str]:
-        axis, combine, operands = fold.axis, fold.combine, fold.operands
-        if (fold.reverse or self.dims[axis].start != 0) and self.inside([axis]):  # idle lanes come first
-            if combine.identity is not None:
-                operands = tuple(self.masked(axis, operands, combine.identity))
-            else:
-                combine, operands = _skipping(combine), (*operands, Holds(tuple(self.inside([axis]))))
-        names = self.blocks_of(operands, fold.axes, scope)
-        reverse = fold.reverse and axis not in self.mirrored
-        if axis in self.lanes:
-            names = self.scan_lanes(combine, names, axis, reverse, scope)
-        if self.modes[axis] == "held":
-            return names
-        partial = [Register(name, value.dtype, fold.axes) for name, value in zip(names, operands, strict=True)]
-        last = f"{self.arange(axis, self.blocks[axis])} == {0 if reverse else self.blocks[axis] - 1}"
 
-        def ends(values: Sequence[Value]) -> list[Value]:
-            return [self.one_lane(value, axis, last, fold.axes, scope) for value in values]
-
-        def after(carry: Sequence[Value], started: str, values: Sequence[Value]) -> list[Value]:
-            flag = Register(self.assign(scope, started, "m"), torch.bool, frozenset())
-            return [where(flag, *pair) for pair in zip(combined(combine, carry, values), values, strict=True)]
-
-        if self.modes[axis] == "chain":
-            result = self.look_back(fold, combine, ends(partial), after, scope)(partial)
-        else:
-            assert scope.axis is axis and scope.parent is not None
-            shape = self.shape(fold.axes - {axis})
-            starts = [scalars.filled(shape, const(0, value.dtype)) for value in operands]
-            carry = [
-                Register(self.assign(scope.parent, start, "carry"), value.dtype, fold.axes)
-                for start, value in zip(starts, operands, strict=True)
-            ]
-            result = after(carry, f"{scope.names['counter']} > 0", partial)
-            new = [self.value(end, scope) for end in ends(result)]
-            scope.lines.append(f"{', '.join(register.name for register in carry)} = {', '.join(new)}")
-        return [self.value(value, scope) for value in result]
-
-    def scan_lanes(self, combine: Combine, blocks: list[str], axis: Axis, reverse: bool, scope: Scope) -> list[str]:
-        options = f"{self.position(axis)}, {self.function(combine)}" + ", reverse=True" * reverse
-        return self.unpack(scope, f"tl.associative_scan({_tuple(blocks)}, {options})", len(blocks))
-
-    def one_lane(self, value: Value, axis: Axis, chosen: str, axes: frozenset[Axis], scope: Scope) -> Value:
-        """The value where `chosen` holds along `axis`, bit for bit. Its `axes` still say where it is computed."""
-        if axis not in self.lanes:
-            return value
-        text = f"tl.sum(tl.where({chosen}, {self.value(_to_bits(value), scope)}, 0), {self.along(axis, axes)})"
-        bits = Register(self.assign(scope, text), _to_bits(value).dtype, axes)
-        return _from_bits(bits, value.dtype)
-
-    def look_back(
-        self, fold: Fold, combine: Combine, totals: list[Value], after: Callable[..., list[Value]], scope: Scope
-    ) -> Callable[[Sequence[Value]], list[Value]]:
-        """A scan across programs, in one pass. Returns what applies the earlier tiles' carry to this one's values.
-
-        Tile k publishes its own total in slot k + 1, except that the last tile of each window publishes the total of
-        all tiles so far. So a tile combines the slots from its window's first up to its own, always in the same order.
-        A slot holds 32 bits of data beside a flag in each word, so no fence is needed.
-        """
-        axis, tile = fold.axis, self.operand(self.tile[fold.axis], scope)
-        others = [other for other in self.tiles if other is not axis]
-        beside = math.prod(self.blocks[other] for other in others)
-        window = max(WARP * self.tiling.warps // beside, 2)  # a slot for each thread, so that none has a stale copy
-        padded = [self.tiles[other] * self.blocks[other] for other in others]
-        row: Index = 0
-        for other, extent in zip(others, padded, strict=True):
-            row = row * extent + other
-        plane = prod([*padded, self.tiles[axis] + 1])
-        words = [word for total in totals for word in _words(total)]
-        starts = [
-            self.operand(normal(self.scratch + n * plane + row * (self.tiles[axis] + 1)), scope)
-            for n in range(len(words))
-        ]
-        self.scratch = normal(self.scratch + len(words) * plane)
-        closes = self.assign(scope, f"({tile} + 1) % {window} == 0" if tile != "0" else "program < 0", "m")
-
-        def publish(values: Sequence[Value], when: str) -> None:
-            for start, word in zip(starts, (word for value in values for word in _words(value)), strict=True):
-                scope.lines.append(
-                    f'tl.atomic_xchg(scratch + ({start} + {tile} + 1), {self.value(word | 1 << 32, scope)}, {when}, sem="relaxed")'
-                )
-
-        publish(totals, f"~{closes}")
-        slots = self.assign(scope, f"{tile} // {window} * {window} + {self.arange(axis, window)}", "j")
-        wanted = self.assign(scope, f"({slots} > 0) & ({slots} <= {tile})", "m")
-        names = [self.fresh("word") for _ in words]
-        reads = [
-            f"{name} = tl.load(scratch + ({start} + {slots}), {wanted}, other={1 << 32}, volatile=True)"
-            for name, start in zip(names, starts, strict=True)
-        ]
-        scope.lines += reads
-        scope.block(f"while tl.min(({' & '.join(names)}) >> 32) == 0:", reads)
-        pieces = iter(Register(name, torch.int64, fold.axes) for name in names)
-        found = [_from_words([next(pieces) for _ in _words(total)], total.dtype) for total in totals]
-        blocks = [*(self.value(value, scope) for value in found), f"{wanted} & ({names[0]} != 0)"]
-        scanned = self.scan_lanes(_skipping(combine), blocks, axis, False, scope)
-        carry = [
-            self.one_lane(Register(name, total.dtype, fold.axes), axis, f"{slots} == {tile}", fold.axes, scope)
-            for name, total in zip(scanned, totals, strict=False)
-        ]
-        started = f"{tile} > 0" if tile != "0" else "program < 0"
-        publish(after(carry, started, totals), closes)
-        return lambda values: after(carry, started, values)
-
-
-def _tuple(names: Sequence[str]) -> str:
+def as_tuple(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"({', '.join(names)})"
-
-
-def _skipping(combine: Combine) -> Combine:
-    """The combine function with one more leaf, a flag: tuples whose flag is off are passed over."""
-
-    def merge(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
-        both = combined(combine, a[:-1], b[:-1])
-        return [*(where(a[-1], where(b[-1], c, x), y) for c, x, y in zip(both, a, b, strict=False)), a[-1] | b[-1]]
-
-    return combiner(merge, [*(result.dtype for result in combine.results), torch.bool])
-
-
-def _to_bits(value: Value) -> Value:
-    if value.dtype.is_floating_point:
-        value = bitcast(value, scalars.SIGNED[value.dtype.itemsize])
-    return value if value.dtype == torch.int64 else cast(value, torch.int32)
-
-
-def _from_bits(bits: Value, dtype: torch.dtype) -> Value:
-    return bitcast(cast(bits, scalars.SIGNED[dtype.itemsize]), dtype) if dtype.is_floating_point else cast(bits, dtype)
-
-
-def _words(value: Value) -> list[Value]:
-    bits = cast(_to_bits(value), torch.int64)
-    return [apply("shift_right", bits, shift) & 0xFFFFFFFF for shift in range(0, 8 * value.dtype.itemsize, 32)]
-
-
-def _from_words(words: list[Value], dtype: torch.dtype) -> Value:
-    bits = words[0] & 0xFFFFFFFF
-    return _from_bits(bits if len(words) == 1 else bits | apply("shift_left", words[1], 32), dtype)

@@ -28,7 +28,9 @@ from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, 
 from millihenry.ir.values import Buffer, load
 from millihenry.runtime.artifact import Artifact, Kernel
 
-RESERVED = "torch device empty zeros view conform operator product raise_faults run args stream scratch faults min max _"
+RESERVED = (
+    "torch device empty zeros view conform operator product raise_faults run args stream scratch faults min max _"
+)
 
 
 @dataclass(frozen=True)
@@ -162,10 +164,10 @@ class _Function:
         self.lines.append(text if operands is None else f"{pattern(operands)} = {text}")
         for size, position, source, dim, scale, offset in found:
             seen = names[position] + {"value": "", "shape": f".size({dim})", "stride": f".stride({dim})"}[source]
-            exact = (scale, offset) == (1, 0)
-            self.lines.append(
-                f"{self.name(size)} = {seen if exact else f'({seen} - ({self.index(offset)})) // ({self.index(scale)})'}"
+            solved = (
+                seen if (scale, offset) == (1, 0) else f"({seen} - ({self.index(offset)})) // ({self.index(scale)})"
             )
+            self.lines.append(f"{self.name(size)} = {solved}")
             self.known.add(size)
 
     def write(self, boxed: str | None) -> list[str]:

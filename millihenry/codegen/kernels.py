@@ -10,9 +10,9 @@ from typing import Any
 
 from millihenry.codegen import scalars, tiling
 from millihenry.codegen.costs import choose
-from millihenry.codegen.emitter import Emitter
 from millihenry.codegen.memory import passed_as
 from millihenry.codegen.outline import VECTOR_BYTES, Outline, large_accesses, outline
+from millihenry.codegen.scans import ScanEmitter
 from millihenry.codegen.tiling import Tiling
 from millihenry.codegen.traffic import step
 from millihenry.codegen.writer import define, module
@@ -54,7 +54,7 @@ def kernel_name(origins: tuple[Origin, ...]) -> str:
 class _Multiples(Rewriter):
     """Writes each size that decides alignment as a multiple of what divides its hint, for us and Triton to see."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, target: Target) -> None:
         super().__init__()
         deciding = []
         for access in large_accesses(nest):
@@ -62,6 +62,8 @@ class _Multiples(Rewriter):
             inner = [axis for axis in axes_of(access.index[0]) if step(access.index[0], axis) == 1]
             outer = [weight for atoms, weight in weights.items() if weight not in (1, -1)]
             deciding += [axis.extent for axis in inner] + sorted(outer, key=lambda weight: abs(estimate(weight)))[:1]
+            if any(estimate(axis.extent) % 2 and estimate(axis.extent) > target.row for axis in inner):
+                deciding += access.buffer.shape  # long odd rows are read in whole vectors, up to the buffer's end
         self.units = {
             leaf: unit
             for index in deciding
@@ -115,14 +117,14 @@ def variants(
     nest = Nest(effects)
 
     def variant(flat: Outline, chosen: Tiling, narrow: Guard | None, multiples: _Multiples | None) -> Variant:
-        emitter = Emitter(flat, chosen, narrow is None, asserts)
+        emitter = ScanEmitter(flat, chosen, narrow is None, asserts)
         emitter.write(fenced)
         restore = multiples.restore if multiples else lambda index: index
         assumes = [*map(restore, [*(narrow or ()), *tiling.assumptions(flat, chosen)])]
         assumes += (-mod(size, unit) for size, unit in (multiples.units.items() if multiples else ()))
         arguments: dict[Parameter, Any] = {}
         for buffer in (*dict.fromkeys(load.buffer for load in nest.loads), *dict.fromkeys(nest.writes)):
-            vectors = chosen.vectors and estimate(buffer.shape[0]) * buffer.dtype.itemsize >= VECTOR_BYTES
+            vectors = estimate(buffer.shape[0]) * buffer.dtype.itemsize >= VECTOR_BYTES
             pointer = Parameter(buffer.name, "*" + scalars.signature_name(buffer.dtype), vectors)
             arguments[Parameter(buffer.name, passed_as(buffer.dtype)) if buffer.place else pointer] = buffer
         for extra in ["scratch"] * bool(emitter.scratch) + ["faults"] * bool(emitter.checks):
@@ -137,7 +139,7 @@ def variants(
         values, checks = tuple(arguments.values()), tuple(emitter.checks)
         return Variant(kernel, guard(*assumes), programs, values, scratch, checks, functions, body)
 
-    multiples = _Multiples(nest)
+    multiples = _Multiples(nest, target)
     flat = outline(nest.rebuilt(multiples) if multiples.units else nest, target)
     chosen = choose(flat, target, may_assume=True)
     fast = variant(flat, chooser(flat, chosen) if chooser else chosen, _narrow_conditions(flat), multiples)

@@ -55,9 +55,9 @@ class MemoryWriter(Writer):
 
     def whole_vectors(
         self, access: Load | Store, conditions: list[Index], scope: Scope, outward: bool
-    ) -> tuple[list[Index], str | None] | None:
-        """The conditions rounded to whole vectors, and a scalar test for "this block has a partial one" if there is
-        such a test. None if rounding changes nothing or would not help.
+    ) -> tuple[Axis, list[Index], str | None] | None:
+        """The contiguous axis, the conditions rounded to whole vectors, and a scalar test for "this block has a partial
+        one" if there is such a test. None if rounding changes nothing or would not help.
         """
         address, width = access.index[0], VECTOR_BYTES // access.buffer.dtype.itemsize
         lane = next((axis for axis in self.lanes if linear(address).get((axis,)) == 1), None)
@@ -81,7 +81,7 @@ class MemoryWriter(Writer):
                 partial.append(f"({first} < {limit})" if sign == 1 else f"({first} + {self.lanes[lane]} > {limit})")
                 scalar &= not self.shape(axes_of(edge))
             rounded.append(condition)
-        return (rounded, " | ".join(partial) if scalar else None) if partial else None
+        return (lane, rounded, " | ".join(partial) if scalar else None) if partial else None
 
     def pointers(self, access: Load | Store, axes: frozenset[Axis], scope: Scope) -> str:
         offset = self.operand(access.index[0], scope)
@@ -101,19 +101,24 @@ class MemoryWriter(Writer):
         other = ", other=0" * bool(node.guard or not node.dtype.is_floating_point) + hint
         if mask is None:
             return self.assign(scope, f"tl.load({pointers}{hint})")
-        # Reading a few neighbours is harmless, as long as they are in the buffer and are no indices.
-        outward = (
-            node.dtype.is_floating_point and factor(node.buffer.shape[0]) * node.dtype.itemsize % VECTOR_BYTES == 0
-        )
+        outward = node.dtype.is_floating_point  # reading a few neighbours is harmless, as long as they are no indices
         split = self.whole_vectors(node, conditions, scope, outward)
         if split is None:
             return self.assign(scope, f"tl.load({pointers}, {mask}{other})")
-        whole = self.all_of(split[0], scope)
+        lane, rounded, is_partial = split
+        (address,), (size,), width = node.index, node.buffer.shape, VECTOR_BYTES // node.dtype.itemsize
+        if outward and factor(size) % width:  # but the buffer may end within its last vector
+            end, reach = normal(width * floordiv(size, width)), normal(address - lane + lane.extent)
+            rounded.append(normal(end - 1 - address))
+            furthest = (
+                f"tl.max({self.operand(reach, scope)})" if self.shape(axes_of(reach)) else self.operand(reach, scope)
+            )
+            is_partial = self.let(scope, axes_of(reach), f"{furthest} > {self.operand(end, scope)}", "m")
+        whole = self.all_of(rounded, scope)
         name = self.assign(scope, f"tl.load({pointers}, {whole}{other})")
-        if outward:
-            return self.where_or_zero(mask, name, node, scope) if node.guard else name
-        self.sometimes(split[1], f"{name} = tl.load({pointers}, {mask} & ~{whole}, other={name})", scope)
-        return name
+        if not outward or factor(size) % width:
+            self.sometimes(is_partial, f"{name} = tl.load({pointers}, {mask} & ~{whole}, other={name})", scope)
+        return self.where_or_zero(mask, name, node, scope) if outward and node.guard else name
 
     def where_or_zero(self, mask: str | None, name: str, node: Load, scope: Scope) -> str:
         return self.assign(scope, f"tl.where({mask}, {name}, {self.value(const(0, node.dtype), scope)})")
@@ -146,8 +151,8 @@ class MemoryWriter(Writer):
         elif store.combine is not None:
             scope.lines.append(f'tl.atomic_{store.combine[:3]}({operands}, {all_lanes or None}, sem="relaxed")')
         elif (split := self.whole_vectors(store, conditions, scope, outward=False)) is not None:
-            scope.lines.append(f"tl.store({operands}, {mask(split[0])})")
-            self.sometimes(split[1], f"tl.store({operands}, {all_lanes} & ~{self.all_of(split[0], scope)})", scope)
+            scope.lines.append(f"tl.store({operands}, {mask(split[1])})")
+            self.sometimes(split[2], f"tl.store({operands}, {all_lanes} & ~{self.all_of(split[1], scope)})", scope)
         else:
             hint = ', eviction_policy="evict_first"' * self.gathers_again
             scope.lines.append(f"tl.store({operands}{f', {all_lanes}' * bool(all_lanes)}{hint})")

@@ -118,7 +118,7 @@ def outline(nest: Nest, target: Target) -> Outline:
 
 
 def _moved(nest: Nest, move: Substitution, dims: dict[Axis, Axis | None], rows: Sequence[Axis] = ()) -> Nest:
-    """The nest over other axes. A store that covers only some of the rows behind a new axis runs at the first others."""
+    """The nest over other axes. A store that lacks some of the rows behind a new axis runs where those are 0."""
     effects = []
     for effect in nest.effects:
         moved = [dims[axis] if axis in dims else move.index(axis) for axis in effect.axes]
@@ -218,6 +218,15 @@ class _Shift(Substitution):
         return Fold(node.combine, axis, operands, None if node.at is None else axis, node.reverse)
 
 
+def _is_better_plain(plain: Outline, dim: Dim, base: Index, target: Target) -> bool:
+    """With 8 elements to a vector, a window slows the accesses that it does not align, such as a norm's weights, and
+    the edges of a long held row cost too many registers.
+    """
+    along = (each.index[0] for each in plain.nest.loads if step(each.index[0], dim.axis) == 1)
+    is_long = target.row // 4 < estimate(dim.axis.extent) <= target.row // 2
+    return bool(plain.later_stores(dim)) and (is_long or any(factor(a - dim.axis - base) % plain.vector for a in along))
+
+
 def _windowed(plain: Outline, target: Target) -> Outline:
     """Widen a long row that starts off a 16-byte boundary to the aligned window around it, to keep vector accesses."""
     if not plain.dims or not plain.dims[-1].contiguous:
@@ -233,6 +242,7 @@ def _windowed(plain: Outline, target: Target) -> Outline:
         or any(dim.axis in effect.axes and not axes_of(base) <= set(effect.axes) for effect in plain.nest.effects)
         or any(dim.axis in other.axis.axes or other.contiguous for other in others)
         or any(scan.combine.identity is None for scan in plain.scans(dim))
+        or (plain.vector > 4 and _is_better_plain(plain, dim, base, target))
         or (length <= target.row and (length - 1).bit_length() < (length + plain.vector - 2).bit_length())
     ):
         return plain

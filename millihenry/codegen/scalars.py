@@ -131,9 +131,9 @@ def spell(node: Apply, operands: Sequence[str], is_block: bool) -> str:
         # Eager wraps a float that is out of a narrow integer's range; a direct conversion would saturate.
         through = ".to(tl.int64)" * (kind(source) == "f" and kind(dtype) == "i" and dtype.itemsize < 4)
         return f"{operands[0]}{through}.to({type_name(dtype)})"
-    if node.op in ("floordiv", "mod") and isinstance(last := node.operands[1], Const):
-        if source.itemsize >= 4 and 0 < last.value < 2**31 and last.value.bit_count() == 1:
-            return operands[0] + (f" & {last.value - 1}" if node.op == "mod" else f" >> {last.value.bit_length() - 1}")
+    divisor = getattr(node.operands[-1], "value", 0) if node.op in ("floordiv", "mod") and source.itemsize >= 4 else 0
+    if 0 < divisor < 2**31 and divisor.bit_count() == 1:
+        return operands[0] + (f" & {divisor - 1}" if node.op == "mod" else f" >> {divisor.bit_length() - 1}")
     special = _INTEGER if kind(source) != "f" else _FLOAT | _FLOAT32 if source == torch.float32 else _FLOAT
     template = special.get(node.op) or _ANY_DTYPE.get(node.op) or f"libdevice.{node.op}({{all}})"
     return template.format(*operands, all=", ".join(operands))

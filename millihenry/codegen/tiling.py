@@ -29,7 +29,6 @@ class Tiling:
     modes: tuple[str, ...]
     warps: int
     stages: int = 1  # how many steps of a loop have their loads in flight
-    vectors: bool = True  # without, a thread takes one element of a row where it would take 16 bytes
 
 
 def power_of_two(least: float) -> int:

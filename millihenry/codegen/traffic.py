@@ -1,4 +1,4 @@
-"""How a nest touches memory and how it can be spread over programs. The passes' cost models share these with codegen."""
+"""How a nest touches memory and how it can be spread over programs. Passes and codegen share these estimates."""
 
 from __future__ import annotations
 

@@ -293,10 +293,10 @@ def extreme(index: Index, largest: bool) -> Index | None:
         rising = nonnegative(weight)
         if monomial and not (rising or nonnegative(-weight)):
             return None
-        ends = [extreme(atom, largest == rising) for atom in monomial]
-        if None in ends or (len(monomial) > 1 and not all(map(nonnegative, monomial))):
+        factors: list[Index] = [extreme(atom, largest == rising) for atom in monomial]
+        if None in factors or (len(monomial) > 1 and not all(map(nonnegative, monomial))):
             return None
-        result += weight * math.prod(ends)
+        result += weight * math.prod(factors)
     return normal(result)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -92,7 +92,8 @@ class Const(Value):
 
     def __post_init__(self) -> None:
         self._link()
-        self.value: Any = {"b": "True".__eq__, "i": int, "f": float}[kind(self.dtype)](self.text)
+        number = float if self.dtype.is_floating_point else int
+        self.value: Any = self.text == "True" if self.dtype == torch.bool else number(self.text)
 
 
 @dataclass(eq=False, repr=False)
@@ -151,6 +152,7 @@ class Param(Value):
 class Combine(metaclass=Interning):
     """An associative function of two tuples. A reduction's is also commutative, and has an identity."""
 
+    key: int = field(init=False)
     results: tuple[Value, ...]  # of parameters and constants alone
     identity: tuple[Const, ...] | None
 

@@ -36,7 +36,8 @@ def _most_telling_last(nest: Nest) -> list[Load]:
 
 def _facing(first: Nest, second: Nest, program: Program) -> Iterator[tuple[_Digit, _Digit]]:
     """The axes of the two that have equal strides in a shared buffer. What the second reads from the first leads."""
-    own = {access.buffer: access for access in (*_most_telling_last(first), *first.stores)}
+    accesses: list[Access] = [*_most_telling_last(first), *first.stores]
+    own = {access.buffer: access for access in accesses}
     shared = {each.buffer: each for each in _most_telling_last(second) if each.buffer in own}
     for each in sorted(
         shared.values(), key=lambda each: (each.buffer in first.writes, access_bytes(each)), reverse=True

@@ -6,6 +6,7 @@ Where rows are wide and many, the updates are first sorted by index, which makes
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from millihenry.codegen.traffic import points
 from millihenry.compiler.passes.split_axes import moved, unused_names
 from millihenry.compiler.passes.split_reductions import fresh_names
 from millihenry.ir.atoms import Axis, Indirect, axes_of, estimate, leaves_of, varies
-from millihenry.ir.index import ceildiv, guard, minimum, normal, prod, unflatten
+from millihenry.ir.index import Guard, ceildiv, guard, minimum, normal, prod, unflatten
 from millihenry.ir.program import Call, Effect, Nest, Origin, Program, Statement, Store
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Value, apply, cast, holds, index_value, indirect, load, where
@@ -29,14 +30,14 @@ def combine_runs(program: Program) -> Program:
     for statement in program.body:
         found = _flattened(statement, program) if isinstance(statement, Nest) else None
         if found is not None:
-            statement, axis = found
-            (store,), target = statement.stores, program.target
+            nest, axis = found
+            (store,), target = nest.stores, program.target
             width = points(store.axes) // max(estimate(axis.extent), 1)
             if 2 * width >= target.block and points(store.axes) >= 256 * target.processors * target.block:
-                *sorting, statement = _sorted(statement, axis, names)
+                sorting, nest = _sorted(nest, axis, names)
                 strides.update({buffer: (1,) for each in sorting for buffer in each.writes})
                 body += sorting
-            statement = _in_runs(statement, axis)
+            statement = _in_runs(nest, axis)
         body.append(statement)
     return replace(program, body=tuple(body), strides=strides)
 
@@ -66,18 +67,16 @@ def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
     return moved(nest, dict(zip(updates, unflatten(flat, extents), strict=True)), dict.fromkeys(updates, (flat,))), flat
 
 
-def _sorted(nest: Nest, axis: Axis, names: Iterator[str]) -> list[Statement]:
+def _sorted(nest: Nest, axis: Axis, names: Iterator[str]) -> tuple[list[Statement], Nest]:
     symbol = _symbols(nest.stores[0])[0]
-    narrow = (
-        torch.int16 if type(symbol.below) is int and symbol.below <= 1 << 16 else torch.int32
-    )  # only equality matters
+    # Only equality matters, so the keys may wrap.
+    narrow = torch.int16 if type(symbol.below) is int and symbol.below <= 1 << 16 else torch.int32
     keys, order = (Buffer(next(names), dtype, (axis.extent,), "") for dtype in (narrow, torch.int64))
     origin = Origin("aten.sort.default", nest.origins[-1].line if nest.origins else "")
     return [
         Nest((Store(keys, (axis,), (axis,), cast(index_value(symbol), narrow)),), nest.origins),
         Call("aten.sort.default", (keys,), (), (None, order), "library", origin),
-        moved(nest, {axis: indirect(load(order, [axis]), axis.extent)}, {axis: (axis,)}),
-    ]
+    ], moved(nest, {axis: indirect(load(order, [axis]), axis.extent)}, {axis: (axis,)})
 
 
 def _in_runs(nest: Nest, axis: Axis) -> Nest:
@@ -85,7 +84,7 @@ def _in_runs(nest: Nest, axis: Axis) -> Nest:
     assert store.combine is not None
     group = Axis(axis.name, ceildiv(axis.extent, RUN))
     effects: list[Effect] = []
-    steps = []
+    steps: list[tuple[Store, list[Value], Guard]] = []
     for step in range(RUN):
         # A step past the end repeats the last update's loads and checks, and stores nothing.
         move = Substitution({axis: minimum(group * RUN + step, axis.extent - 1)})
@@ -98,7 +97,7 @@ def _in_runs(nest: Nest, axis: Axis) -> Nest:
             if isinstance(copy, Store)
         )
     total = steps[0][0].value
-    for (update, keys, real), (following, next_keys, next_real) in zip(steps, steps[1:], strict=False):
+    for (update, keys, real), (following, next_keys, next_real) in itertools.pairwise(steps):
         continues = functools.reduce(
             Value.__and__, map(functools.partial(apply, "eq"), keys, next_keys), holds(next_real)
         )

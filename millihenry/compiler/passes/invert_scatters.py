@@ -25,7 +25,7 @@ UNROLLED = 16
 
 def invert_scatters(program: Program) -> Program:
     bases = {buffer: base for statement in program.body for buffer, base in statement.bases}
-    in_place = set()  # updates of an input are cheapest as stores to just their elements
+    in_place: set[Buffer] = set()  # updates of an input are cheapest as stores to just their elements
     for target, final in program.updates.items():
         chain = [final]
         while chain[-1] in bases:

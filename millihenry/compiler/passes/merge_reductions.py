@@ -10,6 +10,7 @@ and both right-hand sums have a one-sweep combine function.
 
 from __future__ import annotations
 
+from millihenry.codegen.traffic import row_axes
 from millihenry.compiler.passes.split_reductions import rows_per_program, too_few_rows
 from millihenry.ir.atoms import estimate, varies
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
@@ -24,9 +25,11 @@ def merge_reductions(program: Program) -> Program:
 
 
 def _merged(nest: Nest, program: Program) -> Nest:
+    is_rewritten = any(set(store.axes) - set(row_axes(nest)) for store in nest.stores)
+    longest_held = program.target.row // (1 if is_rewritten else 2)  # for statistics alone, a loop is as good
     for fold in nest.folds:
         if fold.height > 1 and fold.at is None and fold.axes <= set(nest.axes) and simple_op(fold.combine) == "add":
-            held = estimate(fold.axis.extent) * rows_per_program(nest, program) <= program.target.row
+            held = estimate(fold.axis.extent) * rows_per_program(nest, program) <= longest_held
             if (varies(fold.axis.extent) or not held or too_few_rows(nest, program)) and (changes := _one_sweep(fold)):
                 rewriter = Rewriter()
                 rewriter.done.update(changes)
@@ -38,10 +41,11 @@ def _earlier(fold: Fold, op: str, x: Value, k: Value) -> Pick | None:
     """The reduction of x by `op`, along the same axis, that k depends on."""
     if fold.axis in k.axes:
         return None
-    for node in walk([k], into_folds=False):
-        if isinstance(node, Fold) and node.at is None and simple_op(node.combine) == op:
-            if node.axis.extent == fold.axis.extent and substitute(node.operands[0], {node.axis: fold.axis}) is x:
-                return Pick(node, 0)
+    reductions = (node for node in walk([k], into_folds=False) if isinstance(node, Fold) and node.at is None)
+    for node in reductions:
+        is_alike = simple_op(node.combine) == op and node.axis.extent == fold.axis.extent
+        if is_alike and substitute(node.operands[0], {node.axis: fold.axis}) is x:
+            return Pick(node, 0)
     return None
 
 

@@ -55,7 +55,7 @@ def as_index(value: Value) -> Index | None:
 
 
 def as_shifted(index: Index, below: Index) -> tuple[Indirect, int] | None:
-    """`(symbol, c)` if the index is an indirect symbol plus a constant, such that `c` itself is safe to fall back on."""
+    """`(symbol, c)` if the index is an indirect symbol plus a constant `c` that is itself safe to fall back on."""
     match atoms_of(index):
         case [Indirect() as symbol] if type(shift := normal(index - symbol)) is int:
             return (symbol, shift) if shift == 0 or within(shift, below) else None

@@ -20,9 +20,12 @@ def prune(program: Program) -> Program:
             if not effects:
                 continue
             statement = statement if len(effects) == len(statement.effects) else Nest(effects, statement.origins)
-        elif statement.pure and statement not in binders:
-            if used.isdisjoint((*statement.writes, *operands_in(statement.results))):
-                continue
+        elif (
+            statement.pure
+            and statement not in binders
+            and used.isdisjoint((*statement.writes, *operands_in(statement.results)))
+        ):
+            continue
         if isinstance(statement, Call):
             arguments = operands_in((statement.target, statement.args, statement.kwargs))
             used.update(each for each in arguments if isinstance(each, Opaque))

@@ -19,7 +19,6 @@ from millihenry.ir.values import Buffer, Fold, Pick, Value, load
 
 COLUMN_LANES = 32  # the rows that one program takes when they, and not the folded axis, are contiguous
 PROGRAMS_PER_PROCESSOR = 8
-SHARED_WEIGHT = 2
 
 
 def _main_address(nest: Nest, program: Program) -> Index:
@@ -102,8 +101,7 @@ def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[st
         return None
     target, lanes = program.target, rows_per_program(nest, program)
     rows = by_stride([axis for axis in nest.axes if axis in first.axes], [_main_address(nest, program)])
-    # A program that also folds rows is large, so fewer of them fill the GPU.
-    programs = SHARED_WEIGHT if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
+    programs = 1 if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
     wanted = PROGRAMS_PER_PROCESSOR * target.processors / max(programs, 1)
     least = max(4 * target.block // lanes // (8 if shared and lanes > 1 else 1), 2)
     length = max(power_of_two(estimate(first.axis.extent) / wanted), least)

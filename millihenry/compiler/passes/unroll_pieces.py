@@ -25,7 +25,7 @@ def _unrolled(nest: Nest, program: Program) -> Nest:
         return nest
     for axis in nest.axes:
         length = _piece_length(nest, axis)
-        count = None if length is None else exact_quotient(axis.extent, length)
+        count = exact_quotient(axis.extent, length)
         if type(count) is not int or not 1 < count <= MOST_PIECES:
             continue
         for store in nest.stores:
@@ -38,11 +38,11 @@ def _unrolled(nest: Nest, program: Program) -> Nest:
     return nest
 
 
-def _piece_length(nest: Nest, axis: Axis) -> Index | None:
+def _piece_length(nest: Nest, axis: Axis) -> Index:
     """The first place at which a guard on this axis alone changes."""
     cuts = []
     for condition in (condition for node in nest.nodes if isinstance(node, Holds) for condition in node.guard):
         sign = linear(condition).get((axis,))
         if sign in (1, -1) and not varies(cut := normal(axis - condition if sign == 1 else condition + axis + 1)):
             cuts.append(cut)
-    return min(cuts, key=estimate, default=None)
+    return min(cuts, key=estimate, default=axis.extent)
