@@ -118,7 +118,7 @@ class _Function:
         return self.module.name(thing if isinstance(thing, Size) else (id(self.program), thing), thing.name)
 
     def index(self, index: Index) -> str:
-        return index_text(index, self.name)
+        return index_text(index, self.name, to_run=True)
 
     def operand(self, operand: Operand) -> str:
         match operand:
