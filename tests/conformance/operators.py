@@ -11,11 +11,13 @@ import warnings
 from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves
 
 from tests.conformance.campaign import command_line, conduct, exit_status
 from tests.support import DEVICE, assert_accurate, compiled, to_device
+
+with mock.patch.object(torch.backends, "disable_global_flags"):  # or this import freezes them for the whole process
+    from torch.testing._internal import common_methods_invocations as database
 
 USUAL = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "strided": torch.float32}
 VARIANTS = USUAL | {"dynamic": torch.float32, "fp16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}

@@ -29,7 +29,7 @@ def test_cross_entropy(dtype):
 
 @pytest.mark.parametrize("label", [-1, 5])
 def test_a_label_out_of_range_is_reported(label):
-    loss = compiled(lambda x, labels: F.cross_entropy(x, labels))
+    loss = compiled(lambda x, labels: F.cross_entropy(x, labels), bounds="raise")
     with pytest.raises(IndexError, match=f"target {label} is out of bounds for 5 classes"):
         loss(torch.randn(2, 5, device=DEVICE), torch.tensor([1, label], device=DEVICE)).item()
 

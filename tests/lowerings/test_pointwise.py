@@ -89,8 +89,8 @@ def test_operators_with_more_operands():
 
 def test_symbolic_numbers():
     def fn(x, scale):
-        n = x.shape[0]
-        return x + n, n - x, x / n, x * n**-0.5, x * scale, x.long() // n, x > n / 4, x.clamp(max=n / 8)
+        n, rest = x.shape[0], [x * (scale / 2), x * scale**2, x - 1 / scale]
+        return x + n, n - x, x / n, x * n**-0.5, x * scale, x.long() // n, x > n / 4, x.clamp(max=n / 8), rest
 
     check(fn, torch.randn(3, 5) * 4, 0.3, dynamic=True, also=[(torch.randn(6, 4) * 4, 0.7)])
 

@@ -62,7 +62,8 @@ def test_symbolic_sizes():
     def fn(x):
         return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)
 
-    check(fn, torch.randn(2, 3, 8, 7), grad=True, dynamic=True, also=[(torch.randn(3, 2, 11, 10),)])
+    # PyTorch 2.11 itself guards on whether the stride divides each size.
+    check(fn, torch.randn(2, 3, 8, 7), grad=True, dynamic=True, also=[(torch.randn(3, 2, 10, 13),)])
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])

@@ -158,8 +158,9 @@ def max_unpool(x: Tensor, positions: Tensor, plane: list[int], *window: list[int
     first = -len(plane)
     blank = x.new_zeros(*x.shape[:first], *plane).flatten(first)
     result = blank.scatter(-1, positions.flatten(first), x.flatten(first)).unflatten(-1, plane)
-    is_channels_last = first == -2 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
-    return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result
+    is_channels_last = not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+    keeps_layout = is_channels_last and first == -2 and x.device.type == "cpu"
+    return result.contiguous(memory_format=torch.channels_last) if keeps_layout else result
 
 
 @decomposes(aten.max_pool2d_with_indices_backward.default)

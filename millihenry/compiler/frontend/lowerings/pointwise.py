@@ -83,6 +83,7 @@ formula(prims.exp)(functools.partial(apply, "fast_exp"))
 formula(aten.add.Tensor, aten.add.Scalar)(lambda a, b, alpha: _multiply_add(b, alpha, a))
 formula(aten.addcmul)(lambda x, a, b, value: _multiply_add(a * value, b, x))
 formula(aten.addcdiv)(lambda x, a, b, value: _multiply_add(a / b, value, x))
+formula(aten.square)(lambda x: x * x)
 formula(aten.rsub)(lambda a, b, alpha: subtract(b, a, alpha))
 formula(aten.clamp_min)(functools.partial(apply, "maximum"))
 formula(aten.clamp_max)(functools.partial(apply, "minimum"))
@@ -140,7 +141,7 @@ def nextafter(build: Builder, a: Tensor, b: Tensor) -> Tensor:
 # Division and powers
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide.Tensor)
 def divide(build: Builder, a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is not None:
         return pointwise(build, floor_divide if rounding_mode == "floor" else _truncating_divide, a, b)
