@@ -1,6 +1,7 @@
 """What a fuzzed script calls: makers of inputs, and the comparison of a compiled program with eager."""
 
 import contextlib
+import copy
 import functools
 import math
 from dataclasses import replace
@@ -106,10 +107,12 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
     the kernels for sm_90, whose compiler refuses things that Triton's interpreter lets by.
     """
     try:
+        for args in calls if DEVICE.type == "cuda" else ():  # shrinking can make a bad index, which ends a context
+            program(*copy.deepcopy(args))
         expected = [_observe(program, args, grad) for args in calls]
     except Exception as error:
         raise Unusable(f"eager: {error}") from error
-    bad = bad if bad is not None and _refuses(program, [x.clone() for x in bad]) else None
+    bad = bad if bad is not None and _refuses(program, copy.deepcopy(bad)) else None
 
     def agrees(function, falls_back):
         for args, want in zip(calls, expected, strict=True):

@@ -13,6 +13,7 @@ from millihenry.ir.rewrite import substitute
 from tests import support
 from tests.fuzz import oracle, steps
 from tests.fuzz.campaign import campaign, described, drawn
+from tests.fuzz.case import Case
 from tests.fuzz.programs import programs
 
 # In a pass, a name and a faulty meaning for it. The steps that the search favours only make it short.
@@ -45,24 +46,29 @@ def plant(name, monkeypatch):
     monkeypatch.setattr(importlib.import_module(f"millihenry.compiler.passes.{module}"), attribute, PLANTED[name][1])
 
 
-def first_failure(name):
-    cases = itertools.islice(drawn(name, programs(PLANTED[name][2])), 300)
-    return next((case, fault) for case in cases if (fault := case.fault()))
-
-
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_caught(name, monkeypatch):
     with monkeypatch.context() as patch:
         plant(name, patch)
-        case, _ = first_failure(name)
+        cases = itertools.islice(drawn(name, programs(PLANTED[name][2])), 300)
+        case = next(filter(Case.fault, cases))
     case.run()  # the planted fault was the cause
 
 
 def test_a_failure_shrinks_to_a_short_script(monkeypatch, tmp_path):
-    plant(name := "a check is dropped unproved", monkeypatch)
-    case, fault = first_failure(name)
-    small, fault = case.shrunk(fault)
-    assert len(small.lines) <= 2
+    plant("a check is dropped unproved", monkeypatch)
+    matrix, rows = "data([5, 3], torch.float32, seed=0)", "indices([5], 0, 5, seed=0)"
+    case = Case(
+        inputs={"x0": [matrix], "x1": [rows]},
+        lines=("v0 = x0.cumsum(0)", "v1 = v0[x1]", "v2 = v1 * 2", "v3 = x0.flip(0)"),
+        outputs=("v2", "v3"),
+        rounded=frozenset(),
+        settings={"grad": True},
+        spoiled=("x1", rows.replace(")", ", first=5)")),
+        stand_ins={f"v{n}": [matrix] for n in range(4)},
+    )
+    small, fault = case.shrunk(case.fault())
+    assert (small.lines, small.settings) == (("v1 = v0[x1]",), {})
     (tmp_path / "case.py").write_text(described(small, fault))
     with pytest.raises(AssertionError, match="unreported"):
         runpy.run_path(str(tmp_path / "case.py"))
