@@ -270,7 +270,8 @@ class Expressions:
                 value, dtype = arguments(node, "value dtype")
                 return values.bitcast(self.value(value), scalar_type(dtype))
             case "reduce":
-                return self.fold(*arguments(node, "combine elements"), None, False)
+                combine, elements = arguments(node, "combine elements")
+                return self.fold(combine, elements, None, False)
             case "scan":
                 combine, elements, at, reverse = arguments(node, "combine elements at", "reverse")
                 return self.fold(combine, elements, self.index(at), literal(reverse, bool, False))
@@ -292,7 +293,7 @@ class Expressions:
         self.folded.pop()
         self.loops.pop()
         with self.source.at(function):
-            combine = self.combine(word(function), operands)
+            combine = self.combine(word(function) or "", operands)
         picks: list[Value]
         if re.fullmatch(r"r\d+", axis.name):  # already named as `bind` names them
             fold = Fold(combine, axis, operands, at, reverse)
@@ -303,7 +304,7 @@ class Expressions:
             picks = folds.scan(combine, axis, operands, at, reverse)
         return picks if len(picks) > 1 else picks[0]
 
-    def combine(self, name: str | None, operands: Sequence[Value]) -> Combine:
+    def combine(self, name: str, operands: Sequence[Value]) -> Combine:
         if not operands:
             raise IRError("a fold needs at least one operand")
         if name in self.combines:

@@ -160,9 +160,11 @@ class Lanes:
             return self.number(node.value, node.dtype)
         assert isinstance(node, Apply), node
         operands = [value(operand) for operand in node.operands]
+        if node.op == "where":
+            return operands[1].where(operands[0], operands[2])
         if node.op in ("cast", "bitcast"):
             return operands[0].to(node.dtype) if node.op == "cast" else operands[0].view(node.dtype)
-        return torch.where(*operands) if node.op == "where" else OPS[node.op].meaning(*operands)
+        return OPS[node.op].meaning(*operands)
 
     def address(self, index: Sequence[Index], shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The row-major position of an element, and where it is in range."""

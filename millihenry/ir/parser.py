@@ -125,8 +125,8 @@ class _Module:
             raise IRError("a combine function takes two tuples of the same types, as in (a: f32, b: f32)")
 
         def body(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
-            for (name, _), value in zip(declared, [*earlier, *later], strict=True):
-                reader.temporaries[name] = Temporary(value, ())
+            for (name, _), argument in zip(declared, [*earlier, *later], strict=True):
+                reader.temporaries[name] = Temporary(argument, ())
             for statement in definition.body:
                 with self.source.at(statement):
                     match statement:
@@ -290,7 +290,8 @@ class _Function:
             return literal(arguments(node, "name")[0], str)
         path: list[str] = []
         while isinstance(node, ast.Attribute):
-            node, path = node.value, [node.attr, *path]
+            path.insert(0, node.attr)
+            node = node.value
         return ".".join([node.id, *path]) if path and isinstance(node, ast.Name) else self.typed(node, Opaque)
 
     def operand(self, node: ast.expr) -> Operand:

@@ -172,7 +172,7 @@ class _Printer:
                 options |= {
                     "strides": None if implied else self.operand(tuple(strides or ())),
                     "place": _quoted(of.place) if of.place else None,
-                    "base": base and self.names.of(base),
+                    "base": None if base is None else self.names.of(base),
                     "donated": "True" if of in program.donated else None,
                     "home": self.names.of(program.homes[of]) if of in program.homes else None,
                 }
