@@ -43,7 +43,7 @@ def from_padded(dense: Tensor, offsets: Tensor | Sequence[Tensor], total: int | 
 
 
 def _levels(offsets: Tensor | Sequence[Tensor], data: Tensor) -> list[Tensor]:
-    levels = list(offsets) if isinstance(offsets, list | tuple) else [offsets]
+    levels: list[Any] = list(offsets) if isinstance(offsets, list | tuple) else [offsets]
     if not levels or not all(isinstance(level, Tensor) for level in levels):
         raise TypeError("offsets must be a tensor, or a list of one tensor for each jagged dimension")
     for level in levels:
@@ -63,7 +63,7 @@ def _padded_like(values: Tensor, offsets: list[Tensor], max_lengths: list[int], 
     return values.new_empty(offsets[0].shape[0] - 1, *max_lengths, *values.shape[1:])
 
 
-def _jagged_like(dense: Tensor, offsets: list[Tensor], total: int | None = None) -> Tensor:
+def _jagged_like(dense: Tensor, offsets: list[Tensor], total: Any = None) -> Tensor:
     rows, given = dense.shape[0], offsets[0].shape[0]
     torch._check_value(given == rows + 1, lambda: f"{rows} rows need {rows + 1} offsets, not {given}")
     if total is None:

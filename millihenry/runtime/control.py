@@ -27,7 +27,7 @@ def cond(predicate: Any, then: Body, otherwise: Body, operands: Values) -> tuple
 
 def while_loop(test: Body, body: Body, initial: Values, extras: Values, stacked: bool) -> tuple[Any, ...]:
     """The last state. If `stacked`, the state after each step instead, or the initial one if there was no step."""
-    state, history = initial, []
+    state, history = initial, list[Values]()
     while test(*state, *extras)[0]:
         state = _like(body(*state, *extras), initial)
         if stacked:

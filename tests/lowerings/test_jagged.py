@@ -188,6 +188,15 @@ def test_reductions_over_other_dimensions_stay_jagged():
     assert not touches_padding(agrees(model, rand(14, 3), offsets_of(2, 0, 8, 4), rand(3)), 1000)
 
 
+def test_reductions_across_rows_stay_jagged():
+    def model(pad, unpad, values, offsets, weight):
+        dense = pad(values, offsets, 1000, 0.5)
+        return (dense * weight).tanh().sum(1), dense.square().sum(), dense.var((0, 1))
+
+    function = agrees(model, rand(14, 3), offsets_of(2, 0, 8, 4), rand(3))
+    assert not any(touches_padding(function, size) for size in (1000, 3000, 4000, 12000))
+
+
 def test_infinite_padding_adds_nothing_to_a_full_row():
     def model(pad, unpad, values, offsets):
         dense = pad(values, offsets, 3, -INF)

@@ -3,6 +3,8 @@
 If the padding does not vary along a row, one element a row stands for all of it. The padded tensor then becomes a
 choice between that and the real elements, which is inlined, so its readers can be narrowed in turn. Rows do not
 overlap, since each ends where the next starts and a check reports offsets that decrease.
+
+A reduction across many padded rows first reduces each row on its own, so that it can be narrowed too.
 """
 
 from __future__ import annotations
@@ -13,12 +15,14 @@ import torch
 
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.narrow_ranges import where_failed
+from millihenry.compiler.passes.split_axes import unused_names
 from millihenry.compiler.passes.split_reductions import fresh_names
-from millihenry.ir.atoms import Axis, Index, Indirect, atoms_of
-from millihenry.ir.index import guard, minimum, normal
+from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
+from millihenry.ir.folds import reduce
+from millihenry.ir.index import exact_quotient, guard, minimum, normal
 from millihenry.ir.program import Call, Nest, Program, Statement, Store
-from millihenry.ir.rewrite import substitute
-from millihenry.ir.values import Buffer, Holds, cast, holds, index_value, load, where
+from millihenry.ir.rewrite import Rewriter, substitute
+from millihenry.ir.values import Buffer, Fold, Holds, Pick, cast, holds, index_value, indices_of, load, walk, where
 
 
 def compress_padding(program: Program) -> Program:
@@ -28,6 +32,9 @@ def compress_padding(program: Program) -> Program:
     body: list[Statement] = []
     for statement in program.body:
         match statement:
+            case Nest() if (parts := _row_by_row(statement, names)) is not None:
+                body += parts
+                continue
             case Nest([Store(base=None, guard=()) as store]) if store.value.height and store.buffer not in whole:
                 found = (_compressed(store, *row, names) for row in _rows(statement, store))
                 if stores := next(filter(None, found), None):
@@ -35,6 +42,42 @@ def compress_padding(program: Program) -> Program:
                     continue
         body.append(statement)
     return program if len(body) == len(program.body) else compress_padding(inline(program.with_body(body)))
+
+
+def _row_by_row(nest: Nest, names: Iterator[str]) -> list[Nest] | None:
+    for fold in nest.folds:
+        is_outermost = fold.axes <= set(nest.axes) and not any(varies(axis.extent) for axis in fold.axes)
+        if fold.at is not None or not is_outermost or (size := _row_size(fold)) is None:
+            continue
+        row, within = map(Axis, unused_names(nest), (exact_quotient(fold.axis.extent, size), size))
+        axes = (row, *(axis for axis in nest.axes if axis in fold.axes))
+        operands = [substitute(operand, {fold.axis: row * size + within}) for operand in fold.operands]
+        stores = [
+            Store(Buffer(next(names), value.dtype, tuple(axis.extent for axis in axes), ""), axes, axes, value)
+            for value in reduce(fold.combine, within, operands)
+        ]
+        finish = Rewriter()
+        for slot, total in enumerate(reduce(fold.combine, row, [load(store.buffer, axes) for store in stores])):
+            finish.done[Pick(fold, slot)] = total
+        return [Nest(tuple(stores), nest.origins), nest.rebuilt(finish)]
+    return None
+
+
+def _row_size(fold: Fold) -> Index | None:
+    """How many of the fold's steps make one padded row, if it runs both along rows and from one to the next."""
+    conditions = (each for node in walk(fold.operands) if isinstance(node, Holds) for each in node.guard)
+    lengths = [
+        atom.source
+        for condition in conditions
+        for atom in atoms_of(condition)
+        if isinstance(atom, Indirect) and varies(atom.below) and fold.axis in axes_of(normal(condition - atom))
+    ]
+    if all(fold.axis in length.axes for length in lengths):
+        for atom in atoms_of(*(index for node in walk(lengths) for index in indices_of(node))):
+            is_row = isinstance(atom, FloorDiv) and atom.left is fold.axis
+            if is_row and exact_quotient(fold.axis.extent, atom.operands[1]) is not None:
+                return atom.operands[1]
+    return None
 
 
 def _rows(nest: Nest, store: Store) -> Iterator[tuple[Axis, Axis, Indirect, Indirect]]:

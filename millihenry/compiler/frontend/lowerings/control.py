@@ -24,8 +24,9 @@ def arguments(build: Builder, body: Program, values: Sequence[Any], first: int =
             return x
         strides = body.strides_of(parameter)
         if x.ndim > len(strides):
-            is_kept = x.strides is not None and x.strides[1:] == strides
-            strides = x.strides if is_kept else (1 + dot([size - 1 for size in x.shape[1:]], strides), *strides)
+            if x.strides is not None and x.strides[1:] == strides:
+                return x
+            strides = (1 + dot([size - 1 for size in x.shape[1:]], strides), *strides)
         return build.require(x, strides)
 
     return [laid_out(x, parameter) for x, parameter in zip(values, body.inputs[first:], strict=False)]

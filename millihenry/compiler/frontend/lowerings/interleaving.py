@@ -36,7 +36,7 @@ class Level:
 @lowers(interleave)
 def interleaved(build: Builder, x: Tensor, odds: Tensor, evens: Tensor) -> Tensor:
     node: Any = build.node
-    levels = []
+    levels: list[Level] = []
     below = node.args[1].meta.pop("levels", [])
     if build.inference and (level := _level(build, x, odds, evens)) is not None:  # a backward would keep each level
         levels = [level, *below] if level.reads_in_place else [level]

@@ -103,7 +103,7 @@ def scan_leaves(step: Step, xs: Sequence[Tensor], extras: Sequence[Any], mode: s
     def widened(*args: Any) -> list[Tensor]:
         return [torch.zeros_like(x).copy_(y) for y, x in zip(step(*args), args, strict=False)]
 
-    ranked = [x[(slice(None), *[None] * (len(shape) + 1 - x.ndim))] for x in xs]
+    ranked = [x.unflatten(0, (-1, *[1] * (len(shape) + 1 - x.ndim))) if x.ndim <= len(shape) else x for x in xs]
     ys = FusedScan.apply(widened, len(xs), *(x.expand(-1, *shape) for x in ranked), *extras)
     return [_narrowed(y, x.shape) for y, x in zip(ys, xs, strict=True)]
 

@@ -53,7 +53,7 @@ def cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.cumsum(input, dim, dtype=dtype)
 
 
-def while_loop(test: Any, body: Any, state: Sequence[Any], extras: Sequence[Any]) -> tuple[Any, ...]:
+def while_loop(test: Any, body: Any, state: Any, extras: Any) -> tuple[Any, ...]:
     results = list(torch_private.while_loop(test, body, state, extras))
     for slot, result in enumerate(results):
         if isinstance(result, Tensor) and result.requires_grad:
