@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import TINY, check, compiled, to_device
+from tests.support import DEVICE, TINY, check, compiled, to_device
 
 DTYPES = [torch.bfloat16, torch.float32]
 
@@ -48,6 +48,15 @@ def test_batch_norm_with_running_statistics(training, memory_format):
     for x in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         nn.init.uniform_(x, 0.5, 2)
     check(norm, torch.randn(4, 3, 5, 2).contiguous(memory_format=memory_format), grad=True)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(6), nn.GroupNorm(2, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4, track_running_stats=False)]
+)
+def test_half_inputs_with_float32_parameters_keep_precise_statistics(norm):
+    if DEVICE.type == "cuda" and not isinstance(norm, nn.BatchNorm1d):
+        pytest.skip("on CUDA only batch norm takes mixed dtypes")
+    check(norm, (torch.randn(3, 4, 6) + 30).bfloat16(), grad=True)
 
 
 @pytest.mark.parametrize("dim", [0, 2])

@@ -53,13 +53,20 @@ CHEAP = (
     *(aten.empty_strided, aten.max_pool3d_with_indices_backward),
 )
 
+_WITH_STATISTICS = (
+    *(aten.native_layer_norm.default, aten.native_group_norm.default),
+    *(aten._native_batch_norm_legit.no_stats, aten._native_batch_norm_legit_functional.default),
+)
+
 OWN: dict[Any, Callable[..., Any]] = {}
 
 
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     operators = [getattr(aten, name) for names in STOCK.values() for name in names.split()]
-    return stock_decompositions(operators) | _foreach_table() | OWN
+    stock = stock_decompositions(operators)
+    norms = {op: functools.partial(_normalise, each) for op, each in stock.items() if op in _WITH_STATISTICS}
+    return stock | norms | _foreach_table() | OWN
 
 
 def decomposes(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -68,6 +75,14 @@ def decomposes(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _normalise(stock: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """With float32 parameters, as under autocast, eager keeps float32 statistics, which `stock` rounds on CPU."""
+    if x.dtype.itemsize > 2 or not any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args):
+        return stock(x, *args)
+    result, *statistics = stock(x.float(), *args)
+    return result.to(x.dtype), *statistics
 
 
 def _shifted(x: Tensor, dims: int | list[int]) -> tuple[Tensor, Tensor]:

@@ -154,7 +154,7 @@ def _max_pool(x: Tensor, shape: At, windows: Windows) -> tuple[Tensor, Tensor]:
 
 def _window_sums(x: Tensor, shape: At, windows: Sequence[Sliding | Covering | Adaptive]) -> Tensor:
     add = simple("add", x.dtype)
-    return Tensor(shape, x.dtype, lambda at: _over_window(windows, at, add, lambda *tap: [x.guarded(*tap, 0)])[0])
+    return Tensor(shape, x.dtype, lambda at: _over_window(windows, at, add, lambda i, g: [x.guarded(i, g, 0)])[0])
 
 
 def _averaged(x: Tensor, windows: Windows, divisor: Index | None) -> Tensor:
