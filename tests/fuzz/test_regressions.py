@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from millihenry import jagged
+from millihenry import Target, jagged
 from tests.fuzz.oracle import compare, data, indices, offsets
 from tests.support import TINY
 
@@ -53,6 +54,23 @@ def test_the_host_never_divides_by_a_size_that_is_zero():
         return []
 
     compare(filled, [[data(shape, f32, 0), data([3, 1], f32, 1)] for shape in ([6, 4], [12, 3])], dynamic=True)
+
+
+def test_a_cat_of_pieces_that_are_empty_along_another_dimension():
+    def program(x, none):
+        return [torch.cat([(x > 50).nonzero(), none], 1), torch.cat([none] * 20, 1)]
+
+    compare(program, [[data([3], f32, 0), data([0, 13], torch.int64, 0)]])
+
+
+def test_a_loop_beside_a_row_that_fills_the_block():
+    def program(table, x, updates):
+        rows = x.clamp(0, 1)
+        doubled = rows.repeat_interleave(2, 2)
+        return [table.scatter_add(0, 1 - rows, updates), doubled, (1 - rows).amin(1), F.pad(doubled, [1, 0], "reflect")]
+
+    x, updates = data([16, 5, 1], torch.int64, 1, [1, 0, 2], step=2), data([16, 5, 1], torch.float64, 2, [2, 0, 1])
+    compare(program, [[data([2, 5, 1], torch.float64, 0), x, updates]], target=Target(processors=1, block=8, row=32))
 
 
 def test_a_pass_that_runs_after_memory_is_planned():
