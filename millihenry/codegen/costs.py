@@ -63,6 +63,9 @@ class _Planner:
             self.blocks[self.across] = _snug(self.across, min(8 * self.vector, max(target.block // 2, 1)))
         else:
             self.across = None
+        plain = not any(_is_jagged(dim) or outline.scans(dim) for dim in self.sweeps)
+        if self.across is not None and plain and self.programs < target.processors // 2:
+            self.blocks[self.across] = min(self.blocks[self.across], 2 * self.vector)
         for dim in self.sweeps:
             length = power_of_two(estimate(longest(dim)))
             bounded = interval(longest(dim))[1] <= length or (may_assume and not varies(dim.axis.extent - dim.start))
@@ -71,7 +74,6 @@ class _Planner:
             elif bounded and self.worth_holding(dim, length):
                 self.modes[dim], self.blocks[dim] = "held", length
         self.loops = [dim for dim in self.sweeps if self.modes[dim] == "loop"]
-        plain = not any(_is_jagged(dim) or outline.scans(dim) for dim in self.sweeps)
         if self.across is not None and plain and self.vector == 4 and self.programs >= 16 * target.processors:
             self.blocks[self.across] = _snug(self.across, 2 * self.blocks[self.across])
         for dim in self.loops:
@@ -115,7 +117,8 @@ class _Planner:
         if not self.sweeps:
             if sum(dim.contiguous for dim in self.spread) > 1:
                 return _Share(16, 2 * self.vector if self.aligned else 16)  # a transposing tile
-            return _Share(4, self.vector * (2 if len(self.large) <= 3 else 1))
+            is_wide = estimate(self.spread[0].axis.extent) >= self.target.block if self.spread else False
+            return _Share(4, self.vector * (2 if len(self.large) <= 3 or is_wide else 1))
         held = self.lanes if self.across is None else 1
         if 1 < held <= self.target.block and (not self.aligned or any(dim.start != 0 for dim in self.sweeps)):
             # Within one warp, a row of awkward length needs no barriers.
@@ -125,6 +128,8 @@ class _Planner:
                 if self.loops
                 else _Share(1, min(max(power_of_two(lanes / WARP), 16), 64))
             )
+        if not self.loops and self.across is not None and self.programs < self.target.processors:
+            return _Share(16, 4)
         if not self.loops:
             return _Share(4, 4 * self.vector if self.lanes > 2 * self.vector else 16)
         if held > 1:
@@ -133,6 +138,7 @@ class _Planner:
 
     def loop_share(self, dim: Dim) -> _Share:
         scans, each_processor = self.outline.scans(dim), self.programs / self.target.processors
+        totals = sum(len(fold.operands) for fold in self.nest.folds)
         if self.modes[dim] == "chain":  # look-back costs as much for a small tile as for a large one
             words = sum(-(-value.dtype.itemsize // 4) for scan in scans for value in scan.operands)
             return _Share(4 if dim.start == 0 else 2, max(64 // power_of_two(words), 4))
@@ -143,11 +149,13 @@ class _Planner:
         if self.across is not None:
             if scans:  # one warp passes its carry on without a barrier
                 return _Share(1, 64 if self.streams == 1 else 16, 3) if each_processor > 2 else _Share(4, 16, 3)
-            if not self.aligned or each_processor < 1:
-                return _Share(8, 4 * self.vector if self.streams == 1 else 8)
-            return _Share(4, 32 if self.streams == 1 else 16, stages=3 if self.vector > 4 else 1)
+            if each_processor < 1:  # latency is all that counts: little code, and all loads at once
+                return _Share(16, 4)
+            if not self.aligned:
+                return _Share(8, 16 if self.streams == 1 else 8)
+            is_light = self.streams == 1 and (totals <= 2 or not varies(dim.axis.extent))  # in registers
+            return _Share(4, 32 if is_light else 16, stages=3 if self.vector > 4 else 1)
         if self.passes(dim) > 1:  # few rows at a time, so that the cache still holds them for the next pass
-            totals = sum(len(fold.operands) for fold in self.nest.folds)
             return _Share(32 if totals <= 2 else 16, 16 if self.streams == 1 else 8)
         if scans:
             return _Share(8, 32, stages=4) if each_processor < 4 else _Share(32 // self.vector, 16, stages=3)
@@ -173,7 +181,7 @@ class _Planner:
             elif dim.contiguous and self.nest.folds and self.passes(dim) == 1 and not self.outline.scans(dim):
                 # Every lane's total is combined at the end: many steps make that cheap, if rows can fill the block.
                 plenty = self.programs >= 16 * target.processors
-                length = max(length // 64, room() // 4) if plenty and length > room() else length
+                length = max(length // 64, room() // 4, 1) if plenty and length > room() else length
             blocks[dim] = min(length, room())
         spread = self.spread
         if not self.sweeps and sum(dim.contiguous for dim in spread) > 1:

@@ -69,12 +69,12 @@ def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
 
 def _sorted(nest: Nest, axis: Axis, names: Iterator[str]) -> tuple[list[Statement], Nest]:
     symbol = _symbols(nest.stores[0])[0]
-    # Only equality matters, so the keys may wrap.
+    # Any order will do, so keys may wrap. The last rows come first: filling the base has just left them in the cache.
     narrow = torch.int16 if type(symbol.below) is int and symbol.below <= 1 << 16 else torch.int32
     keys, order = (Buffer(next(names), dtype, (axis.extent,), "") for dtype in (narrow, torch.int64))
     origin = Origin("aten.sort.default", nest.origins[-1].line if nest.origins else "")
     return [
-        Nest((Store(keys, (axis,), (axis,), cast(index_value(symbol), narrow)),), nest.origins),
+        Nest((Store(keys, (axis,), (axis,), cast(index_value(symbol.below - 1 - symbol - (1 << 15)), narrow)),), nest.origins),
         Call("aten.sort.default", (keys,), (), (None, order), "library", origin),
     ], moved(nest, {axis: indirect(load(order, [axis]), axis.extent)}, {axis: (axis,)})
 

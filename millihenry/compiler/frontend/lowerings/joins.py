@@ -39,7 +39,7 @@ def _joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
 def cat(build: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
     shape, dtype = build.result.shape, build.result.dtype
     dim %= len(shape)
-    pieces = [x.to(dtype) for x in tensors if 0 not in x.shape]
+    pieces = [x.to(dtype) for x in tensors if x.ndim == len(shape) and x.shape[dim] != 0]
     if len(pieces) <= _MOST_GUARDED:
         return _joined(pieces, dim) if pieces else Tensor.full(shape, 0, dtype)
     result: Tensor | Meta = build.result
