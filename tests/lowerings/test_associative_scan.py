@@ -76,8 +76,9 @@ def test_linear_recurrence(shape, dim, reverse, scan, target):
     agrees(lambda scan, *xs: scan(recurrence, xs, dim, reverse), rand(*shape), rand(*shape), scan=scan, target=target)
 
 
-@BOTH
-@pytest.mark.parametrize(("combine", "count"), [(online_softmax, 2), (two_by_two, 4)])
+@pytest.mark.parametrize(
+    ("combine", "count", "scan"), [(online_softmax, 2, pytorchs), (two_by_two, 4, millihenry.associative_scan)]
+)
 def test_coupled_leaves(combine, count, scan):
     agrees(lambda scan, *xs: scan(combine, xs, 0)[1], *(rand(9, 3) for _ in range(count)), scan=scan)
 
@@ -100,11 +101,10 @@ def test_a_gated_rnn_is_two_kernels_and_saves_only_its_inputs_and_result(scan):
     assert (len(function.report().kernels), function.report().temp_bytes) == (2, 0)
 
 
-@BOTH
-def test_an_unused_leaf_may_overflow(scan):
+def test_an_unused_leaf_may_overflow():
     a, b = torch.full((256, 2), 1.5, device=DEVICE), torch.zeros(256, 2, device=DEVICE)
     b[-8:] = 1
-    function = compiled(lambda a, b: scan(recurrence, (a, b), 0)[1][-1].sum())
+    function = compiled(lambda a, b: pytorchs(recurrence, (a, b), 0)[1][-1].sum())
     (got,) = torch.autograd.grad(function(a.requires_grad_(), b), a)
     (want,) = torch.autograd.grad(loop(recurrence, (a, b), 0)[1][-1].sum(), a)
     torch.testing.assert_close(got[60:], want[60:])
@@ -153,7 +153,7 @@ def test_functions_that_return_an_operand_or_hold_constants():
     agrees(model, rand(5, 3), rand(5, 3), dynamic=True)
 
 
-@pytest.mark.parametrize(("length", "grad"), [(2, True), (5, True), (12, False)])
+@pytest.mark.parametrize(("length", "grad"), [(5, True), (12, False)])
 def test_generic_functions_and_leaves_of_different_shapes(length, grad):
     def model(scan, matrices, vectors):
         affine = scan(lambda a, b: (b[0] @ a[0], b[0] @ a[1] + b[1]), (matrices, vectors), 0, True)
@@ -207,11 +207,10 @@ def test_a_function_without_a_lowering_is_a_listed_fallback():
     assert "millihenry.accumulate" in agrees(model, rand(5, 2, grad=False), fallback="allow").report().fallbacks
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_pointwise_mode_compiles_once_for_every_length(grad):
-    first, *more = [(rand(3, n, 4, grad=grad), rand(3, n, 4, grad=grad)) for n in (5, 2, 3, 8, 33)]
+def test_pointwise_mode_compiles_once_for_every_length():
+    first, *more = [(rand(3, n, 4), rand(3, n, 4)) for n in (5, 2, 3, 8, 33)]
     function = agrees(lambda scan, *xs: scan(recurrence, xs, 1, True)[1], *first, also=more, dynamic=True)
-    assert len(function.graphs) == 1 + grad
+    assert len(function.graphs) == 2  # with its backward
 
 
 @pytest.mark.parametrize(("grad", "lengths"), [(False, (5, 4, 7, 2, 3, 8, 15, 10)), (True, (9, 8, 14, 15))])

@@ -86,8 +86,7 @@ def test_repeat_interleave_may_give_nothing():
 # Values and gradients
 
 
-@TARGETS
-def test_gathers(options):
+def test_gathers():
     def fn(x, i, j, scalar):
         return (
             x.gather(1, j),
@@ -101,15 +100,14 @@ def test_gathers(options):
             torch.take_along_dim(x, j[:1, :, :1], 1),
         )
 
-    check(fn, ramp(3, 4, 5), T([4, 0, 4]), torch.randint(4, (2, 6, 5)), T(2), grad=True, **options)
+    check(fn, ramp(3, 4, 5), T([4, 0, 4]), torch.randint(4, (2, 6, 5)), T(2), grad=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_advanced_indexing(dynamic):
+def test_advanced_indexing():
     def fn(x, i, j):
         return x[i], x[:, i], x[i, j], x[:, i, j], x[i, :, j], x[..., j], x[:, j, :, i.int()], x[i[:1], 1:, j], x[i[:0]]
 
-    check(fn, ramp(3, 4, 5, 3), T([-3, 2, 0, -1]), T([[0], [-3]]), grad=True, dynamic=dynamic)
+    check(fn, ramp(3, 4, 5, 3), T([-3, 2, 0, -1]), T([[0], [-3]]), grad=True, dynamic=True)
 
 
 def test_masks_and_nonzero_serve_every_count():

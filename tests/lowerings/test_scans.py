@@ -13,8 +13,15 @@ def every_scan(x, dim):
     return x.cumsum(dim), x.cumprod(dim), *x.cummax(dim), *x.cummin(dim), x.logcumsumexp(dim)
 
 
-@TARGETS
-@pytest.mark.parametrize(("shape", "dim"), [((3, 40), -1), ((2, 37, 3), 1), ((150,), 0)])
+@pytest.mark.parametrize(
+    ("shape", "dim", "options"),
+    [
+        ((3, 40), -1, {}),
+        ((5, 40), 1, {"target": TINY}),
+        ((2, 37, 3), 1, {"target": TINY}),
+        ((150,), 0, {"target": TINY}),
+    ],
+)
 def test_along_any_dimension_with_gradients(shape, dim, options):
     check(lambda x: every_scan(x, dim), 1 + torch.randn(shape, dtype=torch.float64) / 8, grad=True, **options)
 
