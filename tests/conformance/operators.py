@@ -40,7 +40,8 @@ def samples_of(entry, variant, seed):
     torch.manual_seed(seed)
     samples = list(itertools.islice(entry.sample_inputs(DEVICE, dtype, requires_grad=grad), 500))
     random.Random(seed).shuffle(samples)
-    return (sample.noncontiguous() if variant == "strided" else sample for sample in samples)
+    spreads = variant == "strided" and not entry.name.startswith("sparse.")  # sparse tensors have no strides
+    return (sample.noncontiguous() if spreads else sample for sample in samples)
 
 
 def observe(function, sample, widen=False, seed=0):

@@ -13,6 +13,10 @@ def test_cat_and_stack():
     check(fn, ramp(2, 5), ramp(3, 5), grad=True)
 
 
+def test_cat_of_pieces_that_are_empty_in_another_dimension():
+    check(lambda x: torch.cat([x.nonzero(), x.new_zeros(0, 13).long()], 1), torch.zeros(2, 3))
+
+
 def test_cat_of_many():
     check(lambda x: torch.cat([x[:, : n % 4] * n for n in range(30)], 1) + 1, ramp(3, 4), grad=True)
 
