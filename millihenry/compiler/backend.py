@@ -19,4 +19,5 @@ def backend(
     compile_program = functools.partial(pipeline.compile_program, options=chosen)
     server = serving.Server(gm, example_inputs, chosen)
     with serving.patient_collector():
-        return server.without_tracing() or capture(gm, example_inputs, chosen, compile_program, server.serve)
+        cached = server.without_tracing()
+        return cached or server.shortened(capture(gm, example_inputs, chosen, compile_program, server.serve))

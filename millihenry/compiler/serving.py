@@ -15,7 +15,7 @@ from millihenry.codegen import cache
 from millihenry.codegen.build import build, build_all
 from millihenry.codegen.host import Generated, generate
 from millihenry.compiler.autotune import Tuner, Tuning
-from millihenry.compiler.frontend.traced import Fingerprint, Traced, untraced_fingerprint
+from millihenry.compiler.frontend.traced import Fingerprint, Traced, takes_plain_tensors, untraced_fingerprint
 from millihenry.compiler.frontend.wiring import Wiring
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import Compiled
@@ -38,7 +38,10 @@ class Server:
         self.caching = bool(cache.limit()) and not options.experimental
         text = untraced_fingerprint(module, inputs) if self.caching else None
         self.key = text and self._key(text)
-        self.parts: list[tuple[Traced, str, Fingerprint]] = []
+        self.is_plain = takes_plain_tensors(module, inputs)
+        self.parts: list[tuple[Traced, Runner]] = []
+        self.entries: list[tuple[str, int, list[torch.Tensor]]] = []  # for each part: its key, `saved` and constants
+        self.direct: Callable[..., Any] | None = None
         self.differentiable: list[bool] | None = None
 
     def _key(self, text: str) -> str:
@@ -53,18 +56,25 @@ class Server:
             runners.append(self._load(key, [stored.constants[name].to(device) for name, device in constants], saved))
         return Wiring(**details["wiring"]).join(*runners) if all(runners) else None
 
+    def shortened(self, traced: Callable[..., Any]) -> Callable[..., Any]:
+        """`traced` until every part is compiled, and then the parts alone, which cost less host time."""
+        return lambda *args: (self.direct or traced)(*args)
+
     def serve(self, graph: Traced, compile: Callable[[], Compiled]) -> Runner:
         """What runs `graph`. It calls `compile` unless the cache has the result."""
         with patient_collector():
             found = graph.fingerprint() if self.caching else None
             if found is None:
-                self.key = None
-                return with_modes(compile(), self.options, graph.saved)
-            key = self._key(f"{list(map(_machine, found.devices))} {found.text}")
-            run = self._load(key, found.constants, graph.saved)
-            run = run or with_modes(compile(), self.options, graph.saved, functools.partial(_keep, key, found))
-        if self.key:
-            self._note(graph, key, found)
+                self.key, run = None, with_modes(compile(), self.options, graph.saved)
+            else:
+                key = self._key(f"{list(map(_machine, found.devices))} {found.text}")
+                keep = functools.partial(_keep, key, found)
+                run = self._load(key, found.constants, graph.saved) or with_modes(
+                    compile(), self.options, graph.saved, keep
+                )
+                self.entries.append((key, graph.saved, found.constants))
+        if self.is_plain:
+            self._note(graph, run)
         return run
 
     def _load(self, key: str, constants: Sequence[torch.Tensor], saved: int) -> Runner | None:
@@ -78,17 +88,18 @@ class Server:
         run = Executable(artifact, device, build)
         return Replayer(run, device, Usage(**details["usage"]), saved) if self.options.cuda_graphs else run
 
-    def _note(self, graph: Traced, key: str, found: Fingerprint) -> None:
+    def _note(self, graph: Traced, run: Runner) -> None:
         self.differentiable = self.differentiable if self.parts else graph.differentiable
-        self.parts.append((graph, key, found))
+        self.parts.append((graph, run))
         if self.differentiable is None or not (graph.inference or len(self.parts) == 2):
             return
         wiring = Wiring.of(self.differentiable, self.inputs, self.parts[0][0], None if graph.inference else graph)
-        tensors = {str(id(x)): x for _, _, each in self.parts for x in each.constants}
-        parts = [(k, part.saved, [(str(id(x)), str(x.device)) for x in each.constants]) for part, k, each in self.parts]
+        self.direct = wiring and wiring.join(*(run for _, run in self.parts))
         if wiring and self.key:
+            tensors = {str(id(x)): x for _, _, constants in self.entries for x in constants}
+            parts = [(key, saved, [(str(id(x)), str(x.device)) for x in xs]) for key, saved, xs in self.entries]
             cache.store({self.key: (Artifact("", (), tensors), {"wiring": dataclasses.asdict(wiring), "parts": parts})})
-        self.key, self.parts = None, []
+        self.is_plain, self.parts = False, []
 
 
 @contextlib.contextmanager

@@ -68,14 +68,18 @@ class Traced:
         return Fingerprint(f"{self.inference} {_settings()}\n{text}", writer.constants, list(writer.devices))
 
 
+def takes_plain_tensors(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether the graph is Dynamo's, and takes no size, number or tensor subclass."""
+    examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    return {*map(type, inputs)} <= {*_TENSORS} and all(isinstance(x, torch.Tensor) for x in examples)
+
+
 def untraced_fingerprint(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     """Of Dynamo's graph, if it has static sizes and calls only PyTorch's own functions, with our own lowerings."""
     replaced = (op for op, lowering in LOWERINGS.items() if not _is_built_in(lowering))
-    if any(str(op).startswith(("aten.", "prims.")) for op in replaced) or {*map(type, inputs)} - {*_TENSORS}:
+    if any(str(op).startswith(("aten.", "prims.")) for op in replaced) or not takes_plain_tensors(module, inputs):
         return None
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    if not all(isinstance(x, torch.Tensor) for x in examples):  # it is not Dynamo's
-        return None
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     writer, lines = _Writer(), [repr((_settings(), torch_private.tracing_settings()))]
     try:
         lines.append(writer.text([examples, inputs, [x.requires_grad for x in inputs]]))

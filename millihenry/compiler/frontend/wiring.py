@@ -1,4 +1,4 @@
-"""Joins a cached forward and backward as AOTAutograd would, so that a later process need not trace them.
+"""Joins a forward and its backward as AOTAutograd would, at less host time a call, and with no need to trace them.
 
 Only the plain case is covered: static sizes, and no mutation, aliasing or tensor subclass.
 """
