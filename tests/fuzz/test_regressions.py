@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from millihenry import Target, jagged
 from tests.fuzz.oracle import compare, data, indices, offsets
-from tests.support import TINY
+from tests.support import TINY, compiled, to_device
 
 f32 = torch.float32
 
@@ -71,6 +71,16 @@ def test_a_loop_beside_a_row_that_fills_the_block():
 
     x, updates = data([16, 5, 1], torch.int64, 1, [1, 0, 2], step=2), data([16, 5, 1], torch.float64, 2, [2, 0, 1])
     compare(program, [[data([2, 5, 1], torch.float64, 0), x, updates]], target=Target(processors=1, block=8, row=32))
+
+
+def test_a_returned_view_of_a_mutated_input_that_has_an_offset():
+    def program(x):
+        rows = x.permute(1, 0)
+        rows[1::2].neg_()
+        return [rows.unflatten(1, (1, -1))]
+
+    args = [data([17, 8], f32, 0, order=[1, 0], offset=1)]
+    assert torch.equal(compiled(program, dynamic=True)(*to_device(args))[0], program(*to_device(args))[0])
 
 
 def test_a_pass_that_runs_after_memory_is_planned():
