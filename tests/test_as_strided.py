@@ -117,3 +117,17 @@ def test_writing_through_a_view():
 def test_a_view_outside_its_storage_is_an_error(base):
     with pytest.raises(RuntimeError, match="out of bounds"):
         compiled(lambda x: base(x).as_strided((3, 4), (5, 1)) + 1)(to_device(ramp(12)))
+
+
+@pytest.mark.parametrize("part", [slice(5, 15), slice(3, 23, 2)], ids=["offset", "gaps"])
+def test_a_mutated_input_keeps_its_storage(part):
+    def twice(x):
+        x += 1
+        first = x.as_strided((3,), (1,)) * 2
+        return first, torch.as_strided(x.mul_(3), (2, 2), (1, 3), 2) + 1
+
+    check(twice, ramp(40)[part])
+
+
+def test_under_vmap():
+    check(torch.vmap(lambda x: x.sin().as_strided((2, 2), (1, 2)) + 1), ramp(3, 6))

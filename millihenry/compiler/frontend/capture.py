@@ -15,7 +15,7 @@ from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.padding import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
-from millihenry.compiler.frontend.storage import return_views_of_inputs, used_once
+from millihenry.compiler.frontend.storage import mutate_within_storages, return_views_of_inputs, used_once
 from millihenry.compiler.frontend.traced import DONATED, Traced
 from millihenry.compiler.frontend.wiring import sparing
 from millihenry.compiler.options import Options
@@ -24,7 +24,8 @@ from millihenry.ir.program import Program
 Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it may clear
 Rewrite = Callable[[GraphModule], None]
 
-REWRITES: list[Rewrite] = [reroute_scans, move_row_masks]  # of Dynamo's graph, before it is differentiated
+# Of Dynamo's graph, before it is differentiated.
+REWRITES: list[Rewrite] = [reroute_scans, move_row_masks, mutate_within_storages]
 # Of the ATen graph, before it is split into a forward and a backward.
 JOINT_REWRITES: list[Rewrite] = [drop_plain_masks, pad_products, recompute_padded, seed_repeated_draws]
 
