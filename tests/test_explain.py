@@ -79,3 +79,13 @@ def test_a_backward_may_run_twice():
     loss = torch.compile(lambda x: (x @ x).sin().sum(), backend="millihenry")(x)
     first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
+
+
+def test_it_finds_the_results_in_an_object_and_takes_a_dictionary_of_options():
+    class Result:
+        def __init__(self, logits):
+            self.logits = logits
+
+    x = torch.randn(4, device=DEVICE, requires_grad=True)
+    assert len(millihenry.explain(lambda x: Result(x.sin()), x).kernels) == 2
+    assert len(millihenry.explain(lambda x: x.sin().cos(), x.detach(), options={"passes": []}).kernels) == 2

@@ -284,3 +284,28 @@ def test_a_model_on_the_gpu_gives_an_artifact_for_either_device(reloaded):
     model = reloaded(module, (x.cuda(),), dynamic_shapes=[{1: Dim("length", max=64)}])
     agrees(model, module.cpu(), torch.randn(2, 9, 16))
     torch.testing.assert_close(model(x), module(x), atol=1e-4, rtol=1e-4)
+
+
+def test_giving_a_default_is_the_same_as_leaving_it_out(reloaded):
+    def scaled(x, scale=2.0, bias=None, *, negate=False):
+        return -x if negate else x * scale
+
+    model = reloaded(scaled, (ramp(4), 2.0))
+    agrees(model, scaled, ramp(4))
+    agrees(model, scaled, ramp(4), 2.0, None, negate=False)
+    with pytest.raises(TypeError, match="negate by name"):
+        model(ramp(4).to(DEVICE), negate=True)
+
+
+def test_a_native_function(reloaded):
+    agrees(reloaded(torch.sin, (ramp(4),)), torch.sin, ramp(4))
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m.forward, lambda m: lambda x: m(x)], ids=["method", "closure"])
+def test_exporting_a_function_leaves_the_buffers_of_its_module_alone(wrap, reloaded):
+    norm = torch.nn.BatchNorm1d(3)
+    model = reloaded(wrap(norm), (ramp(4, 3),))
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+    agrees(model, norm, ramp(4, 3))
+    (mean,) = (x for name, x in model.state_dict().items() if name.endswith(".running_mean"))
+    torch.testing.assert_close(mean.cpu(), norm.running_mean)

@@ -163,6 +163,7 @@ def _interface(exported: Exported, program: Program, on_host: list[str]) -> Inte
             inputs.append(Input(name, None, [formula(x)], []))
     return Interface(
         positional=exported.positional,
+        defaults=exported.defaults,
         arguments=exported.arguments,
         result=exported.result,
         inputs=inputs,

@@ -165,15 +165,16 @@ def explain(
     fullgraph: bool = False,
     mode: str | None = None,
     timed: bool = False,
-    **options: Any,
+    options: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> Report:
     """Compiles `fn` and runs it once on `args`, and then its backward if an output requires a gradient.
 
-    `dynamic`, `fullgraph` and `mode` are as for `torch.compile`; the other keywords are `Options`. No `.grad` changes,
-    and neither does what `torch.compile` has cached. On a GPU, `timed` also measures each kernel for the HTML
-    report, by running its graph a few more times on copies of the arguments.
+    `dynamic`, `fullgraph`, `mode` and `options` are as for `torch.compile`; the other keywords are `Options` too. No
+    `.grad` changes, and neither does what `torch.compile` has cached. On a GPU, `timed` also measures each kernel for
+    the HTML report, by running its graph a few more times on copies of the arguments.
     """
-    recorder = Recorder(Options.parse(options, mode), timed)
+    recorder = Recorder(Options.parse({**(options or {}), **settings}, mode), timed)
     with torch_private.private_dynamo() as graph_breaks:
         result = torch.compile(_with_own_code(fn), backend=recorder, dynamic=dynamic, fullgraph=fullgraph)(*args)
         _differentiate(result, args)
@@ -190,7 +191,10 @@ def _with_own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _needing_gradients(tree: Any) -> list[torch.Tensor]:
-    return [x for x in torch_private.flatten(tree)[0] if isinstance(x, torch.Tensor) and x.requires_grad]
+    """Also those in the attributes of an object, such as a dataclass or a distribution."""
+    leaves = torch_private.flatten(tree)[0]
+    leaves += torch_private.flatten([getattr(x, "__dict__", None) for x in leaves if not callable(x)])[0]
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
 
 
 def _differentiate(result: Any, args: Any) -> None:

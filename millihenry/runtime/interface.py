@@ -50,6 +50,7 @@ class Interface:
     dimensions: list[Dimension]
     conditions: list[Formula]  # that tracing assumed
     operators: list[str]
+    defaults: dict[str, Any]  # of the model's parameters, where they are plain constants
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Interface:
@@ -58,13 +59,24 @@ class Interface:
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         given = dict(zip(self.positional, args, strict=False)) | kwargs
-        if len(given) != len(args) + len(kwargs) or given.keys() != self.arguments.keys():
+        is_bound = len(given) == len(args) + len(kwargs)
+        if given.keys() != self.arguments.keys():
+            given = self._with_defaults(given)
+        if not is_bound or given.keys() != self.arguments.keys():
             got = f"{len(args)} by position" + (f" and {', '.join(kwargs)} by name" if kwargs else "")
             raise TypeError(f"the model was exported with the arguments ({', '.join(self.arguments)}), but got {got}")
         leaves: list[Any] = []
         for name, tree in self.arguments.items():
             trees.gather(tree, given[name], name, leaves)
         return leaves
+
+    def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Giving a default is the same as leaving it out, whichever was done at export."""
+        return {
+            name: x
+            for name, x in (self.defaults | given).items()
+            if name in self.arguments or name not in self.defaults or repr(x) != repr(self.defaults[name])
+        }
 
     def strides(self, seen: Sequence[tuple[str | None, Sequence[int], Sequence[int]]]) -> list[tuple[int, ...]]:
         """Checks each input's dtype, shape and strides, and gives the strides that the program needs of it."""

@@ -27,6 +27,7 @@ from millihenry.runtime import trees
 
 GPU = torch.device("cuda", 0)
 DEVICE = Opaque("running_device")
+_CONSTANTS = (type(None), bool, int, float, str)
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,24 @@ class Exported:
     conditions: list[str] = field(default_factory=list)  # Python, with the name of each size in braces
     examples: list[Any] | None = None  # of the leaves
     device: torch.device = torch.device("cpu")  # that it was traced on
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 class _Function(torch.nn.Module):
+    """It holds the modules that the function uses. Tracing would otherwise write to their real buffers."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function
+        inner = inspect.unwrap(getattr(function, "func", function))
+        used = {"self": getattr(inner, "__self__", None)}
+        if inspect.isfunction(inner):
+            scope = inspect.getclosurevars(inner)
+            used |= {**scope.globals, **scope.nonlocals}
+        for name, x in used.items():
+            if isinstance(x, torch.nn.Module) and not hasattr(self, name):
+                self.add_module(name, x)
+        is_native = inspect.isbuiltin(function)  # as torch.sin is, which has no signature
+        self.forward = (lambda *args, **kwargs: function(*args, **kwargs)) if is_native else function
 
 
 def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any, options: Options) -> Exported:
@@ -66,9 +79,10 @@ def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: 
         exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     strict = any(getattr(dim, "min", None) == export_private.LEAST_TRACED for dim in pytree.tree_leaves(dynamic_shapes))
     traced = _trace(exported, options, strict)
-    parameters = [*inspect.signature(module.forward).parameters.values()][len(args) :]
-    later = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    return replace(traced, positional=traced.positional + later)
+    parameters = [*inspect.signature(module.forward).parameters.values()]
+    later = [each.name for each in parameters[len(args) :] if each.kind is each.POSITIONAL_OR_KEYWORD]
+    defaults = {each.name: each.default for each in parameters if type(each.default) in _CONSTANTS}
+    return replace(traced, positional=traced.positional + later, defaults=defaults)
 
 
 def _order(x: torch.Tensor) -> list[int]:
