@@ -16,6 +16,7 @@ from millihenry.ir.values import Apply, Const, IndexValue, Pick, Value
 
 Bounds = tuple[Index, Index]  # both included
 DEPTH = 12  # operations looked through
+_NEVER_WRAP = ("where", "minimum", "maximum", "mod")
 
 
 def fits(index: Index, dtype: torch.dtype) -> bool:
@@ -31,8 +32,14 @@ def bounds(value: Value, depth: int = DEPTH) -> Bounds:
     if value.dtype == torch.bool:
         return 0, 1
     found = _derived(value, depth - 1) if depth else None
-    if found is not None and all(fits(end, value.dtype) for end in found):
-        return normal(found[0]), normal(found[1])
+    if found is not None:
+        low, high = map(normal, found)
+        op = value.op if isinstance(value, Apply) else None
+        if op in _NEVER_WRAP or (fits(low, value.dtype) and fits(high, value.dtype)):
+            return low, high
+        if op == "cast" and value.dtype.is_signed and type(high) is not int and (low == high or nonnegative(low)):
+            magnitude = maximum(-low, high)  # of a size in a narrow type: wrapping never adds to it
+            return normal(-magnitude), magnitude
     return torch.iinfo(value.dtype).min, torch.iinfo(value.dtype).max
 
 
@@ -76,6 +83,8 @@ def _binary(op: str, left: Bounds, right: Bounds) -> Bounds | None:
             return floordiv(a, c), floordiv(b, c)
         case "mod" if at_most(1, c):
             return 0, d - 1
+        case "mod" if c == normal(-d) and at_most(1, d):
+            return c + 1, d - 1
         case "bit_and" if nonnegative(c):
             return 0, d
     return None

@@ -41,13 +41,13 @@ def test_arithmetic_on_a_looked_up_index_needs_no_second_check():
     assert (len(report.kernels), report.checks) == (1, 1)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_indices_in_range_by_construction_are_not_checked(dynamic):
+@pytest.mark.parametrize("dynamic, dtype", [(False, torch.int64), (True, torch.int64), (True, torch.int32)])
+def test_indices_in_range_by_construction_are_not_checked(dynamic, dtype):
     def fn(x, y, i):
         return x[i % len(x)], x[i.clamp(0, len(x) - 1)], x[y.argmax(-1)]
 
-    x = ramp(7)
-    assert check(lambda x, y, i: fn(x, y * x, i), x, torch.randn(3, 7), T([-20, 3, 99, 7]), dynamic=dynamic).checks == 0
+    x, i = ramp(7), T([-20, 3, 99, 7], dtype=dtype)
+    assert check(lambda x, y, i: fn(x, y * x, i), x, torch.randn(3, 7), i, dynamic=dynamic).checks == 0
 
 
 def test_lookup_in_an_arange_of_data_dependent_length():

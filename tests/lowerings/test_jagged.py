@@ -197,6 +197,27 @@ def test_reductions_across_rows_stay_jagged():
     assert not any(touches_padding(function, size) for size in (1000, 3000, 4000, 12000))
 
 
+def test_masks_by_length_and_second_rows_end_the_loop_too():
+    def model(pad, unpad, values, offsets, others, limits):
+        dense, steps, limits = pad(values, offsets, 1000, 0.5), torch.arange(1000, device=DEVICE), limits[:, None]
+        weights = dense.masked_fill(steps >= offsets.diff()[:, None], -INF).softmax(1)
+        masks = steps < limits, steps <= limits, limits < steps, limits <= steps
+        sums = [(dense * mask).sum(1) for mask in masks]
+        return (weights * dense).sum(1), (dense * pad(values, others, 1000, 2.0)).sum(1), sums
+
+    limits = torch.tensor([4, -3, 2**63 - 1, 999])
+    function = agrees(model, rand(14, grad=False), offsets_of(2, 1, 7, 4), offsets_of(5, 0, 0, 9), limits)
+    assert not touches_padding(function, 1000)
+
+
+def test_unpadding_without_a_total_takes_no_second_kernel():
+    def model(pad, unpad, values, offsets):
+        return unpad(pad(values, offsets[1:], 9).softmax(1), offsets[1:])
+
+    report = agrees(model, rand(7, 2, grad=False), offsets_of(0, 3, 0, 4, dtype=torch.int32)).report()
+    assert (len(report.kernels), report.temp_bytes) == (1, 0)
+
+
 def test_infinite_padding_adds_nothing_to_a_full_row():
     def model(pad, unpad, values, offsets):
         dense = pad(values, offsets, 3, -INF)

@@ -49,7 +49,8 @@ def _row_by_row(nest: Nest, names: Iterator[str]) -> list[Nest] | None:
         is_outermost = fold.axes <= set(nest.axes) and not any(varies(axis.extent) for axis in fold.axes)
         if fold.at is not None or not is_outermost or (size := _row_size(fold)) is None:
             continue
-        row, within = map(Axis, unused_names(nest), (exact_quotient(fold.axis.extent, size), size))
+        unused = unused_names(nest)
+        row, within = Axis(next(unused), exact_quotient(fold.axis.extent, size)), Axis(next(unused), size)
         axes = (row, *(axis for axis in nest.axes if axis in fold.axes))
         operands = [substitute(operand, {fold.axis: row * size + within}) for operand in fold.operands]
         stores = [

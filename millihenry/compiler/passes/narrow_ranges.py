@@ -8,12 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
+
+from millihenry.compiler.passes.propagate_indices import as_index
 from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, axes_of, estimate, leaves_of, varies
 from millihenry.ir.folds import arg_extreme, combined, reduce, simple_op
 from millihenry.ir.index import guard, linear, maximum, minimum, normal
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Transform, substitute
-from millihenry.ir.values import Const, Fold, Holds, Pick, Value, apply, cast, const, holds, index_value, walk, where
+from millihenry.ir.values import (
+    Apply,
+    Const,
+    Fold,
+    Holds,
+    Pick,
+    Value,
+    apply,
+    cast,
+    const,
+    holds,
+    index_value,
+    indirect,
+    walk,
+    where,
+)
 
 
 def narrow_ranges(program: Program) -> Program:
@@ -39,6 +57,7 @@ def _narrowed(value: Value) -> Value | None:
 
 def _within(test: Holds, fold: Fold) -> list[Value] | None:
     axis, starts, stops, limits = fold.axis, [0], [fold.axis.extent], set()
+    position, step = axis, 1
     for condition in test.guard:
         for atoms, sign in linear(condition).items():
             # The axis itself, or its leading digit where several dimensions are reduced at once.
@@ -48,13 +67,18 @@ def _within(test: Holds, fold: Fold) -> list[Value] | None:
                 if axis not in axes_of(rest, unit):
                     (starts if sign == 1 else stops).append(normal(unit * (-rest if sign == 1 else rest + 1)))
                     limits.add(condition)
+                    position, step = atoms[0], unit
     start = maximum(*starts)
     count = maximum(minimum(*stops) - start, 0)
     jagged = any(isinstance(leaf, Indirect) for limit in limits for leaf in leaves_of(limit))
     if not limits or not (jagged or count == 1 or (not varies(count) and 2 * estimate(count) <= estimate(axis.extent))):
         return None
+    padding = where_failed(limits, fold.operands[0])
+    if jagged and start == 0 and axis in padding.axes and not varies(axis.extent):
+        padding, ends = _past_masks(padding, axis, position)
+        count = minimum(maximum(count, *(end * step for end in ends)), axis.extent)
     skipped = normal(axis.extent - count)
-    share = _share(fold, where_failed(limits, fold.operands[0]), skipped, count if start == 0 else None)
+    share = _share(fold, padding, skipped, count if start == 0 else None)
     if share is None or skipped == 0:
         return None
     inner = Axis("n", count)
@@ -65,6 +89,32 @@ def _within(test: Holds, fold: Fold) -> list[Value] | None:
         return results
     any_skipped, identity = holds(guard(skipped - 1)), fold.combine.identity or ()
     return combined(fold.combine, results, [where(any_skipped, *pair) for pair in zip(share, identity, strict=True)])
+
+
+def _past_masks(value: Value, axis: Axis, position: Index) -> tuple[Value, list[Index]]:
+    """The value once `position` is past every other row and every mask such as `arange < lengths`, and their ends."""
+    ends: list[Index] = []
+    outer = value.axes - {axis}
+
+    def settled(node: Value) -> Value | None:
+        for condition in node.guard if isinstance(node, Holds) else ():
+            if varies(last := normal(condition + position)) and axes_of(last) <= outer:
+                ends.append(last + 1)
+                return const(False, torch.bool)
+        if not isinstance(node, Apply) or node.op not in ("lt", "le", "gt", "ge"):
+            return None
+        for (moving, limit), eventually in ((node.operands, ("gt", "ge")), (node.operands[::-1], ("lt", "le"))):
+            if as_index(moving) is position and limit.axes <= outer:
+                result = node.op in eventually
+                end = apply("minimum", cast(limit, torch.int64), index_value(axis.extent))
+                end += int(result != (node.op in ("le", "ge")))  # the answer may still change after the limit itself
+                ends.append(indirect(apply("maximum", end, 0), axis.extent + 2))
+                return const(result, torch.bool)
+        return None
+
+    past = Transform(settled)
+    past.done |= {node: node for node in walk([value]) if axis not in node.axes}
+    return past.value(value), ends
 
 
 def _share(fold: Fold, padding: Value, skipped: Index, first: Index | None) -> list[Value] | None:

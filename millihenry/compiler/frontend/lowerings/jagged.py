@@ -10,11 +10,11 @@ import torch
 import millihenry.jagged  # noqa: F401  (defines the operators)
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
-from millihenry.compiler.frontend.lowerings.compaction import check_equal, host_size, last
+from millihenry.compiler.frontend.lowerings.compaction import check_equal, last
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar
 from millihenry.ir.atoms import Axis, Index, estimate
-from millihenry.ir.index import Guard, equal, guard, loops, minimum, prod
-from millihenry.ir.values import Value, apply, cast, const, holds, index_value, indirect, where
+from millihenry.ir.index import Guard, equal, guard, loops, maximum, minimum, prod
+from millihenry.ir.values import Value, cast, const, holds, index_value, indirect, where
 
 aten, ours = torch.ops.aten, torch.ops.millihenry
 
@@ -85,8 +85,10 @@ def _unpad(build: Builder, target: Tensor | Meta, dense: Tensor, levels: Sequenc
 def from_padded(build: Builder, dense: Tensor, offsets: Sequence[Tensor], total: Index | None) -> Tensor:
     if total is None:
         room = prod(dense.shape[: len(offsets) + 1])  # a bad offset is reported, rather than allocated for
-        wanted = apply("minimum", cast(last(offsets[-1]), torch.int64), index_value(room))
-        total = host_size(build, wanted, hint=estimate(room) // 4)
+        end = offsets[-1].shape[0] - 1
+        build.demand(guard(end), "offsets must hold one more element than there are rows")
+        wanted = build.item(offsets[-1].reindex((), lambda at: [end]), build.new_size(None, hint=estimate(room) // 4))
+        total = minimum(maximum(wanted, 0), room)
     levels = _levels(build, offsets, total)
     for rows, longest in zip(levels, dense.shape[1:], strict=False):
         build.check((), rows.offsets[[0]], 1, message="offsets must start at 0, not {index}")

@@ -110,7 +110,8 @@ def scan_leaves(step: Step, xs: Sequence[Tensor], extras: Sequence[Any], mode: s
 
 def _narrowed(y: Tensor, shape: torch.Size) -> Tensor:
     """Undoes a broadcast."""
-    y = y[(slice(None), *[0] * (y.ndim - len(shape)))]
+    while y.ndim > len(shape):
+        y = y[:, 0]
     return y[tuple(slice(1 if statically_known_true(size == 1) else None) for size in shape)]
 
 
