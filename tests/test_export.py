@@ -309,3 +309,19 @@ def test_exporting_a_function_leaves_the_buffers_of_its_module_alone(wrap, reloa
     agrees(model, norm, ramp(4, 3))
     (mean,) = (x for name, x in model.state_dict().items() if name.endswith(".running_mean"))
     torch.testing.assert_close(mean.cpu(), norm.running_mean)
+
+
+def test_the_names_of_weights_stay_text(reloaded):
+    names = ["class", 'a")\n\\']
+
+    class Named(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = torch.nn.ModuleDict({name: torch.nn.Linear(3, 3) for name in names})
+
+        def forward(self, x):
+            return sum(part(x) for part in self.parts.values())
+
+    model = reloaded(eager := Named(), (ramp(2, 3),))
+    agrees(model, eager, ramp(2, 3))
+    assert model.state_dict().keys() == eager.state_dict().keys()

@@ -54,3 +54,10 @@ def test_public_names_are_imported_when_first_used():
     assert all(getattr(millihenry, name) is not None for name in millihenry.__all__)
     code = "import sys, millihenry; sys.exit('millihenry.compiler' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_typed_object_serves_as_the_dictionary_does():
+    options = millihenry.Options(passes=[], custom_op_layout="flexible_layout")
+    assert millihenry.Options.parse(options) == options
+    assert len(millihenry.explain(lambda x: x.sin().cos(), torch.ones(3), options=options).kernels) == 2
+    assert torch.compile(lambda x: x + 1, backend="millihenry", options=options)(torch.ones(3)).sum() == 6

@@ -43,7 +43,7 @@ def export(
     *,
     dynamic_shapes: Any = None,
     targets: Sequence[str] = DEFAULT_TARGETS,
-    options: dict[str, Any] | None = None,
+    options: Options | dict[str, Any] | None = None,
 ) -> CompiledModel:
     """Compiles a module, a function or an FX graph with example arguments, or an `ExportedProgram`, for inference.
 

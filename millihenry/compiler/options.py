@@ -99,16 +99,19 @@ class Options:
         raise ValueError(f"the option {name} cannot be {getattr(self, name)!r}: it takes {valid}")
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
+    def parse(cls, options: Options | Mapping[str, Any] | None = None, mode: str | None = None, **more: Any) -> Options:
         """The options that a mode and MILLIHENRY_DUMP stand for, overridden by those that are given."""
+        if isinstance(options, Options):
+            options = {name: x for name, x in vars(options).items() if x != getattr(cls, name)}
+        options = {**(options or {}), **more}
         if mode is not None and mode not in MODES:
             raise ValueError(f"unknown mode {mode!r}: it must be {_one_of(list(MODES))}")
         names = [field.name for field in dataclasses.fields(cls)]
-        for name in options or {}:
+        for name in options:
             if name not in names:
                 raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}")
         defaults: dict[str, Any] = {"dump": os.environ.get("MILLIHENRY_DUMP") or None, **MODES[mode or "default"]}
-        return cls(**{**defaults, **(options or {})})
+        return cls(**{**defaults, **options})
 
 
 def _one_of(choices: Sequence[str]) -> str:

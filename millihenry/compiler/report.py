@@ -165,7 +165,7 @@ def explain(
     fullgraph: bool = False,
     mode: str | None = None,
     timed: bool = False,
-    options: Mapping[str, Any] | None = None,
+    options: Options | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Report:
     """Compiles `fn` and runs it once on `args`, and then its backward if an output requires a gradient.
@@ -174,7 +174,7 @@ def explain(
     `.grad` changes, and neither does what `torch.compile` has cached. On a GPU, `timed` also measures each kernel for
     the HTML report, by running its graph a few more times on copies of the arguments.
     """
-    recorder = Recorder(Options.parse({**(options or {}), **settings}, mode), timed)
+    recorder = Recorder(Options.parse(options, mode, **settings), timed)
     with torch_private.private_dynamo() as graph_breaks:
         result = torch.compile(_with_own_code(fn), backend=recorder, dynamic=dynamic, fullgraph=fullgraph)(*args)
         _differentiate(result, args)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export._trace import _disable_custom_triton_op_functional_decomposition, _ignore_backend_decomps
+from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
@@ -64,6 +68,23 @@ class Sizes:
             condition = guard.expr.xreplace({symbol: self.env.replace(symbol) for symbol in guard.expr.free_symbols})
             if condition.free_symbols and condition.free_symbols <= symbols.keys():
                 yield PythonPrinter().doprint(condition.xreplace(symbols))
+
+
+def with_plain_names(exported: ExportedProgram) -> tuple[ExportedProgram, dict[str, str]]:
+    """A copy whose weights are numbered, and their real names. `module()` writes each name into code, unescaped."""
+    plain = {name: f"weight_{n}" for n, name in enumerate([*exported.state_dict, *exported.constants])}
+
+    def renamed(spec: Any) -> Any:
+        is_weight = spec.target in plain and spec.kind is not OutputKind.USER_INPUT_MUTATION
+        return replace(spec, target=plain[spec.target]) if is_weight else spec
+
+    result, signature = copy.copy(exported), exported.graph_signature
+    result._graph_signature = ExportGraphSignature(
+        [*map(renamed, signature.input_specs)], [*map(renamed, signature.output_specs)]
+    )
+    result._state_dict = {plain[name]: x for name, x in exported.state_dict.items()}
+    result._constants = {plain[name]: x for name, x in exported.constants.items()}
+    return result, {number: name for name, number in plain.items()}
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:

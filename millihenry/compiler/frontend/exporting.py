@@ -98,10 +98,11 @@ def _dense_copy(x: torch.Tensor) -> torch.Tensor:
 def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exported:
     signature, sizes = exported.module_call_graph[0].signature, export_private.Sizes(exported.range_constraints)
     assert signature is not None
-    unlifted = exported.module()
+    numbered, real_names = export_private.with_plain_names(exported)
+    unlifted = numbered.module()
     values = [node.meta.get("val") for node in unlifted.graph.find_nodes(op="placeholder")]
     varies = [isinstance(x, torch.Tensor | torch.SymInt) for x in values]
-    module, state = _lifted(unlifted)
+    module, state = _lifted(unlifted, real_names)
 
     def fake(x: Any) -> Any:
         if isinstance(x, torch.SymInt):
@@ -132,7 +133,7 @@ def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exporte
     return Exported(program, positional, dict(arguments), result, state, conditions, examples, device)
 
 
-def _lifted(unlifted: GraphModule) -> tuple[GraphModule, dict[str, torch.Tensor]]:
+def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphModule, dict[str, torch.Tensor]]:
     """A copy that takes the inputs that vary, then copies of the weights that it uses; and those copies by name."""
     graph, state = Graph(), {}
     copies: dict[Node, Any] = {}
@@ -142,13 +143,14 @@ def _lifted(unlifted: GraphModule) -> tuple[GraphModule, dict[str, torch.Tensor]
         copies[node] = graph.placeholder(node.name) if isinstance(value, torch.Tensor | torch.SymInt) else value
     for node in unlifted.graph.find_nodes(op="get_attr"):
         if isinstance(x := operator.attrgetter(str(node.target))(unlifted), torch.Tensor):
+            name = real_names.get(str(node.target), node.target)
             if node.users and (x.is_meta or export_private.is_fake(x)):
-                raise ValueError(f"{node.target} holds no data, so it cannot be exported: load the weights first")
+                raise ValueError(f"{name} holds no data, so it cannot be exported: load the weights first")
             copies[node] = None
             if node.users:
                 if (identity := (x.data_ptr(), x.dtype, x.shape, x.stride())) not in shared:
                     shared[identity] = graph.placeholder(node.name)
-                    state[f"model.{node.target}"] = _dense_copy(x)
+                    state[f"model.{name}"] = _dense_copy(x)
                 copies[node] = shared[identity]
     outputs = graph.graph_copy(unlifted.graph, copies)
     graph.output(tuple(outputs))  # type: ignore[arg-type]

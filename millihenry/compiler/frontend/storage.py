@@ -119,7 +119,7 @@ def mutate_within_storages(module: GraphModule) -> None:
     graph, read = module.graph, []
     inputs = {id(eager(node)) for node in graph.find_nodes(op="placeholder")}
     for node in reversed(graph.nodes):
-        x = eager(node.args[0]) if node.op.startswith("call") and node.args else None
+        x: Any = eager(node.args[0]) if node.op.startswith("call") and node.args else None
         if not is_fake(x) or x.layout != torch.strided:
             continue
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
