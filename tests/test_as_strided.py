@@ -88,6 +88,15 @@ def test_the_gradient_of_overlapping_windows_is_a_gather(windows):
     assert report.kernels and not any("atomic" in kernel.source for kernel in report.kernels)
 
 
+def test_the_gradient_of_dynamic_windows_is_a_gather():
+    def windows(x):
+        rows, length = x.shape
+        return x.as_strided((rows, (length - 4) // 2 + 1, 4), (length, 2, 1)).square()
+
+    report = check(windows, ramp(3, 11), grad=True, dynamic=True)
+    assert report.kernels and not any("atomic" in kernel.source for kernel in report.kernels)
+
+
 def test_scatters():
     def scatters(x, y):
         computed = (x.t() * 2).as_strided_scatter(y, (2, 3), (7, 2), 3)

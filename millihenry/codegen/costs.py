@@ -19,6 +19,7 @@ from millihenry.ir.values import Apply, Load
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
 PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
+JAGGED_LANES = 16
 MEASURED_BLOCK = 1024  # the `Target.block` that the lane counts below are for
 
 
@@ -39,11 +40,11 @@ def _is_jagged(dim: Dim) -> bool:
     return any(isinstance(leaf, Indirect) for leaf in leaves_of(dim.axis.extent))
 
 
-def _snug(dim: Dim, most: int) -> int:
+def _snug(dim: Dim, most: int, least: int = 32) -> int:
     """The largest block up to `most` that leaves at most an eighth of its lanes idle, unless that is a tiny one."""
     extent = max(estimate(longest(dim)), 1)
     block = min(most, power_of_two(extent))
-    while block > 32 and 8 * (-extent % block) > extent and -extent % (block // 2) < -extent % block:
+    while block > least and 8 * (-extent % block) > extent and -extent % (block // 2) < -extent % block:
         block //= 2
     return block
 
@@ -55,12 +56,18 @@ class _Planner:
         self.blocks = dict.fromkeys(outline.dims, 1)
         self.sweeps = [dim for dim in reversed(outline.dims) if not dim.spread]
         self.spread = [dim for dim in reversed(outline.dims) if dim.spread]
+        domains = [*(effect.axes for effect in self.nest.effects), *({*f.axes, f.axis} for f in self.nest.folds)]
+        self.groups = {frozenset(dim for dim in outline.dims if dim.spread or dim.axis in axes) for axes in domains}
+        # Across a jagged row, idle lanes cost more than narrow accesses do.
+        self.narrowest = JAGGED_LANES if any(map(_is_jagged, self.sweeps)) else 32
         self.large = large_accesses(self.nest)
         self.streams = sum(isinstance(access, Load) for access in self.large)
         # Lanes run across the rows, over one cache line, where those and not the sweep are contiguous.
         self.across = next((dim for dim in self.spread if dim.contiguous and self.sweeps), None)
         if self.across is not None and not any(dim.contiguous for dim in self.sweeps):
-            self.blocks[self.across] = _snug(self.across, min(8 * self.vector, max(target.block // 2, 1)))
+            self.blocks[self.across] = _snug(
+                self.across, min(8 * self.vector, max(target.block // 2, 1)), self.narrowest
+            )
         else:
             self.across = None
         plain = not any(_is_jagged(dim) or outline.scans(dim) for dim in self.sweeps)
@@ -81,9 +88,14 @@ class _Planner:
             if long and 4 * self.programs < 3 * target.processors and can_chain(outline, dim):
                 self.modes[dim] = "chain"
 
+    def lanes_around(self, dim: Dim | None) -> int:
+        """The largest block that has this dimension. Sweeps that never meet do not multiply."""
+        groups = (group for group in self.groups if dim is None or dim in group)
+        return max((math.prod(self.blocks[each] for each in group) for group in groups), default=1)
+
     @property
     def lanes(self) -> int:
-        return math.prod(self.blocks.values())
+        return self.lanes_around(None)
 
     @property
     def programs(self) -> int:
@@ -102,8 +114,8 @@ class _Planner:
 
     def worth_holding(self, dim: Dim, length: int) -> bool:
         """A short sweep is held to save the loop; a long one if it is read more than once and fits in registers."""
-        lanes, steady = length * self.lanes, not varies(dim.axis.extent)
-        if self.across is None and not dim.contiguous and self.lanes > 1:  # rows, beside a row that is held
+        lanes, steady = length * self.lanes_around(dim), not varies(dim.axis.extent)
+        if self.across is None and not dim.contiguous and lanes > length:  # rows, beside a row that is held
             return steady and lanes <= 4 * self.target.block and self.passes(dim) > 2
         if lanes <= self.target.block * self.vector // 2:
             return steady or length <= 2 * power_of_two(estimate(dim.axis.extent))
@@ -133,7 +145,8 @@ class _Planner:
         if not self.loops:
             return _Share(4, 4 * self.vector if self.lanes > 2 * self.vector else 16)
         if held > 1:
-            return _Share(8, 16, stages=3)
+            totals = sum(len(fold.operands) for fold in self.nest.folds if fold.axis is self.loops[0].axis)
+            return _Share(4 if totals > 2 and held <= 2 * self.target.block else 8, 16, stages=3)  # for the registers
         return self.loop_share(self.loops[0])
 
     def loop_share(self, dim: Dim) -> _Share:
@@ -165,14 +178,11 @@ class _Planner:
 
     def tiling(self) -> Tiling:
         share, blocks, target = self.share(), self.blocks, self.target
-        budget = max(
-            share.warps * WARP * share.each * target.block // MEASURED_BLOCK,
-            2 * self.lanes * ("chain" in self.modes.values()),
-            1,
-        )
+        least = 2 * self.lanes if "chain" in self.modes.values() else 1
+        budget = max(share.warps * WARP * share.each * target.block // MEASURED_BLOCK, least)
 
-        def room() -> int:
-            return max(budget // self.lanes, 1)
+        def room(dim: Dim) -> int:
+            return max(budget // self.lanes_around(dim), 1)
 
         for dim in self.loops:
             length = power_of_two(estimate(dim.axis.extent))
@@ -181,18 +191,19 @@ class _Planner:
             elif dim.contiguous and self.nest.folds and self.passes(dim) == 1 and not self.outline.scans(dim):
                 # Every lane's total is combined at the end: many steps make that cheap, if rows can fill the block.
                 plenty = self.programs >= 16 * target.processors
-                length = max(length // 64, room() // 4, 1) if plenty and length > room() else length
-            blocks[dim] = min(length, room())
+                length = max(length // 64, room(dim) // 4, 1) if plenty and length > room(dim) else length
+            blocks[dim] = min(length, room(dim))
         spread = self.spread
         if not self.sweeps and sum(dim.contiguous for dim in spread) > 1:
             blocks[spread[0]] = _snug(spread[0], power_of_two(math.sqrt(budget)))
             spread = spread[1:] + spread[:1]
         for dim in spread:
             filling = power_of_two(self.programs / target.processors + 1) // 2
-            filling = max(filling, target.block // 8 * room() // budget)
+            filling = max(filling, target.block // 8 * room(dim) // budget)
             waits = any(dim.axis in loop.axis.axes and _is_jagged(loop) for loop in self.loops)  # for its longest row
-            if not waits or room() > 4:
-                blocks[dim] = max(blocks[dim], _snug(dim, blocks[dim] * max(min(room(), filling), 1)))
+            if not waits or room(dim) > 4:
+                wanted = blocks[dim] * max(min(room(dim), filling), 1)
+                blocks[dim] = max(blocks[dim], _snug(dim, wanted, self.narrowest))
         if self.lanes > budget:  # a held row
             warps = min(max(self.lanes // (WARP * 32), share.warps), 16)
         else:

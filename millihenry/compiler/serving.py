@@ -94,7 +94,7 @@ class Server:
         if self.differentiable is None or not (graph.inference or len(self.parts) == 2):
             return
         wiring = Wiring.of(self.differentiable, self.inputs, self.parts[0][0], None if graph.inference else graph)
-        self.direct = wiring and wiring.join(*(run for _, run in self.parts))
+        self.direct = wiring.join(*(run for _, run in self.parts)) if wiring else None
         if wiring and self.key:
             tensors = {str(id(x)): x for _, _, constants in self.entries for x in constants}
             parts = [(key, saved, [(str(id(x)), str(x.device)) for x in xs]) for key, saved, xs in self.entries]

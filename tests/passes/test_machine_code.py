@@ -106,3 +106,15 @@ def test_positions_in_a_huge_tensor_that_is_never_stored():
 
     x, at = ramp(7).to(DEVICE), torch.tensor([5, 2**31, 2**32 + 3], device=DEVICE)
     torch.testing.assert_close(compiled(program)(x, at), (x[at % 7], at // 3))
+
+
+def test_sweeps_that_never_meet_each_get_a_whole_block():
+    (kernel,) = kernels("""
+        def program(x: f32[4096, 8192], y: f32[4096, 12288]):
+            z = f32[4096]
+            for i in loops(4096):
+                z[i] = reduce(add, [x[i, r] for r in range(8192)]) + reduce(add, [y[i, r] for r in range(12288)])
+            return z
+    """)
+    steps = [int(step) for step in re.findall(r"range\(0, (?:8192|12288), (\d+)", kernel.source) if step]
+    assert len(steps) == 2 and min(steps) >= 512

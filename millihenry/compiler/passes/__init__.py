@@ -31,6 +31,7 @@ def default_passes() -> list[Pass]:
         inline,
         propagate_indices,
         split_axes,
+        propagate_indices,  # plain strides prove ranges that the digits of a dynamic size hid
         invert_scatters,
         inline,  # inverted scatters are producers like any other
         compress_padding,
