@@ -325,3 +325,31 @@ def test_the_names_of_weights_stay_text(reloaded):
     model = reloaded(eager := Named(), (ramp(2, 3),))
     agrees(model, eager, ramp(2, 3))
     assert model.state_dict().keys() == eager.state_dict().keys()
+
+
+@pytest.mark.parametrize(("diagonal", "is_dropped"), [(0, True), (9, True), (1, False)])
+def test_a_constant_mask_that_is_causal_or_empty_is_dropped(diagonal, is_dropped, reloaded):
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q, torch.ones(5, 5, dtype=torch.bool).tril(diagonal))
+
+    model = reloaded(attend, (q := torch.randn(2, 2, 5, 8),))
+    assert (f"None, 0.0, {diagonal == 0}" in model.artifact.host) == is_dropped
+    agrees(model, attend, q)
+
+
+def test_operators_with_effects_keep_their_order(reloaded):
+    seen = []
+
+    @torch.library.custom_op("exported::note", mutates_args=())
+    def note(x: torch.Tensor) -> None:
+        seen.append(x.item())
+
+    note.register_fake(lambda x: None)
+    note.register_effect(torch._library.effects.EffectType.ORDERED)
+
+    def noisy(x):
+        note(x + 2)
+        note(x + 1)
+        return x * 5
+
+    assert reloaded(noisy, (torch.ones(1),))(torch.ones(1, device=DEVICE)) == 5 and seen == [3, 2]

@@ -20,19 +20,17 @@ from torch.fx.node import map_aggregate, map_arg
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.storage import tensors_in
 
-aten = torch.ops.aten
-
 LARGEST_CONSTANT = 2**28  # elements
 HIDDEN = torch.finfo(torch.float16).min  # a bias this low stands for minus infinity
 _FUSED = {
-    getattr(aten, f"_scaled_dot_product_{kind}{direction}").default: mask
+    f"aten._scaled_dot_product_{kind}{direction}.default": mask
     for kind, mask in [
         ("cudnn_attention", "attn_bias"),
         ("efficient_attention", "attn_bias"),
         ("flash_attention_for_cpu", "attn_mask"),
     ]
     for direction in ("", "_backward")
-}
+} | {"millihenry.attention.default": "attn_mask"}  # as an export keeps it
 
 
 def move_row_masks(module: GraphModule) -> None:
@@ -60,7 +58,7 @@ def attention_then_row_mask(query: Any, key: Any, value: Any, attn_mask: Any, *a
 
 def drop_plain_masks(module: GraphModule) -> None:
     """In the ATen graph. A mask that depends on no input is computed now, to see if it is empty or causal."""
-    calls = [node for node in module.graph.nodes if node.target in _FUSED]
+    calls = [node for node in module.graph.nodes if str(node.target) in _FUSED]
     if not calls:
         return
     constants = _constants(module)
@@ -81,11 +79,12 @@ def drop_plain_masks(module: GraphModule) -> None:
     for call in calls:
         names = [argument.name for argument in call.target._schema.arguments]
         given = dict(zip(names, call.args, strict=False)) | call.kwargs
-        mask, lengths = given.get(_FUSED[call.target]), [given[x].meta["val"].shape[-2] for x in ("query", "key")]
+        name = _FUSED[str(call.target)]
+        mask, lengths = given.get(name), [given[x].meta["val"].shape[-2] for x in ("query", "key")]
         if mask not in constants or mask.meta["val"].dtype == torch.bool or {*map(type, lengths)} != {int}:
             continue
         if (causal := is_causal(constants[mask], *lengths)) is not None:
-            given |= {_FUSED[call.target]: None, "is_causal": causal or given.get("is_causal", False)}
+            given |= {name: None, "is_causal": causal or given.get("is_causal", False)}
             call.args, call.kwargs = tuple(map(given.pop, names[: len(call.args)])), given
     module.graph.eliminate_dead_code(lambda node: node not in constants)
 

@@ -19,16 +19,16 @@ HEADS_INSIDE = (0, 2, 1, 3)  # how CUDA's memory-efficient kernel lays out its r
 
 
 def _attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    dropout: float,
-    causal: bool,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
     scale: float | None,
     grouped: bool,
 ) -> torch.Tensor:
-    return _ATTENTION(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+    return _ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
 
 _whole = torch.library.custom_op("millihenry::attention", _attention, mutates_args=())

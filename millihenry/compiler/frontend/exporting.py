@@ -188,6 +188,7 @@ def _lowered(
         settings = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
         torch_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
     (graph,) = graphs
+    _drop_tokens(graph.graph, len(inputs))
     if len(graph.graph.output_node().args[0]) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise ValueError("a model that changes the shape or strides of an input in place cannot be exported")
     fakes = [x for node in _nodes(graph) for x in pytree.tree_leaves(node.meta.get("val")) if export_private.is_fake(x)]
@@ -199,6 +200,16 @@ def _lowered(
     with torch_private.real_tensors():
         program, _ = lower(graph, options, True)
     return everywhere(lambda each: portable(each, device, constants), program), device
+
+
+def _drop_tokens(graph: Graph, inputs: int) -> None:
+    """Tracing orders effects with tokens, which come first among the inputs and outputs. A program needs none."""
+    placeholders, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    tokens = placeholders[: len(placeholders) - inputs]
+    output.update_arg(0, output.args[0][len(tokens) :])  # type: ignore[index, arg-type]
+    for token in tokens:
+        token.replace_all_uses_with(None)
+        graph.erase_node(token)
 
 
 def _move_to_gpu(graph: GraphModule, fakes: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
