@@ -2,7 +2,7 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
-BENCH ?= --backends inductor,millihenry
+RACE = $(BIN)/python benchmarks/race.py $(BENCH)
 FUZZ ?= --count 10000
 
 .PHONY: test lint demo bench fuzz conformance architectures
@@ -20,7 +20,21 @@ demo: | $(BIN)/pytest
 	$(BIN)/python examples/demo.py
 
 bench: | $(BIN)/pytest
-	$(BIN)/python benchmarks/race.py benchmarks/workloads.py $(BENCH)
+	mkdir -p build
+	$(RACE) benchmarks/workloads.py -k dense/,index/,scan/,jagged/ --backends inductor,millihenry --json build/kernels.json
+	$(RACE) benchmarks/workloads.py -k dense/ --backends millihenry --dynamic
+	$(RACE) benchmarks/workloads.py -k model/ --backends inductor,millihenry
+	$(RACE) benchmarks/workloads.py -k bert,decode --backends inductor-graphs,millihenry-graphs
+	$(RACE) benchmarks/jagged_variants.py --backends millihenry
+	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
+	$(BIN)/python benchmarks/charts.py bars build/kernels.json build/kernels.png
+	$(BIN)/python benchmarks/charts.py heat build/sweep.json build/sweep.png
+	$(BIN)/python benchmarks/host_time.py --backends eager,inductor,millihenry
+	$(BIN)/python benchmarks/compile_time.py models
+	$(BIN)/python benchmarks/compile_time.py scaling
+	$(BIN)/python benchmarks/offline.py build build/offline
+	$(BIN)/python benchmarks/offline.py run build/offline
+	$(BIN)/python benchmarks/scan_lengths.py build/scan_lengths.png
 
 fuzz: | $(BIN)/pytest
 	$(BIN)/python -m tests.fuzz $(FUZZ)

@@ -3,6 +3,7 @@
 import pytest
 
 from millihenry.compiler.passes.memory import plan_memory
+from millihenry.compiler.passes.postpone_calls import postpone_calls
 from tests.passes.harness import after, homes
 
 
@@ -72,3 +73,18 @@ def test_storage_that_a_call_may_keep_is_never_reused():
             return y, alias
     """
     assert homes(after([plan_memory], text)) == {}
+
+
+def test_a_call_waits_for_a_neighbour_that_frees_a_large_temporary():
+    text = """
+        def program(g: f32[16, 64], x: f32[2, 16], w: f32[64, 3]):
+            big: f32[2, 64] = call(aten.mm.default(x, g))
+            twice = f32[64, 3](strides=(3, 1))
+            for i, j in loops(64, 3):
+                twice[i, j] = w[i, j] * 2
+            small: f32[16, 3] = call(aten.mm.default(g, twice))
+            return big, small
+    """
+    assert [each.writes[0].name for each in after([postpone_calls], text).body] == ["twice", "small", "big"]
+    still_needed = text.replace("return big, small", "return big, small, twice")
+    assert after([postpone_calls], still_needed).body[0].writes[0].name == "big"

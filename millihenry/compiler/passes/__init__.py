@@ -12,6 +12,7 @@ from millihenry.compiler.passes.layouts import assign_layouts
 from millihenry.compiler.passes.memory import plan_memory
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.narrow_ranges import narrow_ranges
+from millihenry.compiler.passes.postpone_calls import postpone_calls
 from millihenry.compiler.passes.propagate_indices import propagate_indices
 from millihenry.compiler.passes.prove_bounds import prove_bounds
 from millihenry.compiler.passes.prune import prune
@@ -50,5 +51,6 @@ def default_passes() -> list[Pass]:
         combine_runs,
         unroll_pieces,
         batch_alike,
+        postpone_calls,
         plan_memory,
     ]
