@@ -55,6 +55,16 @@ def scaled(factor):
     return lambda x: x * factor + torch.tensor([factor, 1.0, 2.0], device=DEVICE)
 
 
+def test_a_nested_tensor_compiles_and_is_served(compiles):
+    def pooled(rows):
+        return rows.exp().sum(1)
+
+    def nested(*offsets):
+        return torch.nested.nested_tensor_from_jagged(ramp(8, 3), torch.tensor(offsets, device=DEVICE))
+
+    assert [compiles(pooled, rows) for rows in (nested(0, 2, 2, 8), nested(0, 1, 5, 8))] == [1, 0]
+
+
 def test_a_second_compile_is_served(compiles):
     def fn(x):
         return (x.sin() @ x.t()).softmax(1).square()

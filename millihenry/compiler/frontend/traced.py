@@ -167,7 +167,8 @@ class _Writer:
 
     def size(self, expression: sympy.Expr, shape_env: Any) -> str:
         if expression not in self.known:
-            symbols = sorted((each for each in expression.free_symbols if each.is_integer), key=str)
+            ranged = expression.free_symbols & shape_env.var_to_range.keys()  # all but a nested tensor's ragged size
+            symbols = sorted((each for each in ranged if each.is_integer), key=str)
             self.known[expression] = f"{expression} {[torch_private.range_and_hint(s, shape_env) for s in symbols]}"
         return self.known[expression]
 

@@ -74,7 +74,10 @@ def _sorted(nest: Nest, axis: Axis, names: Iterator[str]) -> tuple[list[Statemen
     keys, order = (Buffer(next(names), dtype, (axis.extent,), "") for dtype in (narrow, torch.int64))
     origin = Origin("aten.sort.default", nest.origins[-1].line if nest.origins else "")
     return [
-        Nest((Store(keys, (axis,), (axis,), cast(index_value(symbol.below - 1 - symbol - (1 << 15)), narrow)),), nest.origins),
+        Nest(
+            (Store(keys, (axis,), (axis,), cast(index_value(symbol.below - 1 - symbol - (1 << 15)), narrow)),),
+            nest.origins,
+        ),
         Call("aten.sort.default", (keys,), (), (None, order), "library", origin),
     ], moved(nest, {axis: indirect(load(order, [axis]), axis.extent)}, {axis: (axis,)})
 
