@@ -41,7 +41,8 @@ def heat(rows: dict[str, Any]) -> None:
         axes.text(column, row, f"{ratio:.2f}", ha="center", va="center", color="white" if ratio > 3 else "black")
     axes.set_xticks(range(ratios.shape[1]), next(iter(table.values())))
     axes.set_yticks(range(len(table)), table)
-    axes.set(xlabel="row length", title=f"Time over the memory floor; geometric mean {np.exp(np.log(ratios).mean()):.2f}")
+    mean = np.exp(np.log(ratios).mean())
+    axes.set(xlabel="row length", title=f"Time over the memory floor; geometric mean {mean:.2f}")
 
 
 def main() -> None:

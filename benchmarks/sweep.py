@@ -1,6 +1,6 @@
 """The shape sweep: seven operators over row lengths from 8 to a million, in two dtypes, at 200 MB or more each.
 
-    python benchmarks/race.py benchmarks/sweep.py --backends millihenry --json sweep.json
+python benchmarks/race.py benchmarks/sweep.py --backends millihenry --json sweep.json
 """
 
 import functools

@@ -19,7 +19,6 @@ from millihenry.ir.values import Apply, Load
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
 PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
-JAGGED_LANES = 16
 MEASURED_BLOCK = 1024  # the `Target.block` that the lane counts below are for
 
 
@@ -40,11 +39,11 @@ def _is_jagged(dim: Dim) -> bool:
     return any(isinstance(leaf, Indirect) for leaf in leaves_of(dim.axis.extent))
 
 
-def _snug(dim: Dim, most: int, least: int = 32) -> int:
+def _snug(dim: Dim, most: int) -> int:
     """The largest block up to `most` that leaves at most an eighth of its lanes idle, unless that is a tiny one."""
     extent = max(estimate(longest(dim)), 1)
     block = min(most, power_of_two(extent))
-    while block > least and 8 * (-extent % block) > extent and -extent % (block // 2) < -extent % block:
+    while block > 32 and 8 * (-extent % block) > extent and -extent % (block // 2) < -extent % block:
         block //= 2
     return block
 
@@ -58,16 +57,12 @@ class _Planner:
         self.spread = [dim for dim in reversed(outline.dims) if dim.spread]
         domains = [*(effect.axes for effect in self.nest.effects), *({*f.axes, f.axis} for f in self.nest.folds)]
         self.groups = {frozenset(dim for dim in outline.dims if dim.spread or dim.axis in axes) for axes in domains}
-        # Across a jagged row, idle lanes cost more than narrow accesses do.
-        self.narrowest = JAGGED_LANES if any(map(_is_jagged, self.sweeps)) else 32
         self.large = large_accesses(self.nest)
         self.streams = sum(isinstance(access, Load) for access in self.large)
         # Lanes run across the rows, over one cache line, where those and not the sweep are contiguous.
         self.across = next((dim for dim in self.spread if dim.contiguous and self.sweeps), None)
         if self.across is not None and not any(dim.contiguous for dim in self.sweeps):
-            self.blocks[self.across] = _snug(
-                self.across, min(8 * self.vector, max(target.block // 2, 1)), self.narrowest
-            )
+            self.blocks[self.across] = _snug(self.across, min(8 * self.vector, max(target.block // 2, 1)))
         else:
             self.across = None
         plain = not any(_is_jagged(dim) or outline.scans(dim) for dim in self.sweeps)
@@ -203,7 +198,7 @@ class _Planner:
             waits = any(dim.axis in loop.axis.axes and _is_jagged(loop) for loop in self.loops)  # for its longest row
             if not waits or room(dim) > 4:
                 wanted = blocks[dim] * max(min(room(dim), filling), 1)
-                blocks[dim] = max(blocks[dim], _snug(dim, wanted, self.narrowest))
+                blocks[dim] = max(blocks[dim], _snug(dim, wanted))
         if self.lanes > budget:  # a held row
             warps = min(max(self.lanes // (WARP * 32), share.warps), 16)
         else:
