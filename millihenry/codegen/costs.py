@@ -55,16 +55,23 @@ class _Planner:
         self.blocks = dict.fromkeys(outline.dims, 1)
         self.sweeps = [dim for dim in reversed(outline.dims) if not dim.spread]
         self.spread = [dim for dim in reversed(outline.dims) if dim.spread]
+        # The sets of dimensions that share a block.
         domains = [*(effect.axes for effect in self.nest.effects), *({*f.axes, f.axis} for f in self.nest.folds)]
         self.groups = {frozenset(dim for dim in outline.dims if dim.spread or dim.axis in axes) for axes in domains}
         self.large = large_accesses(self.nest)
-        self.streams = sum(isinstance(access, Load) for access in self.large)
+        self.streams = sum(isinstance(access, Load) for access in self.large)  # the large loads
         # Lanes run across the rows, over one cache line, where those and not the sweep are contiguous.
         self.across = next((dim for dim in self.spread if dim.contiguous and self.sweeps), None)
         if self.across is not None and not any(dim.contiguous for dim in self.sweeps):
             self.blocks[self.across] = _snug(self.across, min(8 * self.vector, max(target.block // 2, 1)))
         else:
             self.across = None
+        self.loops: list[Dim] = []
+        self.choose_modes(may_assume)
+
+    def choose_modes(self, may_assume: bool) -> None:
+        """Holds, loops or chains each sweep. The lanes across them narrow if programs are few, and widen if many."""
+        outline, target = self.outline, self.target
         plain = not any(_is_jagged(dim) or outline.scans(dim) for dim in self.sweeps)
         if self.across is not None and plain and self.programs < target.processors // 2:
             self.blocks[self.across] = min(self.blocks[self.across], 2 * self.vector)

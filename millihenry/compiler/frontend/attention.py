@@ -120,7 +120,7 @@ def _is_repeatable(node: Node) -> bool:
         return False
     if any(_stored(x) > LARGEST_CONSTANT for x in results):
         return False
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, torch_private.OpOverload):
         return target is operator.getitem
     is_arbitrary = "empty" in target.__name__ or torch.Tag.nondeterministic_seeded in target.tags
     return target.namespace in ("aten", "prims") and not (is_arbitrary or target._schema.is_mutable)

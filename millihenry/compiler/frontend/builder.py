@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.strided import as_affine, same_addresses
 from millihenry.compiler.frontend.tensor import At, Meta, Tensor
 from millihenry.ir.atoms import Axis, Index, Size
@@ -223,7 +224,7 @@ class Builder:
         Tensors are passed with eager's strides; pass what `require` gives for others. `result` describes what comes
         back, as `self.result` does, which is the default. It is returned with a Tensor in place of each Meta.
         """
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, torch_private.OpOverload):
             target = str(target)
         elif not isinstance(target, str | Opaque):
             target = self.opaque(target)

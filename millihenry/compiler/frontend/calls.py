@@ -93,7 +93,7 @@ def call_function(build: Builder, function: Any, args: Any, kwargs: Any) -> Any:
 
 def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> Any:
     """Has PyTorch run a higher-order operator and its subgraphs."""
-    wrapped = next((each for each in args if isinstance(each, torch._ops.OpOverload)), None)
+    wrapped = next((each for each in args if isinstance(each, torch_private.OpOverload)), None)
     role: Role = "library" if wrapped is not None and is_library(wrapped) else "fallback"
     if wrapped is not None:
         build.origin = Origin(wrapped.overloadpacket.__name__, build.origin.line)
@@ -113,7 +113,7 @@ def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> 
 
 def is_view(operator: Any) -> bool:
     """Whether the results share the first argument's storage."""
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, torch_private.OpOverload):
         return False
     return operator.is_view or operator is torch.ops.aten._unsafe_view.default
 

@@ -196,8 +196,8 @@ class Lowering:
             seeds, number, target, *args = args
             build.seeds = [seeds[[number]], *build.seeds]
         lowering = lowering_for(target)
-        if not isinstance(target, torch._ops.OpOverload):
-            if not isinstance(target, torch._ops.HigherOrderOperator):
+        if not isinstance(target, torch_private.OpOverload):
+            if not isinstance(target, torch_private.HigherOrderOperator):
                 return calls.call_function(build, target, args, kwargs)
             result = self.attempt(lowering, args, kwargs)
             return calls.call_higher_order(build, target, args, kwargs) if result is NotImplemented else result
@@ -309,15 +309,15 @@ def _with_size(result: Any, path: torch_private.SizePath, size: Index) -> Any:
 
 def _eager_value(node: Node) -> Any:
     """Some higher-order operators hold no value, though the nodes that pick from them do."""
-    if "val" in node.meta or not isinstance(node.target, torch._ops.HigherOrderOperator):
+    if "val" in node.meta or not isinstance(node.target, torch_private.HigherOrderOperator):
         return node.meta.get("val")
     return torch_private.value_of_rng_wrapper(node)
 
 
 def _is_arithmetic(target: Any) -> bool:
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, torch_private.OpOverload):
         return target.namespace == "aten" and target.__name__.startswith("sym_")
-    return not isinstance(target, torch._ops.HigherOrderOperator)
+    return not isinstance(target, torch_private.HigherOrderOperator)
 
 
 @functools.cache
@@ -337,7 +337,7 @@ def _by_schema(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
 
 def _origin(node: Node) -> Origin:
     target = node.target
-    if isinstance(target, torch._ops.OpOverload) or target is draws.seeded:
+    if isinstance(target, torch_private.OpOverload) or target is draws.seeded:
         target = node.meta.get("original_aten") or target  # what it was decomposed from
     name = getattr(target, "__name__", str(target)).partition(".")[0]
     return Origin(name, _user_line(node.meta.get("stack_trace") or ""))

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
+from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.calls import is_view
 from millihenry.compiler.frontend.export_private import is_fake
 
@@ -87,7 +88,7 @@ def _owner(node: Node) -> Node:
 
 def _is_fresh(node: Node) -> bool:
     maker: Any = (node.all_input_nodes[0] if node.target is operator.getitem else node).target
-    is_built_in = isinstance(maker, torch._ops.OpOverload) and maker.namespace in ("aten", "prims")
+    is_built_in = isinstance(maker, torch_private.OpOverload) and maker.namespace in ("aten", "prims")
     return is_built_in and not maker._schema.is_mutable and isinstance(node.meta.get("val"), torch.Tensor)
 
 

@@ -34,6 +34,9 @@ from torch.utils._sympy.value_ranges import bound_sympy
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pytree = _pytree
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether this backward has retain_graph
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 is_known_contiguous = is_contiguous_or_false
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass

@@ -178,11 +178,11 @@ def _function(target: Any) -> str:
     if lowering is not None and not _is_built_in(lowering):
         raise _IndescribableError
     how = getattr(lowering, "__qualname__", None)
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, torch_private.OpOverload):
         if lowering is not None and target.namespace not in ("aten", "prims", "millihenry"):
             raise _IndescribableError
         return f"{target._schema} {target.tags} {how}"
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, torch_private.HigherOrderOperator):
         return f"higher_order.{target.name()} {how}"
     if getattr(target, "__module__", None) in _FUNCTIONS:
         return f"{target.__module__}.{target.__name__}"

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.traced import Traced
 from millihenry.runtime.layouts import conform
 from millihenry.runtime.replay import Runner
@@ -20,7 +21,7 @@ def sparing(backward: Runner, donated: Sequence[int]) -> Runner:
     """A backward that writes over its `donated` arguments, made safe for `retain_graph=True`."""
 
     def run(args: list[Any]) -> Any:
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if torch_private.keeps_graph():
             for n in donated:
                 whole = args[n].untyped_storage().clone()
                 args[n] = args[n].new_empty(0).set_(whole, args[n].storage_offset(), args[n].shape, args[n].stride())

@@ -85,7 +85,7 @@ def _between_gaps(base: Tensor, strides: At, offset: Index) -> Source:
 
 @lowers(higher_order.auto_functionalized_v2)
 def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor] = (), **arguments: Any) -> Any:
-    if not isinstance(operator, torch._ops.OpOverload) or not _all_bases:
+    if not isinstance(operator, torch_private.OpOverload) or not _all_bases:
         return NotImplemented
     build.origin = Origin(operator.overloadpacket.__name__, build.origin.line)
     contiguous = calls.layout_of(build, operator) is Layout.needs_contiguous_strides
@@ -127,7 +127,7 @@ def mutating_operator(build: Builder, operator: Any, _all_bases: Sequence[Tensor
 @lowers(higher_order.with_effects)
 def with_effects(build: Builder, token: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Impure calls keep their order, so the token has nothing left to do. AOTAutograd passes None for it."""
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, torch_private.OpOverload):
         return NotImplemented
     several = len(operator._schema.returns) > 1
     expected = build.result[1:] if several else build.result[1]
