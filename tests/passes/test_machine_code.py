@@ -118,3 +118,12 @@ def test_sweeps_that_never_meet_each_get_a_whole_block():
     """)
     steps = [int(step) for step in re.findall(r"range\(0, (?:8192|12288), (\d+)", kernel.source) if step]
     assert len(steps) == 2 and min(steps) >= 512
+
+
+def test_a_scan_beside_lanes_that_it_does_not_use():
+    """Triton 3.6 shuffles the wrong lanes in a scan of an [n, 1] block, so the scan must be of a flat one."""
+    function = compiled(lambda a, b: a.cumsum(0)[:, None] * b)
+    a, b = ramp(8).to(DEVICE), ramp(8, 2).to(DEVICE)
+    assert torch.equal(function(a, b), a.cumsum(0)[:, None] * b)
+    (kernel,) = function.report().kernels
+    assert re.search(r"tl.associative_scan\(tl.reshape\(\w+, \[8\]\), 0,", kernel.source)
