@@ -11,7 +11,7 @@ from typing import NamedTuple
 from millihenry.codegen.outline import Dim, Outline, large_accesses
 from millihenry.codegen.tiling import WARP, Tiling, can_chain, longest, must_hold, power_of_two
 from millihenry.codegen.traffic import access_bytes, step
-from millihenry.ir.atoms import Indirect, estimate, leaves_of, varies
+from millihenry.ir.atoms import estimate, indirects_of, varies
 from millihenry.ir.ops import OPS
 from millihenry.ir.ranges import factor, interval
 from millihenry.ir.target import Target
@@ -36,7 +36,7 @@ def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
 
 
 def _is_jagged(dim: Dim) -> bool:
-    return any(isinstance(leaf, Indirect) for leaf in leaves_of(dim.axis.extent))
+    return bool(indirects_of(dim.axis.extent))
 
 
 def _snug(dim: Dim, most: int) -> int:

@@ -13,7 +13,7 @@ from millihenry.codegen.outline import VECTOR_BYTES, Outline, large_accesses
 from millihenry.codegen.tiling import Tiling
 from millihenry.codegen.traffic import points
 from millihenry.codegen.writer import Scope, Writer, is_valid
-from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, estimate, leaves_of
+from millihenry.ir.atoms import Axis, Index, axes_of, estimate, indirects_of
 from millihenry.ir.index import ceildiv, floordiv, linear, normal
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Store
@@ -135,8 +135,8 @@ class MemoryWriter(Writer):
         conditions = [*self.inside(axes), *store.guard]
         # Of the programs that share a store, the first does it. A bad index writes nowhere.
         extra = [f"({self.first_lane(a, scope)} == 0)" for a, dim in self.dims.items() if dim.spread and a not in axes]
-        for leaf in leaves_of(store.index[0]):
-            if isinstance(leaf, Indirect) and (valid := is_valid(leaf.source, leaf.below, leaf.wrap)).inputs:
+        for symbol in indirects_of(*store.index):
+            if (valid := is_valid(symbol.source, symbol.below, symbol.wrap)).inputs:
                 extra.append(self.value(valid, scope))
 
         def mask(of: list[Index]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from millihenry.codegen.traffic import Access, access_bytes, by_stride, row_axes, step
-from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, estimate, leaves_of, varies
+from millihenry.ir.atoms import Axis, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index import Guard, dot, floordiv, guard, linear, mod, normal, prod, unflatten
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.ranges import factor
@@ -55,7 +55,7 @@ class _Addressing(Rewriter):
     def locate(self, buffer: Buffer, index: Sequence[Index], conditions: Guard) -> tuple[Buffer, tuple[Index], Guard]:
         # An access that is hoisted out of an empty loop, or whose bad index became 0, must not touch an empty buffer.
         sizes = [size for i, size in zip(index, buffer.shape, strict=True) if getattr(i, "extent", None) != size]
-        sizes += [leaf.below for i in index for leaf in leaves_of(i) if isinstance(leaf, Indirect)]
+        sizes += [symbol.below for symbol in indirects_of(*index)]
         address = dot(index, self.program.strides_of(buffer))
         return self.flat[buffer], (address,), guard(*conditions, *(size - 1 for size in sizes))
 
@@ -238,7 +238,7 @@ def _windowed(plain: Outline, target: Target) -> Outline:
         4 * length < target.block
         or factor(base) % plain.vector == 0
         or not axes_of(base, dim.axis.extent) <= {other.axis for other in others if other.spread}
-        or any(isinstance(leaf, Indirect) for leaf in leaves_of(base))
+        or indirects_of(base)
         or any(dim.axis in effect.axes and not axes_of(base) <= set(effect.axes) for effect in plain.nest.effects)
         or any(dim.axis in other.axis.axes or other.contiguous for other in others)
         or any(scan.combine.identity is None for scan in plain.scans(dim))

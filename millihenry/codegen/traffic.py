@@ -54,6 +54,11 @@ def row_axes(nest: Nest) -> tuple[Axis, ...]:
     return tuple(filter(spreads, nest.axes))
 
 
+def moving_rows(nest: Nest) -> set[Axis]:
+    """The row axes that take more than one value."""
+    return {axis for axis in row_axes(nest) if axis.extent != 1}
+
+
 @memoised
 def step(address: Index, axis: Axis) -> Index | None:
     """How far the address moves from one value of the axis to the next, or None if that is irregular."""

@@ -215,6 +215,12 @@ def leaves_of(index: Index) -> tuple[Atom, ...]:
     return tuple(found)
 
 
+def indirects_of(*indices: Index) -> list[Indirect]:
+    """The loaded symbols among the leaves of each index."""
+    leaves = (leaf for index in indices if type(index) is not int for leaf in leaves_of(index))
+    return [leaf for leaf in leaves if isinstance(leaf, Indirect)]
+
+
 @memoised
 def _axes_of(index: Index) -> frozenset[Axis]:
     return frozenset().union(*(atom.axes for atom in atoms_of(index)))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, leaves_of
+from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, indirects_of
 from millihenry.ir.index import NEVER, Guard, guard, normal, prod
 from millihenry.ir.interning import Interning, memoised
 from millihenry.ir.ops import HALVES, OPS, kind
@@ -192,7 +192,7 @@ class Pick(Value):
 
 
 def sources_of(indices: Iterable[Index]) -> list[Value]:
-    return [a.source for i in indices if type(i) is not int for a in leaves_of(i) if isinstance(a, Indirect)]
+    return [symbol.source for symbol in indirects_of(*indices)]
 
 
 def indices_of(node: Node) -> tuple[Index, ...]:

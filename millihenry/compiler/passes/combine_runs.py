@@ -15,7 +15,7 @@ import torch
 from millihenry.codegen.traffic import points
 from millihenry.compiler.passes.split_axes import moved, unused_names
 from millihenry.compiler.passes.split_reductions import fresh_names
-from millihenry.ir.atoms import Axis, Indirect, axes_of, estimate, leaves_of, varies
+from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index import Guard, ceildiv, guard, minimum, normal, prod, unflatten
 from millihenry.ir.program import Call, Effect, Nest, Origin, Program, Statement, Store
 from millihenry.ir.rewrite import Substitution
@@ -42,10 +42,6 @@ def combine_runs(program: Program) -> Program:
     return replace(program, body=tuple(body), strides=strides)
 
 
-def _symbols(store: Store) -> list[Indirect]:
-    return [leaf for index in store.index for leaf in leaves_of(index) if isinstance(leaf, Indirect)]
-
-
 def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
     """The nest with one axis for the updates, if it is a large scatter whose index takes them only through loads."""
     if (
@@ -56,7 +52,7 @@ def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
     ):
         return None
     (store,) = nest.stores
-    symbols = _symbols(store)
+    symbols = indirects_of(*store.index)
     plain = axes_of(*(index for index in store.index if index not in symbols))
     updates = [axis for axis in store.axes if axis in axes_of(*symbols)]
     large = points(store.axes) >= RUN * program.target.processors * program.target.block
@@ -68,7 +64,7 @@ def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
 
 
 def _sorted(nest: Nest, axis: Axis, names: Iterator[str]) -> tuple[list[Statement], Nest]:
-    symbol = _symbols(nest.stores[0])[0]
+    symbol = indirects_of(*nest.stores[0].index)[0]
     # Any order will do, so keys may wrap. The last rows come first: filling the base has just left them in the cache.
     narrow = torch.int16 if type(symbol.below) is int and symbol.below <= 1 << 16 else torch.int32
     keys, order = (Buffer(next(names), dtype, (axis.extent,), "") for dtype in (narrow, torch.int64))
@@ -95,7 +91,7 @@ def _in_runs(nest: Nest, axis: Axis) -> Nest:
         effects += (copy for copy in copies if not isinstance(copy, Store))
         real = guard(axis.extent - 1 - group * RUN - step)
         steps += (
-            (copy, [move.value(symbol.source) for symbol in _symbols(store)], real)
+            (copy, [move.value(symbol.source) for symbol in indirects_of(*store.index)], real)
             for copy in copies
             if isinstance(copy, Store)
         )

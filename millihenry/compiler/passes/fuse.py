@@ -6,7 +6,7 @@ The rest of this file decides whether the result is a good kernel: nothing is co
 
 from __future__ import annotations
 
-from millihenry.codegen.traffic import bytes_moved, points, row_axes
+from millihenry.codegen.traffic import bytes_moved, moving_rows, points
 from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.merging import Score, bytes_saved, merge_nests
 from millihenry.compiler.passes.producers import Inliner, joined, solve
@@ -95,7 +95,7 @@ def join(first: Nest, second: Nest) -> Nest | None:
         points_read.append(point)
     effects = (second.rebuilt(Inliner(stores)) if fed else second).effects
     merged = Nest((*first.effects, *effects), joined(first.origins, second.origins))
-    rows = {axis for axis in row_axes(merged) if axis.extent != 1}
+    rows = moving_rows(merged)
     for point in points_read:
         if any(index != axis if axis in rows else index in rows for axis, index in point.items()):
             return None
@@ -121,17 +121,14 @@ def _scans_fit(nest: Nest, target: Target) -> bool:
 
 
 def _is_good(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
-    def moving(axes: tuple[Axis, ...]) -> set[Axis]:
-        return {axis for axis in axes if axis.extent != 1}
-
-    rows = moving(row_axes(merged))
+    rows = moving_rows(merged)
     if not merged.folds:
         # One domain, which checks may cover in part. Ragged sweeps stay as they were.
-        widest = max((moving(row_axes(part)) for part in (first, second)), key=len)
-        return rows == widest and all(moving(row_axes(part)) == rows for part in (first, second) if part.stores)
+        widest = max((moving_rows(part) for part in (first, second)), key=len)
+        return rows == widest and all(moving_rows(part) == rows for part in (first, second) if part.stores)
     longest = max(estimate(fold.axis.extent) for fold in merged.folds)
     for part in (first, second):
-        own = moving(row_axes(part))
+        own = moving_rows(part)
         if own != rows if part.folds else not rows <= own and bool(part.stores):
             return False
         swept = max(points(set(effect.axes) - rows) for effect in part.effects)

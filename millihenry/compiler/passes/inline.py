@@ -12,7 +12,7 @@ from collections import defaultdict
 from millihenry.codegen.traffic import buffer_bytes, footprints, points
 from millihenry.compiler.passes.producers import Inliner, joined, solve
 from millihenry.compiler.passes.prune import prune
-from millihenry.ir.atoms import Indirect, axes_of, estimate, leaves_of, varies
+from millihenry.ir.atoms import axes_of, estimate, indirects_of, varies
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Origin, Program, Statement, Store
 from millihenry.ir.values import Apply, Buffer, Const, Holds, Load
@@ -50,10 +50,6 @@ def inline(program: Program) -> Program:
     return prune(program.with_body(body)) if stores else program
 
 
-def _is_indirect(indices: tuple[object, ...]) -> bool:
-    return any(isinstance(leaf, Indirect) for index in indices for leaf in leaves_of(index))
-
-
 def _cost(node: Apply) -> int:
     if node.op in ("floordiv", "mod", "truncdiv") and isinstance(node.operands[1], Const):
         return 2  # a multiplication or a shift
@@ -62,7 +58,7 @@ def _cost(node: Apply) -> int:
 
 def _evaluations(access: Load) -> int:
     """Jagged rows do not overlap, so reading within them takes each element once, however much padding there is."""
-    lengths = (leaf for condition in access.guard for leaf in leaves_of(condition) if isinstance(leaf, Indirect))
+    lengths = indirects_of(*access.guard)
     count = points(axes_of(*access.index))
     return min(count, estimate(access.buffer.numel)) if any(varies(leaf.below) for leaf in lengths) else count
 
@@ -74,7 +70,7 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
         return False
     if solve(store, store.index) is None:
         return False
-    if not required and any(isinstance(node, Holds) and _is_indirect(node.guard) for node in producer.nodes):
+    if not required and any(isinstance(node, Holds) and indirects_of(*node.guard) for node in producer.nodes):
         return True  # padding is never worth storing, and the hints cannot tell how much of it there is
     elements, size = max(estimate(store.buffer.numel), 1), buffer_bytes(store.buffer)
     read = footprints(producer.loads)
@@ -84,7 +80,7 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
             continue  # a check will share a nest, and so its loads, with the reader that it protects
         counts = list(map(_evaluations, loads))
         # The cache serves a reader's regular repeats, but not its gathers.
-        share = min(sum(counts) / elements, math.inf if any(_is_indirect(each.index) for each in loads) else 1)
+        share = min(sum(counts) / elements, math.inf if any(indirects_of(*each.index) for each in loads) else 1)
         already = footprints(each for each in reader.loads if each.buffer in read) if len(reader.loads) > 1 else {}
         saved += share * (size - sum(max(amount - already.get(buffer, 0), 0) for buffer, amount in read.items()))
         evaluations += sum(max(count, points(reader.axes) / SHARED_BY) for count in counts)

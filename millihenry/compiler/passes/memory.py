@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from millihenry.codegen.traffic import row_axes
+from millihenry.codegen.traffic import moving_rows
 from millihenry.ir.atoms import Axis, Index, estimate, varies
 from millihenry.ir.index import dense_strides, dot, linear
 from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
@@ -96,7 +96,7 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
 
 def _reads_own_row(fold: Fold, store: Store, address: Index, old: Buffer, nest: Nest, program: Program) -> bool:
     """Whether the store waits for this reduction, which reads of `old` only what its own program will overwrite."""
-    rows = {axis for axis in row_axes(nest) if axis.extent != 1}
+    rows = moving_rows(nest)
     swept = [axis for axis in store.axes if axis not in rows and axis.extent != 1]
     if fold.at is not None or not fold.axes <= rows or fold not in walk([store.value]):
         return False

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 
 from millihenry.compiler.passes.propagate_indices import as_index
-from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, axes_of, estimate, leaves_of, varies
+from millihenry.ir.atoms import Axis, FloorDiv, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.folds import arg_extreme, combined, reduce, simple_op
 from millihenry.ir.index import guard, linear, maximum, minimum, normal
 from millihenry.ir.program import Nest, Program
@@ -70,7 +70,7 @@ def _within(test: Holds, fold: Fold) -> list[Value] | None:
                     position, step = atoms[0], unit
     start = maximum(*starts)
     count = maximum(minimum(*stops) - start, 0)
-    jagged = any(isinstance(leaf, Indirect) for limit in limits for leaf in leaves_of(limit))
+    jagged = bool(indirects_of(*limits))
     if not limits or not (jagged or count == 1 or (not varies(count) and 2 * estimate(count) <= estimate(axis.extent))):
         return None
     padding = where_failed(limits, fold.operands[0])

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import functools
 
-from millihenry.codegen.traffic import access_bytes, by_stride, bytes_moved, points, row_axes
+from millihenry.codegen.traffic import by_stride, bytes_moved, moving_rows, points, row_axes
 from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.fuse import MOST_NODES, join
 from millihenry.compiler.passes.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.producers import Inliner, solve
 from millihenry.compiler.passes.split_axes import moved, unused_names
-from millihenry.compiler.passes.split_reductions import can_carry_columns, chunked
+from millihenry.compiler.passes.split_reductions import can_carry_columns, chunked, main_address
 from millihenry.ir.atoms import Axis, axes_of
-from millihenry.ir.index import dot, prod, unflatten
+from millihenry.ir.index import prod, unflatten
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.ranges import interval
 
@@ -46,34 +46,33 @@ def _shared(program: Program, first: Nest, second: Nest) -> Nest | None:
     is_earlier, (other, partial) = other is first, aligned(other, partial, program)
     (chunk,) = (axis for axis in partial.axes if axis.name == "chunk")
     rows = [axis for axis in other.axes if axis not in partial.axes]
-    inlined = _reading_through(partial, other, rows, chunk)
-    chunks = other if chunk in other.axes else _in_chunks(other, partial, rows, chunk, length, program)
+    is_chunked = chunk in other.axes
+    inlined = partial if is_chunked else _reading_through(partial, other, rows, chunk)
+    chunks = other if is_chunked else _in_chunks(other, partial, rows, chunk, length, program)
     if inlined is None or chunks is None:
         return None
     merged = join(chunks, inlined) if is_earlier else join(inlined, chunks)
     if merged is None or points(row_axes(merged)) < program.target.processors:
         return None
-    spread = {axis for axis in row_axes(merged) if axis.extent != 1}
-    return merged if spread == ({chunk} if other.folds else {a for a in row_axes(partial) if a.extent != 1}) else None
+    return merged if moving_rows(merged) == ({chunk} if other.folds else moving_rows(partial)) else None
 
 
 def _reading_through(partial: Nest, other: Nest, rows: list[Axis], chunk: Axis) -> Nest | None:
     """The partial sums, computing for themselves what they read from the other nest, if that is row by row."""
     stores = {store.buffer: store for store in other.stores}
-    for each in partial.loads if chunk not in other.axes else ():
+    for each in partial.loads:
         if each.buffer in stores:
             point = solve(stores[each.buffer], each.index)
             if point is None or not axes_of(*(point.get(row, 0) for row in rows)).isdisjoint({*partial.axes} - {chunk}):
                 return None
-    return partial if chunk in other.axes else partial.rebuilt(Inliner(stores))
+    return partial.rebuilt(Inliner(stores))
 
 
 def _in_chunks(nest: Nest, partial: Nest, rows: list[Axis], chunk: Axis, length: int, program: Program) -> Nest | None:
     """The nest with its rows cut into the chunks of `partial`."""
     if not nest.loads or not set(rows) <= set(row_axes(nest)) or (nest.folds and not can_carry_columns(nest, program)):
         return None
-    largest = max(nest.loads, key=access_bytes)
-    rows = by_stride(rows, [dot(largest.index, program.strides_of(largest.buffer))])
+    rows = by_stride(rows, [main_address(nest, program)])
     extents = [axis.extent for axis in rows]
     own_chunk, row = chunked(prod(extents), length, next(unused_names(nest, partial)))
     if own_chunk is not chunk or not all(axis in effect.axes for axis in rows for effect in nest.effects):

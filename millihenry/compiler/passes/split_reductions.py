@@ -21,13 +21,13 @@ COLUMN_LANES = 32  # the rows that one program takes when they, and not the fold
 PROGRAMS_PER_PROCESSOR = 8
 
 
-def _main_address(nest: Nest, program: Program) -> Index:
+def main_address(nest: Nest, program: Program) -> Index:
     largest = max(nest.loads, key=access_bytes, default=None)
     return 0 if largest is None else dot(largest.index, program.strides_of(largest.buffer))
 
 
 def rows_per_program(nest: Nest, program: Program) -> int:
-    address = _main_address(nest, program)
+    address = main_address(nest, program)
     across = any(step(address, axis) == 1 for axis in row_axes(nest))
     return min(COLUMN_LANES, program.target.block // 4, max(points(row_axes(nest)), 1)) if across else 1
 
@@ -100,7 +100,7 @@ def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[st
     if any(varies(axis.extent) for axis in first.axes) or any(fold.at is not None for fold in nest.folds):
         return None
     target, lanes = program.target, rows_per_program(nest, program)
-    rows = by_stride([axis for axis in nest.axes if axis in first.axes], [_main_address(nest, program)])
+    rows = by_stride([axis for axis in nest.axes if axis in first.axes], [main_address(nest, program)])
     programs = 1 if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
     wanted = PROGRAMS_PER_PROCESSOR * target.processors / max(programs, 1)
     least = max(4 * target.block // lanes // (8 if shared and lanes > 1 else 1), 2)
