@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import json
 import multiprocessing
 import re
@@ -29,6 +30,7 @@ def command_line(description):
 
 def _serve(run, pipe):
     torch.set_num_threads(1)
+    gc.freeze()
     while True:
         name, start = pipe.recv(), time.process_time()
         try:

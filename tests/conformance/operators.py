@@ -38,7 +38,8 @@ def samples_of(entry, variant, seed):
     dtype = VARIANTS[variant]
     grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes(DEVICE.type)
     torch.manual_seed(seed)
-    samples = list(itertools.islice(entry.sample_inputs(DEVICE, dtype, requires_grad=grad), 500))
+    # `sample_inputs` would spend a third of a case's time searching the stack for a unittest.
+    samples = list(itertools.islice(entry.sample_inputs_func(entry, DEVICE.type, dtype, grad), 500))
     random.Random(seed).shuffle(samples)
     spreads = variant == "strided" and not entry.name.startswith("sparse.")  # sparse tensors have no strides
     return (sample.noncontiguous() if spreads else sample for sample in samples)
