@@ -5,7 +5,7 @@ from typing import Any
 
 # Each public name, and the module that it is imported from when first used, so that running needs no compiler.
 _HOMES = {
-    "explain": "millihenry.compiler.report",
+    "explain": "millihenry.compiler.explain",
     "Report": "millihenry.compiler.report",
     "export": "millihenry.compiler.export",
     "load": "millihenry.runtime.model",

@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())  # for the user's modules
         for module in arguments.modules:
             importlib.import_module(module)
-        importlib.import_module("millihenry.commands").COMMANDS[arguments.command](arguments)
+        importlib.import_module("millihenry.cli_commands").COMMANDS[arguments.command](arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

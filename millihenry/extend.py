@@ -1,6 +1,6 @@
-"""What a user's pass, lowering, fusion score or tiling is written with. docs/extending.md describes each name."""
+"""What a user's pass, lowering, fusion score or tiling is written with. The manual describes each name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from millihenry.codegen.outline import Outline
@@ -9,35 +9,42 @@ from millihenry.codegen.traffic import bytes_moved
 from millihenry.compiler.frontend import export_private, lowerings
 from millihenry.compiler.frontend.tensor import Tensor
 from millihenry.compiler.passes.merging import bytes_saved
+from millihenry.ir import interpreter
 from millihenry.ir.atoms import Axis
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.parser import parse
+from millihenry.ir.parser import ParseError, parse
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Nest, Program
 from millihenry.ir.rewrite import Transform
-from millihenry.ir.values import Apply, Const, Value, apply, cast, const, where
+from millihenry.ir.values import Apply, Const, IRError, Value, apply, cast, const, where
+from millihenry.ir.verifier import verify
+from millihenry.runtime import host
 
 __all__ = [
     "Apply",
     "Axis",
     "Call",
     "Const",
+    "IRError",
     "Nest",
     "Outline",
+    "ParseError",
     "Program",
-    "Transform",
     "Tensor",
     "Tiling",
+    "Transform",
     "Value",
     "apply",
     "bytes_moved",
     "bytes_saved",
     "cast",
     "const",
+    "interpret",
     "lowers",
     "parse",
     "reduce_by",
     "to_text",
+    "verify",
     "where",
 ]
 
@@ -48,3 +55,8 @@ def lowers(*operators: Any) -> Callable[[Any], Any]:
     An operator is one of `torch.ops`, or what `torch.library.custom_op` returns.
     """
     return lowerings.lowers(*map(export_private.overload_of, operators))
+
+
+def interpret(program: Program, args: Sequence[Any]) -> list[Any]:
+    """The program's outputs, from the reference interpreter."""
+    return interpreter.interpret(program, args, host.operator)

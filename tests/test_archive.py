@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import zipfile
 from unittest import mock
 
@@ -95,7 +96,7 @@ def test_other_files_and_newer_ones_are_named(saved):
     torch.save({}, pickled := io.BytesIO())
     with pytest.raises(ArtifactError, match="not a millihenry artifact"):
         load_bytes(pickled.getvalue(), saved)
-    with zipfile.ZipFile(newer := io.BytesIO(), "w") as file:
+    with zipfile.ZipFile(newer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
         file.writestr("manifest.json", '{"format": "millihenry", "version": 2}')
     with pytest.raises(ArtifactError, match="version 2, newer than .*upgrade"):
         load_bytes(newer.getvalue(), saved)
@@ -114,3 +115,13 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path):
     with mock.patch("os.fsync", side_effect=OSError(28, "No space left")), pytest.raises(OSError, match="model.mh"):
         millihenry.load(saved).save(path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
+
+
+def test_saving_keeps_a_file_private_and_a_pipe_a_pipe(tmp_path):
+    (private := tmp_path / "private").touch(0o600)
+    archive.write_atomically(private, b"new")
+    assert private.read_bytes() == b"new" and private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        archive.write_atomically(pipe, b"new")
+        assert reader.read() == b"new" and pipe.is_fifo()

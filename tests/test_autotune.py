@@ -1,6 +1,6 @@
 """The autotuner. Without a GPU, candidates run in the interpreter and a stand-in gives them made-up times."""
 
-import logging
+import itertools
 import math
 
 import pytest
@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from millihenry.compiler import autotune, serving
-from millihenry.runtime import interpreter
+from millihenry.runtime import cpu
 from tests.support import DEVICE, TINY
 
 SCALE = 1 if DEVICE.type == "cpu" else 16
 TARGET = TINY if DEVICE.type == "cpu" else None
 
 
-class StandInStopwatch:
+class StandInBench:
     """Fewer programs are faster, but only in the first round, so that the search is short."""
 
     def __init__(self):
-        self.launcher, self.spill_bytes, self.rounds = interpreter.launcher, lambda kernel: 0, 0
+        self.launcher, self.spill_bytes, self.rounds = cpu.launcher, lambda kernel: 0, 0
 
     def microseconds(self, trials):
         self.rounds += 1
@@ -28,21 +28,20 @@ class StandInStopwatch:
 
 
 @pytest.fixture
-def tuned(monkeypatch, caplog):
+def tuned(monkeypatch, capsys):
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(autotune, "Stopwatch", StandInStopwatch)
+        monkeypatch.setattr(autotune, "Bench", StandInBench)
         monkeypatch.setattr(autotune, "ROUNDS", 1)
         monkeypatch.setattr(serving, "_can_measure", lambda device: True)
     else:
         monkeypatch.setattr(autotune, "ROUNDS", 2)
-    caplog.set_level(logging.DEBUG, "millihenry.autotune")
 
     def compile(fn, dynamic=False, **options):
         torch.compiler.reset()
         options = {"autotune": True, "target": TARGET, **options}
         return torch.compile(fn, backend="millihenry", options=options, fullgraph=True, dynamic=dynamic)
 
-    compile.lines = lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.INFO]
+    compile.progress = lambda: [line for line in capsys.readouterr().err.splitlines() if "tuned kernel" in line]
     return compile
 
 
@@ -61,7 +60,7 @@ def test_mutated_inputs_change_once(tuned):
     function = tuned(fn)
     for _ in range(2):
         assert_close((function(x, table, index), x, table), (fn(*twins, index), *twins))
-    assert len(tuned.lines()) >= 2 and all("chosen (" in line and " us; best (" in line for line in tuned.lines())
+    assert len(tuned.progress()) >= 2
 
 
 def test_the_random_state_is_as_without_tuning(tuned):
@@ -81,8 +80,8 @@ def test_results_are_kept_in_the_cache(tuned, monkeypatch):
     for _ in range(2):
         assert_close(tuned(lambda x: x.tanh())(x), x.tanh())
     probing, best, loaded = artifacts
-    assert len(tuned.lines()) == 1 and loaded == best
-    assert (best.kernels != probing.kernels) == ("kept" in tuned.lines()[0])
+    (line,) = tuned.progress()
+    assert line.startswith("millihenry: tuned kernel 1, fused_tanh: ") and loaded == best
     assert DEVICE.type == "cuda" or best.kernels != probing.kernels
 
 
@@ -90,10 +89,22 @@ def test_other_sizes_and_cuda_graphs(tuned):
     function = tuned(lambda x: x.log_softmax(1), dynamic=True, cuda_graphs=True)
     for x in [randn(4 * SCALE, 8 * SCALE)] * 3 + [randn(3, 37)] * 3:
         assert_close(function(x), x.log_softmax(1))
-    assert len(tuned.lines()) == 1
+    assert len(tuned.progress()) == 1
 
 
-def test_progress_shows_without_logging(tuned, caplog, capsys):
-    caplog.set_level(logging.WARNING, "millihenry.autotune")
-    tuned(lambda x: x + 1)(randn(32 * SCALE))
-    assert "tuned kernel 1, fused_add" in capsys.readouterr().err
+def test_each_trial_gets_the_median_of_its_own_launches(monkeypatch):
+    clock, empty = [0.0], torch.empty
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.record = lambda: setattr(self, "at", clock[0])
+            self.elapsed_time = lambda end: end.at - self.at
+
+    def trial(*milliseconds):
+        durations = itertools.cycle(milliseconds)
+        return lambda: lambda: clock.append(clock.pop() + next(durations))
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, device: empty(1))
+    assert autotune.Bench.microseconds([trial(2, 2, 90), trial(5)]) == [2000, 5000]

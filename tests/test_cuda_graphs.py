@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import millihenry
-from millihenry.compiler import recording, serving
+from millihenry.compiler import replayability, serving
 from millihenry.runtime import graph_capture, replay
 from tests.support import DEVICE
 
@@ -62,7 +62,7 @@ def graphs(monkeypatch):
         monkeypatch.setattr(graph_capture, "is_capturing", lambda: False)
         monkeypatch.setattr(graph_capture, "total_bytes", lambda device: 2**30)
         monkeypatch.setattr(
-            serving, "usage_of", lambda p, _, raises: recording.usage_of(p, torch.device("cuda"), raises)
+            serving, "usage_of", lambda p, _, raises: replayability.usage_of(p, torch.device("cuda"), raises)
         )
 
     def compile(fn, **keywords):

@@ -14,6 +14,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import millihenry
+from millihenry.runtime.artifact import Build
 from tests.support import DEVICE, ramp, to_device
 
 TARGETS = ["sm_{}{}".format(*torch.cuda.get_device_capability())] if DEVICE.type == "cuda" else ["sm_90"]
@@ -171,6 +172,14 @@ millihenry.export(model, (torch.tensor([1, 2]),), dynamic_shapes=shapes, targets
         pytest.raises(RuntimeError, match=message),
     ):
         model._binaries(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("gpu", "held", "chosen"), [(89, [80, 87], 80), (89, [80, 86], 86), (87, [80, 87], 87)])
+def test_the_newest_binary_that_the_gpu_can_run_is_chosen(counter, gpu, held, chosen):
+    model = millihenry.load(counter[1])
+    model.artifact.binaries = {Build(model.artifact.kernels[0], each, True): each for each in held}
+    with mock.patch("torch.cuda.get_device_capability", return_value=divmod(gpu, 10)):
+        assert list(model._binaries(torch.device("cuda")).values()) == [chosen]
 
 
 def attend(q, k, mask):

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from millihenry.compiler import pipeline
-from millihenry.runtime import interpreter, versions
+from millihenry.runtime import cpu, versions
 from tests.support import DEVICE
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -60,7 +60,7 @@ def test_a_compile_or_a_call_that_is_cut_short(monkeypatch, error):
     assert_close(function(*args), fn(*args))
     if DEVICE.type == "cpu":  # in the middle of a kernel
         with monkeypatch.context() as patch, pytest.raises(error):
-            patch.setattr(interpreter, "_check_access", cut_short)
+            patch.setattr(cpu, "_check_access", cut_short)
             function(*args)
         assert torch.is_grad_enabled()
         assert_close(function(*args), fn(*args))
@@ -99,3 +99,9 @@ def test_an_unsupported_version_is_named(library, version):
     with pytest.raises(ImportError, match=f"works with {library} .* is installed") as caught:
         versions.check(library, version)
     assert version in str(caught.value)
+
+
+def test_a_gpu_of_another_maker_is_named(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with pytest.raises(RuntimeError, match="only for NVIDIA"):
+        versions.capability(0)

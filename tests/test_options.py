@@ -38,6 +38,12 @@ def test_a_bad_option_lists_the_valid_ones(options, message):
         Options.parse(options)
 
 
+@pytest.mark.parametrize("number", [0, -4, 2.5, "132"])
+def test_a_target_takes_positive_integers(number):
+    with pytest.raises(ValueError, match="positive integers"):
+        millihenry.Target(block=number)
+
+
 def test_modes_are_shorthand():
     assert Options.parse(mode="reduce-overhead") == Options(cuda_graphs=True)
     assert Options.parse({"cuda_graphs": False}, "max-autotune") == Options(autotune=True)

@@ -5,13 +5,17 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from millihenry.codegen import cache
 from millihenry.runtime.artifact import Artifact, Binary, Build
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
@@ -26,13 +30,13 @@ class Inspection:
 
 @functools.lru_cache(maxsize=4096)
 def inspect(wanted: Build) -> Inspection:
-    from millihenry.runtime import triton_private  # late, so that a warm cache never loads Triton
+    from millihenry.runtime.triton_private import compiling  # late, so that a warm cache never loads Triton
 
-    ptx, shared_bytes = triton_private.compile_to_ptx(wanted)
+    ptx, shared_bytes = compiling.compile_to_ptx(wanted)
     ptx = _LINE_INFO.sub("", ptx)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [*triton_private.assembler(wanted.capability), "--fmad=false", "-v", "kernel.ptx", "-o", "kernel.bin"]
+        command = [*compiling.assembler(wanted.capability), "-v", "kernel.ptx", "-o", "kernel.bin"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"ptxas could not assemble {wanted.kernel.name}:\n{result.stderr}")
@@ -47,14 +51,19 @@ def build(wanted: Build) -> Binary:
 
 
 def build_all(builds: Iterable[Build]) -> dict[Build, Binary]:
-    """Those that the disk cache lacks are built on threads: all but Triton's front end runs without the GIL."""
+    """Builds those that the disk cache lacks, and keeps them there."""
     keys = {wanted: cache.key(repr(wanted)) for wanted in builds}
     found = {wanted: entry[0].binaries[wanted] for wanted, key in keys.items() if (entry := cache.load(key))}
     missing = sorted(keys.keys() - found.keys(), key=lambda wanted: -len(wanted.kernel.source))  # the slowest first
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
-        found |= {wanted: each.binary for wanted, each in zip(missing, pool.map(inspect, missing), strict=True)}
-    finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C waits for no more than the builds that have begun
+    found |= {wanted: each.binary for wanted, each in on_threads(inspect, missing).items()}
     cache.store({keys[each]: (Artifact("", (each.kernel,), {}, {each: found[each]}), None) for each in missing})
     return {wanted: found[wanted] for wanted in keys}
+
+
+def on_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> dict[Item, Result]:
+    """For a function that builds a kernel: all but Triton's front end runs without the GIL."""
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        return dict(zip(items, pool.map(function, items), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C waits for no more than the builds that have begun

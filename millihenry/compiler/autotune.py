@@ -9,22 +9,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
-import statistics
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from millihenry.codegen.build import build, inspect
+from millihenry.codegen.build import build, inspect, on_threads
 from millihenry.codegen.host import Generated, Site
 from millihenry.codegen.kernels import Chooser, Variant
 from millihenry.codegen.outline import Outline
 from millihenry.codegen.tiling import Tiling, neighbours
-from millihenry.ir.atoms import Index, estimate
+from millihenry.compiler.timing import Stopwatch
+from millihenry.ir.atoms import Index
 from millihenry.ir.index import replace
 from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
@@ -41,7 +39,7 @@ Trial = Callable[[], Callable[[], None]]  # prepares the arguments, and returns 
 log = logging.getLogger("millihenry.autotune")
 
 
-class Stopwatch:
+class Bench:
     """Builds and times kernels on the current CUDA device."""
 
     def __init__(self) -> None:
@@ -54,23 +52,13 @@ class Stopwatch:
         """Builds the kernel. Several threads call this at once."""
         return inspect(Build(kernel, self.gpu.capability, True)).spill_bytes
 
-    def microseconds(self, trials: Sequence[Trial]) -> list[float]:
-        # Filling this before each launch empties the L2 cache, and keeps the GPU busy until the launch is queued.
-        filler = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int32, device="cuda")
-
-        def timed(trial: Trial) -> tuple[Any, Any]:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            launch = trial()
-            filler.zero_()
-            start.record()
-            launch()
-            end.record()
-            return start, end
-
-        rounds = [list(map(timed, trials)) for _ in range(REPEATS)]
-        torch.cuda.synchronize()
-        columns = zip(*rounds, strict=True)
-        return [1e3 * statistics.median(start.elapsed_time(end) for start, end in column) for column in columns]
+    @staticmethod
+    def microseconds(trials: Sequence[Trial]) -> list[float]:
+        stopwatch = Stopwatch("cuda")
+        for trial in [*trials] * REPEATS:
+            stopwatch.time(trial, trial())
+        times = stopwatch.microseconds()
+        return [times[trial] for trial in trials]
 
 
 class Tuning:
@@ -129,12 +117,13 @@ class Tuner:
         except torch.OutOfMemoryError:
             return log.warning("no memory is left to tune %s in", usual.kernel.name)
         self.winners[_identity(outline)] = best
-        _announce(len(self.winners), usual.kernel.name, outline, default, best, times)
+        change = f"{times[default]:.1f} -> {times[best]:.1f} us, of {len(times)} tilings"
+        print(f"millihenry: tuned kernel {len(self.winners)}, {usual.kernel.name}: {change}", file=sys.stderr)
 
     def _climb(
         self, site: Site, outline: Outline, default: Tiling, arguments: _Arguments
     ) -> tuple[Tiling, dict[Tiling, float]]:
-        stopwatch, best = Stopwatch(), default
+        bench, best = Bench(), default
         seen, times = {default}, dict[Tiling, float]()
 
         def variant(tiling: Tiling) -> Variant:
@@ -143,8 +132,8 @@ class Tuner:
         def candidate(tiling: Tiling) -> Trial | None:
             try:
                 found = variant(tiling)
-                if arguments.suit(found) and stopwatch.spill_bytes(found.kernel) <= most_spill:
-                    return functools.partial(arguments.prepare, found, stopwatch.launcher(found.kernel))
+                if arguments.suit(found) and bench.spill_bytes(found.kernel) <= most_spill:
+                    return functools.partial(arguments.prepare, found, bench.launcher(found.kernel))
             except Exception as error:  # Triton refuses some blocks, in many ways
                 log.debug("skipping %s: %s", tiling, error)
             return None
@@ -160,17 +149,16 @@ class Tuner:
             return True
 
         usual = variant(default)
-        most_spill = stopwatch.spill_bytes(usual.kernel)
-        trials = {default: functools.partial(arguments.prepare, usual, stopwatch.launcher(usual.kernel))}
+        most_spill = bench.spill_bytes(usual.kernel)
+        trials = {default: functools.partial(arguments.prepare, usual, bench.launcher(usual.kernel))}
         for _ in range(ROUNDS):
             fresh = [tiling for tiling in dict.fromkeys(neighbours(outline, best, self.target)) if tiling not in seen]
             seen.update(fresh)
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                built = dict(zip(fresh, pool.map(candidate, fresh), strict=True))
+            built = on_threads(candidate, fresh)
             racing: dict[Tiling, Any] = {default: trials[default], best: trials[best]}
             racing |= {tiling: trial for tiling, trial in built.items() if trial and launches(trial)}
             trials |= racing
-            times.update(zip(racing, stopwatch.microseconds(list(racing.values())), strict=True))
+            times.update(zip(racing, bench.microseconds(list(racing.values())), strict=True))
             leader = min(racing, key=times.__getitem__)
             if not _beats(times[leader], times[best]):
                 break
@@ -228,23 +216,3 @@ def _identity(outline: Outline) -> Hashable:
 
 def _beats(microseconds: float, other: float) -> bool:
     return other - microseconds > max(LEAST_GAIN[0] * other, LEAST_GAIN[1])
-
-
-def _announce(
-    number: int, name: str, outline: Outline, default: Tiling, best: Tiling, times: dict[Tiling, float]
-) -> None:
-    def timed(tiling: Tiling) -> str:
-        blocks = " x ".join(f"{block} {mode}" for block, mode in zip(tiling.blocks, tiling.modes, strict=True))
-        return f"({blocks}, w{tiling.warps} s{tiling.stages}) {times[tiling]:.1f} us"
-
-    if log.isEnabledFor(logging.INFO):
-        dims = ", ".join(
-            f"{estimate(dim.axis.extent)}{' spread' * dim.spread}{' contiguous' * dim.contiguous}"
-            for dim in outline.dims
-        )
-        leaders = "; ".join(map(timed, sorted(times, key=times.__getitem__)[:3]))
-        kept = "" if best == default else f"; kept {timed(best)}"
-        log.info("%s [%s] vector %d: chosen %s; best %s%s", name, dims, outline.vector, timed(default), leaders, kept)
-    else:
-        change = f"{times[default]:.1f} -> {times[best]:.1f} us, of {len(times)} tilings"
-        print(f"millihenry: tuned kernel {number}, {name}: {change}", file=sys.stderr, flush=True)

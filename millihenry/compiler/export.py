@@ -16,11 +16,10 @@ from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.exporting import DEVICE, Exported, portable, trace
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import Compiled
-from millihenry.compiler.report import statements
 from millihenry.ir.atoms import Index
 from millihenry.ir.binding import bindings
 from millihenry.ir.notation import index_text
-from millihenry.ir.program import Call, Opaque, Program, operands_in
+from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
 from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
 from millihenry.runtime import trees

@@ -25,6 +25,7 @@ from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Operand, Program
 from millihenry.ir.target import Target
 from millihenry.ir.verifier import verify
+from millihenry.runtime import versions
 from millihenry.runtime.artifact import Artifact, Build
 from millihenry.runtime.executable import Executable
 
@@ -125,14 +126,19 @@ def verify_steps(steps: Sequence[Step], args: Sequence[Any], device: torch.devic
     check_results([(step.name, step.program) for step in steps], args, device)
 
 
+def add_binaries(artifact: Artifact, device: torch.device) -> None:
+    """Those that a call will probably need. The others are built when they are first launched."""
+    if device.type == "cuda":
+        capability = versions.capability(device)
+        artifact.binaries |= build_all(Build(each, capability, True) for each in artifact.kernels if not each.rare)
+
+
 def compile_program(program: Program, device: torch.device, options: Options) -> Compiled:
     steps = [*run_passes(program, options.target or target_of(device), options)]
     generated = write_code(steps, options, asserts=device.type == "cuda" and options.bounds == "assert")
     artifact, optimised = generated.artifact, steps[-1].program
-    if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        with generating(optimised):
-            artifact.binaries |= build_all(Build(k, 10 * major + minor, True) for k in artifact.kernels if not k.rare)
+    with generating(optimised):
+        add_binaries(artifact, device)
     run: Callable[[list[Any]], Any] = Executable(artifact, device, build)
     if options.verify:
         run = functools.partial(_run_verified, run, steps, device)

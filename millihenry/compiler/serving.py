@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from millihenry.codegen import cache
-from millihenry.codegen.build import build, build_all
+from millihenry.codegen.build import build
 from millihenry.codegen.host import Generated, generate
 from millihenry.compiler.autotune import Tuner, Tuning
 from millihenry.compiler.frontend.traced import Fingerprint, Traced, takes_plain_tensors, untraced_fingerprint
 from millihenry.compiler.frontend.wiring import Wiring
 from millihenry.compiler.options import Options
-from millihenry.compiler.pipeline import Compiled
-from millihenry.compiler.recording import usage_of
-from millihenry.runtime.artifact import Artifact, Build
+from millihenry.compiler.pipeline import Compiled, add_binaries
+from millihenry.compiler.replayability import usage_of
+from millihenry.runtime.artifact import Artifact
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.replay import Replayer, Runner, Usage
 
@@ -124,9 +124,7 @@ def with_modes(
     usage = usage_of(program, device, raises=options.bounds == "raise")
 
     def keep_tuned(tuned: Generated) -> None:
-        usual = [kernel for kernel in tuned.artifact.kernels if not kernel.rare]
-        capabilities = {each.capability for each in compiled.artifact.binaries}
-        tuned.artifact.binaries |= build_all(Build(kernel, each, True) for kernel in usual for each in capabilities)
+        add_binaries(tuned.artifact, device)
         keep(tuned.artifact, device, usage)
 
     if options.autotune and _can_measure(device):

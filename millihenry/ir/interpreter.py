@@ -12,7 +12,7 @@ from torch import Tensor
 
 from millihenry.ir.atoms import Index, Size
 from millihenry.ir.binding import bindings
-from millihenry.ir.lanes import Lanes, evaluate
+from millihenry.ir.interpreter_lanes import Lanes, evaluate
 from millihenry.ir.ops import HALVES, kind
 from millihenry.ir.program import Call, Check, Effect, Nest, Opaque, Operand, Program, Store, View, roots_of
 from millihenry.ir.values import Buffer, IRError

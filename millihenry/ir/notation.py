@@ -1,9 +1,10 @@
-"""The vocabulary that the printer and the parser share, and indices as Python source."""
+"""The vocabulary that the printer and the parser share, and the small pieces of text: indices, calls and strings."""
 
 from __future__ import annotations
 
+import json
 import keyword
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ import torch
 from millihenry.ir import folds
 from millihenry.ir.atoms import Atom, Binary, FloorDiv, Index, Min, Mod, from_terms, ordered_terms, terms
 from millihenry.ir.ops import DTYPES
+from millihenry.ir.program import Origin
 from millihenry.ir.ranges import interval
 from millihenry.ir.values import Combine
 
 VERSION = 1
+INDENT = "    "
 
 
 def _members(*kinds: type) -> dict[str, Any]:
@@ -112,3 +115,26 @@ def condition_text(condition: Index, atom_text: Callable[[Atom], Text]) -> str:
         for sign in (1, -1)
     )
     return f"{less} < {more}" if upper_bound else f"{more} >= {less}"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text.isprintable() else ascii(text)
+
+
+def applied(function: str, *arguments: str, **options: str | None) -> str:
+    given = (f"{name}={value}" for name, value in options.items() if value is not None)
+    return f"{function}({', '.join((*arguments, *given))})"
+
+
+def tuple_text(members: Sequence[str]) -> str:
+    return f"({members[0]},)" if len(members) == 1 else f"({', '.join(members)})"
+
+
+def listed(members: Sequence[str]) -> str:
+    return ", ".join(members) or "()"
+
+
+def origin_text(origin: Origin) -> str | None:
+    if origin.line:
+        return tuple_text([quoted(origin.op), quoted(origin.line)])
+    return quoted(origin.op) if origin.op else None

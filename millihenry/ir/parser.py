@@ -11,7 +11,10 @@ from typing import Any
 import torch
 
 from millihenry.ir.atoms import Axis, Index, Size
-from millihenry.ir.expressions import (
+from millihenry.ir.folds import combiner
+from millihenry.ir.index import Guard, dense_strides, normal, size
+from millihenry.ir.notation import FORMATS, RESERVED, TYPES, VERSION
+from millihenry.ir.parser_expressions import (
     Condition,
     Expressions,
     Temporary,
@@ -21,9 +24,7 @@ from millihenry.ir.expressions import (
     is_index,
     scalar_type,
 )
-from millihenry.ir.folds import combiner
-from millihenry.ir.index import Guard, dense_strides, normal, size
-from millihenry.ir.notation import FORMATS, RESERVED, TYPES, VERSION
+from millihenry.ir.parser_syntax import ParseError, Source, arguments, callee, literal, members, parameters, word
 from millihenry.ir.program import (
     Call,
     Check,
@@ -38,7 +39,6 @@ from millihenry.ir.program import (
     View,
     pinned,
 )
-from millihenry.ir.syntax import ParseError, Source, arguments, callee, literal, members, parameters, word
 from millihenry.ir.values import Buffer, Combine, IRError, Value
 from millihenry.ir.verifier import IllFormed, verify
 

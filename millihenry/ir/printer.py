@@ -2,69 +2,28 @@
 
 from __future__ import annotations
 
-import json
 import keyword
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator
 
 import sympy
 import torch
 
-from millihenry.ir.atoms import Atom, Axis, Binary, Index, Indirect, Size, atoms_of
-from millihenry.ir.folds import simple_op
-from millihenry.ir.index import Guard, dense_strides, size
+from millihenry.ir.atoms import Size
+from millihenry.ir.index import dense_strides, size
 from millihenry.ir.notation import (
-    COMBINES,
-    COMPARISON,
-    INFIX,
-    RESERVED,
+    INDENT,
     TYPE_NAMES,
-    UNARY,
     VERSION,
-    Text,
-    binary_text,
-    condition_text,
+    applied,
     index_text,
-    polynomial_text,
+    listed,
+    origin_text,
+    quoted,
+    tuple_text,
 )
-from millihenry.ir.program import (
-    Call,
-    Check,
-    Effect,
-    Nest,
-    Opaque,
-    Operand,
-    Origin,
-    Program,
-    View,
-    operands_in,
-    pinned,
-    sizes_in,
-)
-from millihenry.ir.values import (
-    Apply,
-    Buffer,
-    Combine,
-    Const,
-    Fold,
-    Holds,
-    IndexValue,
-    Load,
-    Node,
-    Param,
-    Pick,
-    Value,
-    const,
-    indices_of,
-)
-
-__all__ = ["index_text", "to_text"]
-
-INDENT = "    "
-LONG = 64  # characters; a longer subexpression gets a name
-Item: TypeAlias = Any  # a Node or an Atom
+from millihenry.ir.printer_nests import Names, NestPrinter
+from millihenry.ir.program import Call, Nest, Opaque, Operand, Program, View, operands_in, pinned, sizes_in
+from millihenry.ir.values import Buffer
 
 
 def to_text(program: Program) -> str:
@@ -77,119 +36,62 @@ def to_text(program: Program) -> str:
         for key, name in printer.names.given.items()
         if isinstance(key, Size) and ((declaration := _size_text(key, name)) != "size()" or key not in implied)
     ]
-    sections = [[f"version = {VERSION}", *sizes], *printer.combines, body]
+    sections = [[f"version = {VERSION}", *sizes], *printer.nests.combines, body]
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text.isprintable() else ascii(text)
 
 
 def _is_word(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def _applied(function: str, *arguments: str, **options: str | None) -> str:
-    given = (f"{name}={value}" for name, value in options.items() if value is not None)
-    return f"{function}({', '.join((*arguments, *given))})"
-
-
-def _tuple(members: Sequence[str]) -> str:
-    return f"({members[0]},)" if len(members) == 1 else f"({', '.join(members)})"
-
-
-def _listed(members: Sequence[str]) -> str:
-    return ", ".join(members) or "()"
-
-
-def _origin_text(origin: Origin) -> str | None:
-    if origin.line:
-        return _tuple([_quoted(origin.op), _quoted(origin.line)])
-    return _quoted(origin.op) if origin.op else None
-
-
 def _size_text(of: Size, name: str) -> str:
-    return _applied(
+    return applied(
         "size",
         low=None if of.low == 0 else str(of.low),
         high=None if of.high is None else str(of.high),
         hint=None if of is size(of.name, of.low, of.high) else str(of.hint),
-        name=None if name == of.name else _quoted(of.name),
+        name=None if name == of.name else quoted(of.name),
     )
-
-
-def _number_text(constant: Const) -> str:
-    """The shortest spelling that rounds to the same constant."""
-    if constant.dtype.is_floating_point and constant.dtype != torch.float64:
-        shorter = (float(f"{constant.value:.{digits}g}") for digits in range(1, 10))
-        if len(constant.text) > 8:
-            return next((repr(x) for x in shorter if const(x, constant.dtype) is constant), constant.text)
-    return constant.text
-
-
-class _Names:
-    """Distinct identifiers, as close as possible to the names that things have."""
-
-    def __init__(self, outer: _Names | None = None) -> None:
-        self.given: dict[Any, str] = {}
-        self.taken: set[str] = set()
-        self.outer = outer.taken if outer else frozenset[str]()
-        self.counts: Counter[str] = Counter()
-
-    def of(self, key: Any) -> str:
-        if key not in self.given:
-            self.given[key] = self.fresh(re.sub(r"\W|^(?=\d)|^$", "_", key.name, flags=re.ASCII), "_")
-        return self.given[key]
-
-    def fresh(self, stem: str, separator: str = "") -> str:
-        """With a separator, the stem itself if it is free. Otherwise the stem and a number."""
-        name = stem if separator else ""
-        while not name or name in self.taken or name in self.outer or name in RESERVED:
-            name = f"{stem}{separator}{self.counts[stem] + bool(separator)}"
-            self.counts[stem] += 1
-        self.taken.add(name)
-        return name
 
 
 class _Printer:
     """Everything outside loop nests."""
 
     def __init__(self) -> None:
-        self.names = _Names()
-        self.combines: list[list[str]] = []
-        self.combine_names: dict[Combine, str] = {}
+        self.names = Names()
+        self.nests = NestPrinter(self.names)
 
     def program(self, program: Program, name: str) -> list[str]:
         fixed, defined = pinned(program), set[Program]()
 
         def kind(of: Buffer | Opaque, base: Buffer | None = None) -> str:
-            options = {"name": None if self.names.of(of) == of.name else _quoted(of.name)}
+            options = {"name": None if self.names.of(of) == of.name else quoted(of.name)}
             head = "opaque"
             if isinstance(of, Buffer):
-                head = f"{TYPE_NAMES[of.dtype]}[{_listed([self.operand(extent) for extent in of.shape])}]"
+                head = f"{TYPE_NAMES[of.dtype]}[{listed([self.operand(extent) for extent in of.shape])}]"
                 strides = program.strides.get(of)
                 implied = strides is None or (of in fixed and tuple(strides) == dense_strides(of.shape))
                 options |= {
                     "strides": None if implied else self.operand(tuple(strides or ())),
-                    "place": _quoted(of.place) if of.place else None,
+                    "place": quoted(of.place) if of.place else None,
                     "base": None if base is None else self.names.of(base),
                     "donated": "True" if of in program.donated else None,
                     "home": self.names.of(program.homes[of]) if of in program.homes else None,
                 }
-            return _applied(head, **options) if any(options.values()) else head
+            return applied(head, **options) if any(options.values()) else head
 
         parameters = {}
         for operand in program.inputs:
             if isinstance(operand, Buffer | Opaque | Size) and self.names.of(operand) not in parameters:
                 parameters[self.names.of(operand)] = "size" if isinstance(operand, Size) else kind(operand)
             else:
-                parameters[self.names.fresh("_")] = _applied("given", self.operand(operand))
+                parameters[self.names.fresh("_")] = applied("given", self.operand(operand))
         lines = [f"{self.names.of(key)} = constant({kind(key)})" for key in program.constants]
         for statement in program.body:
             bases = dict(statement.bases)
             if isinstance(statement, Nest):
                 lines += (f"{self.names.of(b)} = {kind(b, bases.get(b))}" for b in dict.fromkeys(statement.writes))
-                lines += self.nest(statement)
+                lines += self.nests.nest(statement)
                 continue
             lines += self.definitions((statement.args, statement.kwargs), defined)
             made = [x for x in (*bases, *operands_in(statement.results)) if isinstance(x, Buffer | Opaque)]
@@ -198,10 +100,12 @@ class _Printer:
                 target += f": {kind(made.pop())}"
             lines += (f"{self.names.of(x)} = {kind(x)}" for x in made)
             lines.append(("" if statement.results is None else f"{target} = ") + self.call(statement))
-        lines += (_applied("update", *map(self.names.of, pair)) for pair in program.updates.items())
+        lines += (applied("update", *map(self.names.of, pair)) for pair in program.updates.items())
         lines += self.definitions(program.outputs, defined)
         outputs = [self.operand(output) for output in program.outputs]
-        lines.append("return " + (_tuple(outputs) if len(outputs) == 1 and outputs[0][0] == "(" else _listed(outputs)))
+        lines.append(
+            "return " + (tuple_text(outputs) if len(outputs) == 1 and outputs[0][0] == "(" else listed(outputs))
+        )
         signature = [f"{parameter}: {annotation}" for parameter, annotation in parameters.items()]
         header = [f"def {name}({', '.join(signature)}):"]
         if len(header[0]) > 120:
@@ -216,7 +120,7 @@ class _Printer:
 
     def results(self, results: Operand) -> str:
         if isinstance(results, tuple):
-            return _tuple([self.results(result) for result in results])
+            return tuple_text([self.results(result) for result in results])
         return "_" if results is None else self.operand(results)
 
     def call(self, call: Call) -> str:
@@ -225,254 +129,37 @@ class _Printer:
         elif "." in call.target and all(map(_is_word, call.target.split("."))):
             function = call.target
         else:
-            function = _applied("operator", _quoted(call.target))
+            function = applied("operator", quoted(call.target))
         keywords = (
-            f"{name}={self.operand(value)}" if _is_word(name) else f"**{{{_quoted(name)}: {self.operand(value)}}}"
+            f"{name}={self.operand(value)}" if _is_word(name) else f"**{{{quoted(name)}: {self.operand(value)}}}"
             for name, value in call.kwargs
         )
-        text = _applied(function, *map(self.operand, call.args), *keywords)
+        text = applied(function, *map(self.operand, call.args), *keywords)
         options = {
-            "role": None if call.role == "library" else _quoted(call.role),
+            "role": None if call.role == "library" else quoted(call.role),
             "bases": self.operand(call.bases) if call.bases else None,
             "pure": None if call.pure else "False",
             "aliases": "True" if call.aliases else None,
-            "origin": _origin_text(call.origin),
+            "origin": origin_text(call.origin),
         }
-        return _applied("call", text, **options) if any(options.values()) else text
+        return applied("call", text, **options) if any(options.values()) else text
 
     def operand(self, operand: Operand) -> str:
         match operand:
             case tuple():
-                return _tuple([self.operand(member) for member in operand])
+                return tuple_text([self.operand(member) for member in operand])
             case Buffer() | Opaque() | Program():
                 return self.names.of(operand)
             case View(buffer, shape, strides, offset):
-                return _applied("view", *map(self.operand, (buffer, shape, strides, offset)[: 3 + (offset != 0)]))
+                return applied("view", *map(self.operand, (buffer, shape, strides, offset)[: 3 + (offset != 0)]))
             case sympy.Expr():
                 return index_text(operand, self.names.of)
             case str():
-                return _quoted(operand)
+                return quoted(operand)
             case complex():
-                return _applied("complex", repr(operand.real), repr(operand.imag))
+                return applied("complex", repr(operand.real), repr(operand.imag))
             case torch.dtype():
                 return TYPE_NAMES[operand]
             case torch.device():
-                return _applied("device", _quoted(str(operand)))
+                return applied("device", quoted(str(operand)))
         return str(operand)
-
-    def nest(self, nest: Nest) -> list[str]:
-        for named in (*nest.reads, *nest.sizes):  # before the nest's own names, which must avoid them
-            self.names.of(named)
-        roots = [[*atoms_of(*effect.indices), effect.value] for effect in nest.effects]
-        block = _Block(self, [root for some in roots for root in some])
-        for effect in nest.effects:
-            block.effect(effect)
-        outermost = [line for line in block.lines if not line.startswith(INDENT)]
-        if not nest.origins and len(outermost) == 1 and outermost[0].startswith("for "):
-            return block.lines
-        origins = [_applied("origin", _quoted(o.op), *([_quoted(o.line)] if o.line else [])) for o in nest.origins]
-        return ["with nest():", *(INDENT + line for line in [*origins, *block.lines] or ["pass"])]
-
-    def combine(self, combine: Combine) -> str:
-        if combine not in self.combine_names:
-            self.combine_names[combine] = _known_name(combine) or self.define(combine)
-        return self.combine_names[combine]
-
-    def define(self, combine: Combine) -> str:
-        name, block = f"combine{len(self.combines)}", _Block(self, combine.results)
-        block.names = _Names()  # a combine function sees none of the program's names
-        parameters = []
-        for slot, result in enumerate(combine.results * 2):
-            side, member = divmod(slot, len(combine.results))
-            parameter = block.texts[Param(slot, result.dtype)] = Text(f"{'ab'[side]}{member}")
-            parameters.append(f"{parameter.source}: {TYPE_NAMES[result.dtype]}")
-        block.prepare(combine.results, ())
-        lines = [*block.lines, "return " + _listed([block.texts[result].source for result in combine.results])]
-        identity = combine.identity and _tuple([_number_text(start) for start in combine.identity])
-        header = ["@" + _applied("combine", identity=identity or None), f"def {name}({', '.join(parameters)}):"]
-        self.combines.append([*header, *(INDENT + line for line in lines)])
-        return name
-
-
-def _known_name(combine: Combine) -> str | None:
-    if len(combine.results) == 1:
-        return simple_op(combine) if combine.identity else None
-    dtype = combine.results[0].dtype
-    names = COMBINES if dtype.is_floating_point else () if dtype == torch.bool else ("argmax", "argmin")
-    return next((name for name in names if COMBINES[name](dtype) is combine), None)
-
-
-def _parts(item: Item) -> Sequence[Item]:
-    """What an item's text mentions, once for each mention that could repeat work."""
-    match item:
-        case Apply(_, operands):
-            return operands
-        case Pick(fold):
-            return [fold]
-        case Fold(_, _, operands):
-            return [*atoms_of(*indices_of(item)), *operands]
-        case Indirect(source):
-            return [source, *atoms_of(*item.operands)]
-    return atoms_of(*(item.operands if isinstance(item, Atom) else indices_of(item)))
-
-
-def _unseen(roots: Iterable[Item], seen: Any) -> Iterator[Item]:
-    """Items after their parts. The caller adds each to `seen`."""
-    stack: list[tuple[Item, Iterator[Item]]] = [(None, iter(roots))]
-    while stack:
-        item = next((item for item in stack[-1][1] if item not in seen), None)
-        if item is not None:
-            stack.append((item, iter(_parts(item))))
-        elif (item := stack.pop()[0]) is not None:
-            yield item
-
-
-class _Block:
-    """The lines of one nest. Each node is written once: a shared one is a temporary, known to the end of the nest.
-
-    A temporary that varies along the axis of a fold takes that axis as a subscript, so that several folds can share it.
-    """
-
-    def __init__(self, printer: _Printer, roots: Sequence[Item]) -> None:
-        self.printer, self.names = printer, _Names(printer.names)
-        self.lines: list[str] = []
-        self.open: list[tuple[Axis, ...]] = []  # the axes of each `for` around the last line
-        self.texts: dict[Item, Text] = {}
-        self.uses, self.roots = Counter(roots), set(roots)
-        seen: set[Item] = set()
-        for item in _unseen(roots, seen):
-            seen.add(item)
-            self.uses.update(_parts(item))
-        self.folded = {item.axis for item in seen if isinstance(item, Fold)}
-
-    def write(self, axes: Sequence[Axis], *lines: str) -> None:
-        """Add lines under loops over `axes`, closing and opening `for` blocks to suit."""
-        kept, rest = 0, tuple(axes)
-        while kept < len(self.open) and rest[: len(self.open[kept])] == self.open[kept]:
-            kept, rest = kept + 1, rest[len(self.open[kept]) :]
-        del self.open[kept:]
-        while rest:
-            count = next((n for n, axis in enumerate(rest) if not axis.axes.isdisjoint(rest[:n])), len(rest))
-            group, rest = rest[:count], rest[count:]
-            loops = _applied("loops", *(self.index(axis.extent) for axis in group))
-            self.lines.append(f"{INDENT * len(self.open)}for {', '.join(map(self.names.of, group))} in {loops}:")
-            self.open.append(group)
-        self.lines += (INDENT * len(self.open) + line for line in lines)
-
-    def effect(self, effect: Effect) -> None:
-        axes = effect.axes
-        for position, axis in enumerate(axes):
-            self.prepare([axis], axes[:position])
-        self.prepare([*atoms_of(*effect.indices), effect.value], axes)
-        value = self.texts[effect.value].source
-        if isinstance(effect, Check):
-            message = _quoted(effect.message) if effect.message != Check.MESSAGE else None
-            limits = self.limits(effect.below, effect.wrap)
-            self.write(axes, _applied("check", value, **limits, message=message, origin=_origin_text(effect.origin)))
-            return
-        element, sign = self.element(effect.buffer, effect.index), {None: "=", "add": "+=", "mul": "*="}
-        if effect.combine in sign:
-            line = f"{element} {sign[effect.combine]} {value}"
-        else:
-            line = _applied("accumulate", element, str(effect.combine), value)
-        self.write(axes, *([f"if {self.guard(effect.guard)}:", INDENT + line] if effect.guard else [line]))
-
-    def prepare(self, roots: Iterable[Item], axes: Sequence[Axis]) -> None:
-        """Give each item its text, and write the temporaries."""
-        for item in _unseen(roots, self.texts):
-            if item in self.texts:  # a member of a tuple, named with its fold
-                continue
-            text = self.texts[item] = self.text(item)
-            if not self.deserves_name(item, text):
-                continue
-            free = sorted(item.axes, key=lambda axis: (len(axis.axes), axis.key))
-            subscript = ", ".join(self.names.of(axis) for axis in free if axis in self.folded)
-            named = [Pick(item, slot) for slot in range(len(item.operands))] if isinstance(item, Fold) else [item]
-            for member in named:
-                name = self.names.fresh("x" if isinstance(item, Atom) else "v")
-                self.texts[member] = Text(f"{name}[{subscript}]" if subscript else name)
-            targets = ", ".join(self.texts[member].source for member in named)
-            extra = [axis for axis in free if axis not in axes]
-            around = [*(axis for axis in axes if axis in free), *extra] if extra else axes
-            self.write(around, f"{targets} = {text.source}")
-
-    def deserves_name(self, item: Item, text: Text) -> bool:
-        match item:
-            case Size() | Axis() | Const() | Param():
-                return False
-            case Indirect():
-                return True
-            case Binary() | IndexValue():
-                return len(text.source) > LONG
-            case Fold():
-                return len(item.operands) > 1
-            case Pick() if item not in self.roots:
-                return True
-        return self.uses[item] > 1 or (len(text.source) > LONG and item not in self.roots)
-
-    def index(self, index: Index) -> str:
-        return polynomial_text(index, self.texts.__getitem__).source
-
-    def guard(self, conditions: Guard) -> str:
-        return " and ".join(condition_text(condition, self.texts.__getitem__) for condition in conditions)
-
-    def element(self, buffer: Buffer, index: Sequence[Index]) -> str:
-        return f"{self.printer.names.of(buffer)}[{_listed([self.index(position) for position in index])}]"
-
-    def limits(self, below: Index, wrap: Index) -> dict[str, str | None]:
-        return {
-            "below": self.index(below),
-            "wrap": None if wrap == 0 else "True" if wrap == below else self.index(wrap),
-        }
-
-    def text(self, item: Item) -> Text:
-        match item:
-            case Size() | Axis():
-                return Text((self.names if isinstance(item, Axis) else self.printer.names).of(item))
-            case Binary():
-                return binary_text(item, self.texts.__getitem__)
-            case Indirect(source, below, wrap):
-                return Text(_applied("indirect", self.texts[source].source, **self.limits(below, wrap)))
-            case Const(_, dtype):
-                return Text(_applied(TYPE_NAMES[dtype], _number_text(item)))
-            case IndexValue(index):
-                return Text(_applied("index", self.index(index)))
-            case Holds(conditions):
-                return Text(_applied("holds", self.guard(conditions)))
-            case Load(buffer, index, conditions):
-                element = self.element(buffer, index)
-                return Text(_applied("load", element, when=self.guard(conditions)) if conditions else element)
-            case Apply():
-                return self.operation(item)
-            case Pick(fold):
-                return self.texts[fold]
-            case Fold(combine, axis, operands, at, reverse):
-                members = [self.texts[operand].source for operand in operands]
-                body = members[0] if len(members) == 1 else _tuple(members)
-                arguments = (
-                    self.printer.combine(combine),
-                    f"[{body} for {self.names.of(axis)} in range({self.index(axis.extent)})]",
-                )
-                if at is None:
-                    return Text(_applied("reduce", *arguments))
-                return Text(_applied("scan", *arguments, at=self.index(at), reverse="True" if reverse else None))
-        assert isinstance(item, Node)
-        return Text(repr(item))  # a parameter outside its combine function
-
-    def operation(self, node: Apply) -> Text:
-        alike: Sequence[Value] = node.operands[node.op == "where" :]
-        # A number takes the dtype of a value beside it.
-        typed = next((x for x in alike if not isinstance(x, Const)), alike[0])
-        texts = [
-            Text(_number_text(x), UNARY) if isinstance(x, Const) and x is not typed else self.texts[x]
-            for x in node.operands
-        ]
-        if node.op in INFIX:
-            sign, binds = INFIX[node.op]
-            return Text(f"{texts[0].at(binds + (binds == COMPARISON))} {sign} {texts[1].at(binds + 1)}", binds)
-        if node.op in ("neg", "bit_not"):
-            return Text(("-" if node.op == "neg" else "~") + texts[0].at(UNARY), UNARY)
-        dtype, sources = TYPE_NAMES[node.dtype], [text.source for text in texts]
-        if node.op == "bitcast":
-            sources.append(dtype)
-        return Text(_applied(dtype if node.op == "cast" else node.op, *sources))

@@ -266,6 +266,16 @@ def buffers_in(operand: Operand) -> list[Buffer]:
     return [member for member in found if isinstance(member, Buffer)]
 
 
+def statements(program: Program) -> Iterator[Statement]:
+    """Those of nested programs too."""
+    for statement in program.body:
+        yield statement
+        if isinstance(statement, Call):
+            for operand in operands_in((statement.args, statement.kwargs)):
+                if isinstance(operand, Program):
+                    yield from statements(operand)
+
+
 def pinned(program: Program) -> set[Buffer]:
     """The buffers whose strides are seen from outside: inputs, constants, outputs, and those of calls."""
     calls = [(call.args, call.kwargs, call.results) for call in program.body if isinstance(call, Call)]

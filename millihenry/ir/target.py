@@ -14,3 +14,7 @@ class Target:
     processors: int = 132  # streaming multiprocessors
     block: int = 1024  # the least elements that are worth a program, or a step of its loop
     row: int = 32768  # the most float32 values that one program keeps in registers
+
+    def __post_init__(self) -> None:
+        if not all(type(number) is int and number > 0 for number in vars(self).values()):
+            raise ValueError(f"a target takes three positive integers, so it cannot be {self}")

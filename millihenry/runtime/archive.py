@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -84,21 +85,32 @@ def decode(data: bytes | BinaryIO) -> tuple[Artifact, Any]:
         raise ArtifactError("this is not a millihenry artifact, or its start has been altered")
     with refusing("the artifact is truncated or altered"):
         archive = zipfile.ZipFile(file)
+        manifest = _manifest(archive)
         _check_sizes({member.filename: member.file_size for member in archive.infolist()})
         packed = any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist())
         if packed or sum(member.compress_size for member in archive.infolist()) > file.seek(0, os.SEEK_END):
             raise ArtifactError("the artifact has been altered: its members are compressed or overlap")
-        _check_nesting(text := archive.read(MANIFEST))
-        manifest = json.loads(text)
-        if manifest["format"] != FORMAT:
-            raise ArtifactError("this is not a millihenry artifact")
-        if manifest["version"] > VERSION:  # before the checksum, which a later version may make in another way
-            newer = f"the artifact is of version {manifest['version']}, newer than the {VERSION} that this one reads"
-            raise ArtifactError(f"{newer}: upgrade millihenry")
         if _checksum(file) != file.read():
             raise ArtifactError("the artifact is corrupt or has been altered: its checksum does not match")
     with refusing("the artifact is malformed"):
         return _artifact(manifest, archive), manifest["details"]
+
+
+def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
+    """Read before all else, since a later version may have other limits, members and checksums."""
+    member = archive.getinfo(MANIFEST)
+    _check_sizes({MANIFEST: member.file_size})
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
+        raise ArtifactError("the artifact has been altered: its manifest is compressed")
+    with archive.open(member) as file:
+        _check_nesting(text := file.read(member.file_size))
+    manifest = json.loads(text)
+    if manifest["format"] != FORMAT:
+        raise ArtifactError("this is not a millihenry artifact")
+    if manifest["version"] > VERSION:
+        newer = f"the artifact is of version {manifest['version']}, newer than the {VERSION} that this one reads"
+        raise ArtifactError(f"{newer}: upgrade millihenry")
+    return manifest
 
 
 def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
@@ -156,10 +168,15 @@ def _check_nesting(text: bytes) -> None:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Whatever happens, the file holds either what it held or all of `data`."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, such as /dev/null, must not be replaced
+        Path(path).write_bytes(data)
+        return
     target = Path(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -33,9 +33,9 @@ class Executable:
             launchers = [cuda.launcher(kernel, gpu, _binaries(artifact, build)) for kernel in artifact.kernels]
             self._enter = gpu.call
         elif device.type == "cpu":
-            from millihenry.runtime import interpreter
+            from millihenry.runtime import cpu
 
-            launchers = [interpreter.launcher(kernel) for kernel in artifact.kernels]
+            launchers = [cpu.launcher(kernel) for kernel in artifact.kernels]
             self._enter = lambda run, args: run(args, 0)
         else:
             raise ValueError(f"millihenry runs on CUDA and CPU tensors, not on {device}")

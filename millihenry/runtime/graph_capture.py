@@ -50,8 +50,13 @@ class Pool:
         """The graph, its results, and the bytes by which the pool grew. Nothing runs on the device."""
         graph, inference, collecting = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled(), gc.isenabled()
         capturing = torch.cuda.graph(graph, self._handle, self._side, capture_error_mode="thread_local")
-        # The generator makes its tensors as a capture begins, and writes to them at each replay.
-        with _CAPTURING, torch.cuda.device(self.device), torch.inference_mode(False), warnings.catch_warnings():
+        with (
+            _CAPTURING,
+            torch.cuda.device(self.device),
+            torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails to begin or end would not restore it
+            torch.inference_mode(False),  # the generator makes tensors as a capture begins, which each replay writes to
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             gc.disable()  # destroying some other graph would spoil the capture
             torch_private.drop_cublas_workspaces()  # so that the graph has one in the pool, which nothing else frees

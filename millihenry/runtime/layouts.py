@@ -1,6 +1,12 @@
-"""Giving a tensor the strides that compiled code expects."""
+"""Where a tensor's elements lie, and giving it the strides that compiled code expects."""
 
 import torch
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie from its first to its last, gaps included."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
 
 
 def conform(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from millihenry.runtime import archive, host, trees
+from millihenry.runtime import archive, host, trees, versions
 from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.interface import Interface
-from millihenry.runtime.layouts import conform
+from millihenry.runtime.layouts import conform, span
 
-FIRST_SPECIFIC = 90  # from this capability on, a binary runs on no other
+FORWARD_COMPATIBLE = (80, 86)  # their binaries also run on later GPUs below sm_90; any other runs only on its own
 
 
 class _Placed(NamedTuple):
@@ -33,7 +33,7 @@ class CompiledModel:
         self._strides = functools.lru_cache(maxsize=1024)(interface.strides)
         self._build_result = trees.builder(interface.result)
         count = len(interface.inputs)
-        self._written = [position for position in interface.mutated if position < count]
+        self._written = {position for position in interface.mutated if position < count}
         self._buffers = {interface.state[position - count] for position in interface.mutated if position >= count}
         self._on_device = [n for n, x in enumerate(interface.inputs) if x.dtype and x.name not in interface.on_host]
         self._placed: _Placed | None = None
@@ -67,7 +67,8 @@ class CompiledModel:
         inputs = self.interface.inputs
         needed = self._strides(tuple(map(_observed, given, inputs)))
         placed = self._place(self._device_of(given))
-        self._refuse_overlaps(given)
+        if self._written:
+            self._refuse_overlaps(given)
         ready = [
             conform(x.detach().resolve_conj().resolve_neg(), strides) if wanted.dtype else x
             for x, wanted, strides in zip(given, inputs, needed, strict=True)
@@ -91,11 +92,17 @@ class CompiledModel:
         return device
 
     def _refuse_overlaps(self, given: Sequence[Any]) -> None:
-        for position in self._written:
-            name, (start, end) = self.interface.inputs[position].name, _span(given[position])
-            for other, (x, wanted) in enumerate(zip(given, self.interface.inputs, strict=True)):
-                if wanted.dtype and other != position and max(start, _span(x)[0]) < min(end, _span(x)[1]):
-                    raise ValueError(f"the model writes to {name}, which shares memory with {wanted.name}: clone one")
+        inputs = self.interface.inputs
+        tensors = [(n, x) for n, x in enumerate(given) if inputs[n].dtype and x.numel()]
+        unfinished: list[tuple[int, int]] = []  # the end and position of each that reaches past this one's start
+        for position, x in sorted(tensors, key=lambda pair: pair[1].data_ptr()):
+            unfinished = [(end, other) for end, other in unfinished if end > x.data_ptr()]
+            for _, other in unfinished:
+                first, second = (position, other) if position in self._written else (other, position)
+                if first in self._written:
+                    shared = f"{inputs[first].name}, which shares memory with {inputs[second].name}"
+                    raise ValueError(f"the model writes to {shared}: clone one")
+            unfinished.append((x.data_ptr() + span(x) * x.itemsize, position))
 
     def _place(self, device: torch.device) -> _Placed:
         before = self._placed
@@ -118,10 +125,9 @@ class CompiledModel:
         return placed
 
     def _binaries(self, device: torch.device) -> dict[Build, Binary]:
-        major, minor = torch.cuda.get_device_capability(device)
-        actual, binaries = 10 * major + minor, self.artifact.binaries
-        oldest = 10 * major if actual < FIRST_SPECIFIC else actual
-        best = max((build.capability for build in binaries if oldest <= build.capability <= actual), default=None)
+        actual, binaries = versions.capability(device), self.artifact.binaries
+        usable = {actual, *(older for older in FORWARD_COMPATIBLE if older < actual < 90)}
+        best = max(usable & {build.capability for build in binaries}, default=None)
         if best is None and self.artifact.kernels:
             held = f"the artifact has no binary for this GPU, which is sm_{actual}, only for {', '.join(self.targets)}"
             raise RuntimeError(f"{held}: export it again with the target sm_{actual}")
@@ -134,11 +140,6 @@ def _observed(x: Any, wanted: Any) -> tuple[str | None, Sequence[int], Sequence[
     if type(x) is int:
         return None, (x,), ()
     raise TypeError(f"{wanted.name} must be {'a dense tensor' if wanted.dtype else 'an integer'}, not {x!r:.80}")
-
-
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * (x.numel() > 0)
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> CompiledModel:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from millihenry.runtime import graph_capture, torch_private
+from millihenry.runtime.layouts import span
 from millihenry.runtime.torch_private import reinterpret
 
 MOST_RECORDINGS = 64  # of one function
@@ -155,7 +156,7 @@ class _Recording:
         with torch.inference_mode(False):  # a later call may be made outside it
             for n in moving:
                 inputs[n] = torch.empty_strided(args[n].shape, args[n].stride(), dtype=args[n].dtype, device=device)
-        self.staged = [_span(inputs[n]) for n in moving]
+        self.staged = [reinterpret(inputs[n], (span(inputs[n]),), (1,), 0) for n in moving]  # whatever the strides
         self.copy_in = _copier(self.staged)
         self.graph, results, self.bytes = self.pool.capture(function.run, list(inputs))
         self.bytes += sum(x.nbytes for x in self.staged)
@@ -220,12 +221,6 @@ def _is_fixed(x: torch.Tensor) -> bool:
     return (
         isinstance(x, torch.nn.Parameter) or torch_private.is_marked_static(x) or hasattr(x.untyped_storage(), _FIXED)
     )
-
-
-def _span(x: torch.Tensor) -> torch.Tensor:
-    """The memory from the first element to the last, which can be copied whatever the strides."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return reinterpret(x, (length,), (1,), 0)
 
 
 def _copier(models: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]:

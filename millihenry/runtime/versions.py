@@ -1,6 +1,8 @@
-"""The versions of PyTorch and Triton whose private names are known to be as we use them."""
+"""What is supported: the versions of PyTorch and Triton whose private names we know, and NVIDIA's GPUs."""
 
 import re
+
+import torch
 
 SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
 
@@ -13,3 +15,11 @@ def check(library: str, version: str) -> None:
             f"millihenry works with {library} {first} to {last}, but {version} is installed: "
             f"pip install '{library}>={first},<{newest[0]}.{newest[1] + 1}'"
         )
+
+
+def capability(gpu: torch.device | int) -> int:
+    """90 for sm_90."""
+    if torch.version.hip:  # which calls its devices "cuda" too
+        raise RuntimeError("millihenry builds kernels only for NVIDIA's GPUs, and this PyTorch is built for ROCm")
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return 10 * major + minor

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from millihenry.ir.atoms import Axis
 from millihenry.ir.index import floordiv, minimum, mod, size
+from millihenry.ir.notation import index_text
 from millihenry.ir.ops import DTYPES, OPS, kind
 from millihenry.ir.parser import ParseError, parse
-from millihenry.ir.printer import index_text, to_text
+from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Check, Nest, Origin, Program, Store
 from millihenry.ir.values import Apply, Buffer, IRError, Load, Param, apply, cast, const, load
 from millihenry.ir.verifier import verify

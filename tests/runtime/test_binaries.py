@@ -1,10 +1,13 @@
 """Kernels build for a GPU without one."""
 
+import subprocess
+
 import pytest
 from handwritten import SCALE, kernel
 
 from millihenry.codegen.build import build, build_all, inspect
 from millihenry.runtime.artifact import Build
+from millihenry.runtime.triton_private.compiling import assembler
 
 
 def test_only_the_aligned_build_uses_vectors():
@@ -34,6 +37,13 @@ def test_arithmetic_is_neither_contracted_nor_flushed():
 def test_asserts_are_kept_on_request(asserts):
     example = kernel("n:i32", 'tl.device_assert(n + 1 > 0, "negative")', asserts=asserts)
     assert ("__assertfail" in inspect(Build(example, 90, True)).ptx) == asserts
+
+
+def test_ptxas_13_gets_tritons_workaround():
+    for capability in (90, 100):
+        command = assembler(capability)
+        is_13 = "release 13." in subprocess.check_output([command[0], "--version"], text=True)
+        assert ("--regAllocOptLevel=2" in command) == is_13
 
 
 def test_scratch_memory_is_refused():

@@ -147,18 +147,18 @@ def triton_kernel(
     tensors_to_clone: Sequence[str],
     **_: Any,
 ) -> Any:
-    from millihenry.runtime import triton_private
+    from millihenry.runtime.triton_private import user_kernels
 
     if tma_descriptor_metadata:
         return NotImplemented
     kernel, constants = torch_private.triton_kernel(kernel_idx, constant_args_idx)
-    build.origin = Origin(triton_private.name_of(kernel), build.origin.line)
+    build.origin = Origin(user_kernels.name_of(kernel), build.origin.line)
     layout = build.options.triton_kernel_layout
     changes = {name: _changed(build, name, kwargs[name], layout) for name in tensors_to_clone}
     operands = [
         changes[name][1] if name in changes else calls.constrained(build, x, layout) for name, x in kwargs.items()
     ]
-    launch = functools.partial(triton_private.launch_users_kernel, kernel, constants, tuple(kwargs))
+    launch = functools.partial(user_kernels.launch_users_kernel, kernel, constants, tuple(kwargs))
     build.call(launch, grid, *operands, result=None, bases=[base for base, _, _ in changes.values()])
     return {name: changes[name][2] if name in changes else kwargs[name] for name in build.result}
 

@@ -92,7 +92,7 @@ def explain(arguments: Namespace) -> None:
     compiled, timings = export.compile_exported(exported, options), {}
     if page and exported.examples is not None and torch.cuda.is_available():
         compiled, args = export.on_gpu(exported, compiled)
-        timings = timing.time_kernels(compiled, args, compiled.device)
+        timings = timing.time_kernels(compiled, args)
     report = millihenry.Report.of([compiled], timings=timings)
     if page:
         report.save_html(page)
@@ -180,7 +180,7 @@ def _read(name: str, options: Options) -> Exported:
     from millihenry.compiler import export
     from millihenry.compiler.frontend.exporting import trace
     from millihenry.ir.parser import ParseError, parse
-    from millihenry.ir.syntax import MAX_CHARACTERS
+    from millihenry.ir.parser_syntax import MAX_CHARACTERS
 
     with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
         data = file.read(4 * MAX_CHARACTERS + 1)  # enough to be refused

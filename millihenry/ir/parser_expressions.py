@@ -20,7 +20,7 @@ from millihenry.ir.atoms import Axis, Index, atoms_of, axes_of, from_terms, prod
 from millihenry.ir.index import Guard, equal, floordiv, guard, maximum, minimum, mod, normal
 from millihenry.ir.notation import COMBINES, INFIX, TYPES
 from millihenry.ir.ops import DTYPES, OPS, kind
-from millihenry.ir.syntax import MAX_INTEGER, Source, arguments, callee, literal, members, word
+from millihenry.ir.parser_syntax import MAX_INTEGER, Source, arguments, callee, literal, members, word
 from millihenry.ir.values import COMMUTATIVE, Buffer, Combine, Fold, IRError, Pick, Value
 
 MAX_TERMS, MAX_DEGREE, MAX_INDEX_DEPTH, MAX_AXES, MAX_CONDITIONS = 128, 32, 64, 60, 64

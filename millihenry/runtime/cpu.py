@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from millihenry.runtime import triton_private
 from millihenry.runtime.artifact import Kernel
+from millihenry.runtime.triton_private.interpreting import interpret
 
 
 @functools.cache
@@ -51,6 +51,6 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
                 value = value.data_ptr()
             values.append(value)
         order = random.Random(programs).sample(range(programs), programs)
-        triton_private.interpret(kernel, values, order, functools.partial(_check_access, kernel.name, spans))
+        interpret(kernel, values, order, functools.partial(_check_access, kernel.name, spans))
 
     return launch

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import difflib
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from html import escape
 
-import torch
-
-from millihenry.codegen.build import Inspection, inspect
+from millihenry.codegen.build import Inspection, inspect, on_threads
 from millihenry.codegen.host import Launch
 from millihenry.codegen.traffic import bytes_moved
 from millihenry.compiler.passes.fuse import why_apart
 from millihenry.compiler.passes.merging import dependences
 from millihenry.compiler.pipeline import Compiled, Step
-from millihenry.compiler.report import Report, callee, count_checks, statements
+from millihenry.compiler.report import Report, callee, count_checks
 from millihenry.compiler.timing import Timing
 from millihenry.ir.printer import to_text
-from millihenry.ir.program import Call, Nest
+from millihenry.ir.program import Call, Nest, statements
+from millihenry.runtime import versions
 from millihenry.runtime.artifact import Build, Kernel
 
 ROW, ARCS, BOX, BAR = 26, 110, 470, 240  # pixels
@@ -48,12 +45,9 @@ path { fill: none; stroke: #8794a5 } .kernel rect { fill: #d9e8fc } .kernel .bar
 
 
 def page(report: Report) -> str:
-    device = next((graph.device for graph in report.graphs if graph.device.type == "cuda"), None)
-    major, minor = torch.cuda.get_device_capability(device) if device else (9, 0)
+    capability = next((versions.capability(graph.device) for graph in report.graphs if graph.device.type == "cuda"), 90)
     kernels = list(dict.fromkeys(launch.kernel for launch in report.kernels))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        built = pool.map(inspect, (Build(kernel, 10 * major + minor, True) for kernel in kernels))
-        inspections = dict(zip(kernels, built, strict=True))
+    inspections = on_threads(lambda kernel: inspect(Build(kernel, capability, True)), kernels)
     moved = sum(launch.bytes_moved for launch in report.kernels)
     summary = {"kernels": f"{len(report.kernels)} launches, which move {moved:,} bytes", **report.summary()}
     rows = "".join(f"<tr><th>{name}</th><td>{escape(text)}</td></tr>" for name, text in summary.items())
@@ -61,7 +55,7 @@ def page(report: Report) -> str:
     parts = [
         _HEAD,
         f'<table class="summary">{rows}</table>',
-        f'<p class="note">Registers are for sm_{major}{minor}.{untimed}</p>',
+        f'<p class="note">Registers are for sm_{capability}.{untimed}</p>',
     ]
     for number, graph in enumerate(report.graphs, 1):
         parts += [f"<h2>Graph {number} of {len(report.graphs)}</h2>"]

@@ -1,123 +1,27 @@
-"""Every private Triton name that we use: to compile a kernel to PTX, and to interpret it as a GPU would run it.
-
-Triton interprets by replacing parts of its own language for the whole process. So one lock covers both the
-interpreter and the compiler's Python front end, and every replacement is undone before the lock is released.
-"""
+"""Runs a kernel in Triton's interpreter, mended so that it computes what a GPU would."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-import math
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import triton
-
-from millihenry.runtime import versions
-
-versions.check("triton", triton.__version__)
-
-# ruff: noqa: E402
 import triton.language as tl
-from triton._C.libtriton import ir
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia import compiler as nvidia
-from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from millihenry.runtime import emulation
-from millihenry.runtime.artifact import Build, Kernel
+from millihenry.runtime.artifact import Kernel
 from millihenry.runtime.source import execute
+from millihenry.runtime.triton_private.patches import LOCK, SIGNED_ZEROS, Patch, patched
 
-Patch = tuple[Any, str, Any]  # an owner, the name of its attribute, and the value to put there
 CheckAccess = Callable[[str, np.ndarray, int], None]  # an action, its addresses, and the bytes at each
-
-_LOCK = threading.RLock()
-_ABSENT = object()
-
-
-@contextlib.contextmanager
-def _patched(patches: Sequence[Patch]) -> Iterator[None]:
-    with _LOCK:
-        saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in patches]
-        try:
-            for patch in patches:
-                setattr(*patch)
-            yield
-        finally:
-            for owner, name, value in saved:
-                if value is not _ABSENT:
-                    setattr(owner, name, value)
-                elif name in vars(owner):
-                    delattr(owner, name)
-
-
-# Signed zeros, for the compiler and the interpreter alike: Triton reads -0.0 as 0.0, and 3.6 reads -x as 0 - x.
-
-
-def _minus(semantic: Any, x: Any, usual: Any = TritonSemantic.minus) -> Any:
-    return semantic.mul(x, -1.0, False) if x.dtype.is_floating() else usual(semantic, x)
-
-
-def _constant(semantic: Any, value: Any, dtype: Any, usual: Any = TritonSemantic.scalar_constant) -> Any:
-    if isinstance(value, float) and value == 0 and math.copysign(1, value) < 0 and dtype.is_standard_floating():
-        return tl.tensor(getattr(semantic.builder, f"get_{dtype.name}")(value), dtype)
-    return usual(semantic, value, dtype)
-
-
-_SIGNED_ZEROS: list[Patch] = [(TritonSemantic, "minus", _minus), (TritonSemantic, "scalar_constant", _constant)]
-
-
-# Compiling
-
-
-def compile_to_ptx(build: Build) -> tuple[str, int]:
-    """PTX, and the shared bytes that it needs.
-
-    These are the stages of `triton.compile`, less its disk cache, whose key is a hash of Triton's whole installation.
-    """
-    kernel = build.kernel
-    target = GPUTarget("cuda", build.capability, 32)
-    backend = nvidia.CUDABackend(target)
-    exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-    options = backend.parse_options({"num_warps": kernel.warps, "debug": kernel.asserts, **exact})
-    aligned = [n for n, parameter in enumerate(kernel.parameters) if build.aligned and parameter.multiple_of_16]
-    context = ir.context()
-    with _patched(_SIGNED_ZEROS):
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        source = ASTSource(
-            execute(kernel.source, "kernel", {})[kernel.name],
-            {parameter.name: parameter.type for parameter in kernel.parameters},
-            attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
-        )
-        code = source.make_ir(
-            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-        )
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, source.language)
-    del stages["cubin"]
-    metadata = {"target": target, **vars(options)}
-    for stage in stages.values():
-        code = stage(code, metadata)
-    if metadata["global_scratch_size"] or metadata["profile_scratch_size"] or metadata["num_warps"] != kernel.warps:
-        raise NotImplementedError(f"{kernel.name} needs scratch memory or extra warps, which a launch does not give")
-    return code, metadata["shared"]
-
-
-def assembler(capability: int) -> list[str]:
-    """The command for Triton's own copy of ptxas."""
-    return [nvidia.get_ptxas(capability).path, f"--gpu-name={nvidia.sm_arch_from_capability(capability)}"]
-
-
-# Interpreting
 
 _SCALAR_TYPES = map(tl.dtype, tl.dtype.SINT_TYPES + tl.dtype.UINT_TYPES + tl.dtype.FP_TYPES)
 _NUMPY_TYPES = {dtype.name: interpreter._get_np_dtype(dtype) for dtype in _SCALAR_TYPES}
@@ -324,7 +228,7 @@ _as_python = functools.cache(lambda function: interpreter.FunctionRewriter(funct
 def _interpreter_patches() -> list[Patch]:
     """Triton's own replacements, which are slow to find and so found once, and then ours."""
     patches: dict[tuple[Any, str], Any] = {}
-    with _LOCK:
+    with LOCK:
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         for owner, name, original in reversed(scope._changes):
             patches[owner, name] = _with_semantic(original) if tl.core.is_builtin(original) else getattr(owner, name)
@@ -345,13 +249,13 @@ def _interpreter_patches() -> list[Patch]:
         (TensorHandle, "__post_init__"): lambda handle: None,
         (TritonSemantic, "broadcast_impl_value"): _broadcast,
     }
-    return [(owner, name, value) for (owner, name), value in (patches | ours).items()] + _SIGNED_ZEROS
+    return [(owner, name, value) for (owner, name), value in (patches | ours).items()] + SIGNED_ZEROS
 
 
 @functools.lru_cache(maxsize=1024)
 def _load(kernel: Kernel) -> tuple[Callable[..., None], list[Any]]:
     """The kernel as a Python function, and the types of its parameters."""
-    with _LOCK:
+    with LOCK:
         namespace = execute(kernel.source, "kernel", {"range": _range})
         # Rewritten now, while the lines are sure to be in linecache.
         jitted = {name: value for name, value in namespace.items() if isinstance(value, triton.JITFunction)}
@@ -359,45 +263,26 @@ def _load(kernel: Kernel) -> tuple[Callable[..., None], list[Any]]:
     return functions[kernel.name], [tl.str_to_ty(parameter.type, None) for parameter in kernel.parameters]
 
 
+@contextlib.contextmanager
+def _interpreting(grid: Sequence[int], asserts: bool, check_access: CheckAccess) -> Iterator[None]:
+    with patched(_interpreter_patches()), np.errstate(all="ignore"):
+        _BUILDER.options = dataclasses.replace(_BUILDER.options, debug=asserts, sanitize_overflow=False)
+        _BUILDER.check_access = check_access
+        _BUILDER.set_grid_dim(*grid)
+        yield
+
+
 def interpret(kernel: Kernel, values: Sequence[int | float], order: Sequence[int], check_access: CheckAccess) -> None:
     """Runs the programs numbered in `order`, one after another. The value of a pointer is its address."""
     function, dtypes = _load(kernel)
-    with _patched(_interpreter_patches()), np.errstate(all="ignore"):
-        _BUILDER.options = dataclasses.replace(_BUILDER.options, debug=kernel.asserts, sanitize_overflow=False)
-        _BUILDER.check_access = check_access
-        _BUILDER.set_grid_dim(len(order), 1, 1)
+    with _interpreting((len(order), 1, 1), kernel.asserts, check_access):
         arguments = list(map(_tensor, values, dtypes))
         for program in order:
             _BUILDER.set_grid_idx(program, 0, 0)
             function(*arguments)
 
 
-def _unwrapped(kernel: Any) -> Any:
-    """The jitted function inside an autotuner."""
-    return kernel if isinstance(kernel, triton.JITFunction) else _unwrapped(kernel.fn)
-
-
-def name_of(kernel: Any) -> str:
-    return _unwrapped(kernel).__name__
-
-
-def launch_users_kernel(
-    kernel: Any, constants: dict[str, Any], names: Sequence[str], grids: Sequence[Sequence[int]], *values: Any
-) -> None:
-    """Launches a user's kernel as eager does. There is one grid, or one for each of an autotuner's configurations."""
-    arguments = constants | dict(zip(names, values, strict=True))
-    settings = [config.kwargs for config in getattr(kernel, "configs", ())] or [{}]
-    if any(getattr(value, "is_cuda", False) for value in values):
-
-        def grid(chosen: dict[str, Any]) -> Sequence[int]:
-            return next(g for g, s in zip(itertools.cycle(grids), settings) if s.items() <= chosen.items())
-
-        kernel[grid](**arguments)
-    else:
-        _interpret_users_kernel(_unwrapped(kernel), arguments | settings[0], grids[0])
-
-
-def _interpret_users_kernel(kernel: Any, arguments: dict[str, Any], grid: Sequence[int]) -> None:
+def interpret_users_kernel(kernel: Any, arguments: dict[str, Any], grid: Sequence[int]) -> None:
     def converted(parameter: Any) -> Any:
         value = arguments.get(parameter.name, parameter.default)
         if parameter.is_constexpr or value is None:
@@ -406,10 +291,7 @@ def _interpret_users_kernel(kernel: Any, arguments: dict[str, Any], grid: Sequen
             return _tensor(value.data_ptr(), tl.str_to_ty(triton.runtime.jit.mangle_type(value), None))
         return _SEMANTIC.to_tensor(value)
 
-    with _patched(_interpreter_patches()), np.errstate(all="ignore"):
-        _BUILDER.options = dataclasses.replace(_BUILDER.options, debug=True, sanitize_overflow=False)
-        _BUILDER.check_access = lambda *access: None
-        _BUILDER.set_grid_dim(*grid)
+    with _interpreting(grid, True, lambda *access: None):
         values = list(map(converted, kernel.params))
         for program in itertools.product(*map(range, grid)):
             _BUILDER.set_grid_idx(*program)

@@ -1,0 +1,53 @@
+"""Compiles a kernel to PTX with no GPU, and finds the assembler for it."""
+
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
+from triton.compiler import ASTSource
+
+from millihenry.runtime.artifact import Build
+from millihenry.runtime.source import execute
+from millihenry.runtime.triton_private.patches import SIGNED_ZEROS, patched
+
+
+def compile_to_ptx(build: Build) -> tuple[str, int]:
+    """PTX, and the shared bytes that it needs.
+
+    These are the stages of `triton.compile`, less its disk cache, whose key is a hash of Triton's whole installation.
+    """
+    kernel = build.kernel
+    target = GPUTarget("cuda", build.capability, 32)
+    backend = nvidia.CUDABackend(target)
+    exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+    options = backend.parse_options({"num_warps": kernel.warps, "debug": kernel.asserts, **exact})
+    aligned = [n for n, parameter in enumerate(kernel.parameters) if build.aligned and parameter.multiple_of_16]
+    context = ir.context()
+    with patched(SIGNED_ZEROS):
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        source = ASTSource(
+            execute(kernel.source, "kernel", {})[kernel.name],
+            {parameter.name: parameter.type for parameter in kernel.parameters},
+            attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
+        )
+        code = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    del stages["cubin"]
+    metadata = {"target": target, **vars(options)}
+    for stage in stages.values():
+        code = stage(code, metadata)
+    if metadata["global_scratch_size"] or metadata["profile_scratch_size"] or metadata["num_warps"] != kernel.warps:
+        raise NotImplementedError(f"{kernel.name} needs scratch memory or extra warps, which a launch does not give")
+    return code, metadata["shared"]
+
+
+def assembler(capability: int) -> list[str]:
+    """The command for Triton's own copy of ptxas, with the flags that Triton gives it."""
+    ptxas = nvidia.get_ptxas(capability)
+    workaround = ["--regAllocOptLevel=2"] * ptxas.version.startswith("13.")  # Triton 3.8's, for a bug in those versions
+    return [ptxas.path, f"--gpu-name={nvidia.sm_arch_from_capability(capability)}", "--fmad=false", *workaround]
