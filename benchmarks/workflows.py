@@ -236,6 +236,7 @@ def fallbacks(compile):
 def run(name):
     """Whether the workflow matches eager. It prints its row."""
     function, tolerance = WORKFLOWS[name]
+    torch.backends.cudnn.allow_tf32 = False  # or the layout of a convolution would decide its precision
     recorder, start = Recorder(Options()), time.perf_counter()
     try:
         results = []

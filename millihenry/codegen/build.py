@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from millihenry.codegen import cache
+from millihenry.codegen.tiling import WARP
 from millihenry.runtime.artifact import Artifact, Binary, Build
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+REGISTERS = 64 * 1024  # of a processor
+MOST_SPILLED = 64
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
 
@@ -33,7 +36,18 @@ def inspect(wanted: Build) -> Inspection:
     from millihenry.runtime.triton_private import compiling  # late, so that a warm cache never loads Triton
 
     ptx, shared_bytes = compiling.compile_to_ptx(wanted)
-    ptx = _LINE_INFO.sub("", ptx)
+    free = _assemble(wanted, _LINE_INFO.sub("", ptx), shared_bytes)
+    # A program that has a processor to itself leaves memory idle while it computes, so try to make room for two.
+    half = REGISTERS // (2 * WARP * wanted.kernel.warps)
+    if 64 <= half < free.registers and not free.spill_bytes:
+        capped = _assemble(wanted, free.ptx.replace("\n.reqntid", f"\n.maxnreg {half}\n.reqntid"), shared_bytes)
+        return capped if capped.spill_bytes <= MOST_SPILLED else free
+    return free
+
+
+def _assemble(wanted: Build, ptx: str, shared_bytes: int) -> Inspection:
+    from millihenry.runtime.triton_private import compiling
+
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [*compiling.assembler(wanted.capability), "-v", "kernel.ptx", "-o", "kernel.bin"]

@@ -67,7 +67,6 @@ class Generated:
     artifact: Artifact
     launches: tuple[Launch, ...]
     temp_bytes: int
-    constant_names: dict[Buffer | Opaque, str]
 
 
 def generate(program: Program, asserts: bool, chooser: Chooser | None = None, probe: Probe | None = None) -> Generated:
@@ -77,7 +76,7 @@ def generate(program: Program, asserts: bool, chooser: Chooser | None = None, pr
     body = function.write("args")
     source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
     artifact = Artifact("\n".join(source).lstrip(), tuple(module.kernels), module.constants)
-    return Generated(artifact, tuple(module.launches), function.peak_bytes, module.constant_names)
+    return Generated(artifact, tuple(module.launches), function.peak_bytes)
 
 
 class _Module:
@@ -89,7 +88,6 @@ class _Module:
         self.kernels: dict[Kernel, str] = {}
         self.launches: list[Launch] = []
         self.constants: dict[str, Any] = {}
-        self.constant_names: dict[Buffer | Opaque, str] = {}
         self.names: dict[object, str] = {}
         self.taken = {*RESERVED.split(), *keyword.kwlist, "float", "complex"}
 
@@ -174,7 +172,6 @@ class _Function:
         program, module = self.program, self.module
         for constant, value in program.constants.items():
             module.constants[self.name(constant)] = value
-            module.constant_names[constant] = self.name(constant)
         self.receive(program.inputs, "args")
         self.lines += ["args.clear()"] * bool(boxed)
         lasting = {*program.kept, *program.updates, *program.constants}

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 from cuda.bindings.driver import CUresult
 
-from millihenry.runtime import torch_private
+from millihenry.runtime import torch_private, versions
 from millihenry.runtime.artifact import Binary, Build, Kernel
 from millihenry.runtime.source import execute
 
@@ -66,8 +66,7 @@ class Gpu:
 
     @functools.cached_property
     def capability(self) -> int:
-        major, minor = torch.cuda.get_device_capability(self.index)
-        return 10 * major + minor
+        return versions.capability(self.index)
 
     @functools.cached_property
     def _primary_context(self) -> Any:

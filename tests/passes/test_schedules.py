@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from millihenry.compiler.passes import default_passes
 from millihenry.compiler.passes.batch_alike import batch_alike
+from millihenry.compiler.passes.chunks import column_chunks
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.share_sweeps import share_sweeps
@@ -53,19 +55,45 @@ def test_a_long_reduction_splits_where_rows_are_few(rows, nests):
     assert len(after([split_reductions], text).body) == nests
 
 
-def test_column_sums_ride_along_with_row_sums():
-    text = """
-        def program(x: f32[203, 8]):
-            y = f32[203, 8]
-            for i, j in loops(203, 8):
-                y[i, j] = x[i, j] - reduce(add, [x[i, r] for r in range(8)])
-            columns = f32[8]
-            for j in loops(8):
-                columns[j] = reduce(add, [x[r, j] for r in range(203)])
+@pytest.mark.parametrize(
+    ("rows", "width", "less", "phases"),
+    [(203, 8, "reduce(add, [x[i, r] for r in range(8)])", 1), (204, 7, 1, 4), (202, 6, 1, 2), (203, 7, 1, 1)],
+)
+def test_column_sums_ride_along_and_read_odd_rows_side_by_side(rows, width, less, phases):
+    text = f"""
+        def program(x: f32[{rows}, {width}]):
+            y = f32[{rows}, {width}]
+            for i, j in loops({rows}, {width}):
+                y[i, j] = x[i, j] - {less}
+            columns = f32[{width}]
+            for j in loops({width}):
+                columns[j] = reduce(add, [x[r, j] for r in range({rows})])
             return y, columns
     """
     program = after([split_reductions, share_sweeps], text, Target(processors=4, block=16, row=64))
-    assert sum(program.inputs[0] in nest.reads for nest in program.nests) == 1
+    (reader,) = (nest for nest in program.nests if program.inputs[0] in nest.reads)
+    assert column_chunks(reader).phases == phases
+
+
+@pytest.mark.parametrize(("width", "sweeps"), [(8, 1), (150, 2)])
+def test_a_norms_gradient_reads_its_inputs_once_or_twice_if_no_program_can_hold_a_row(width, sweeps):
+    text = f"""
+        def program(x: f32[40, {width}], g: f32[40, {width}]):
+            k = f32[40]
+            for i in loops(40):
+                k[i] = reduce(add, [x[i, r] * g[i, r] for r in range({width})])
+            y = f32[40, {width}]
+            for i, j in loops(40, {width}):
+                y[i, j] = g[i, j] - x[i, j] * k[i]
+            columns = f32[{width}]
+            for j in loops({width}):
+                columns[j] = reduce(add, [x[r, j] * g[r, j] for r in range(40)])
+            return y, columns
+    """
+    program = after(default_passes(), text, Target(processors=2, block=16, row=64))
+    readers = [nest for nest in program.nests if program.inputs[0] in nest.reads]
+    assert len(readers) == sweeps
+    assert len(readers[-1].stores) == 2
 
 
 @pytest.mark.parametrize(("updates", "width", "sorts"), [(45, 1, False), (131, 8, True)])

@@ -6,13 +6,14 @@ The rest of this file decides whether the result is a good kernel: nothing is co
 
 from __future__ import annotations
 
-from millihenry.codegen.traffic import bytes_moved, moving_rows, points
+from millihenry.codegen.traffic import bytes_moved, footprints, moving_rows, points
 from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.merging import Score, bytes_saved, merge_nests
 from millihenry.compiler.passes.producers import Inliner, joined, solve
 from millihenry.compiler.passes.split_axes import moved
-from millihenry.compiler.passes.split_reductions import too_few_rows
+from millihenry.compiler.passes.split_reductions import can_carry_columns, rows_per_program, too_few_rows
 from millihenry.ir.atoms import Axis, estimate, varies
+from millihenry.ir.index import prod
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.ranges import interval
 from millihenry.ir.target import Target
@@ -134,4 +135,15 @@ def _is_good(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
         swept = max(points(set(effect.axes) - rows) for effect in part.effects)
         if own - rows and (swept > SWEEP_PER_FOLD * longest or too_few_rows(merged, program)):
             return False
+        is_long = own - rows and rows_per_program(merged, program) == 1 and not can_carry_columns(merged, program)
+        if is_long and _has_column_sums(part, rows, program):
+            return False  # it can join those or the row's reductions, not both, and only the first is one sweep
     return True
+
+
+def _has_column_sums(nest: Nest, rows: set[Axis], program: Program) -> bool:
+    """Whether another nest folds across these rows of all that this one reads in bulk."""
+    read, count = footprints(nest.loads), prod(axis.extent for axis in rows)
+    bulk = {buffer for buffer, size in read.items() if 2 * size > max(read.values())}
+    across = (other for other in program.nests if any(fold.axis.extent == count for fold in other.folds))
+    return len(bulk) > 1 and any(bulk <= {*other.reads} and points(moving_rows(other)) != count for other in across)

@@ -6,14 +6,18 @@ This is sound because a reduction's combine function is associative and commutat
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
+from millihenry.codegen.outline import vector_length
 from millihenry.codegen.tiling import power_of_two
 from millihenry.codegen.traffic import access_bytes, by_stride, points, row_axes, step
+from millihenry.compiler.passes.chunks import Chunks
 from millihenry.ir.atoms import Axis, Index, Indirect, estimate, varies
 from millihenry.ir.folds import reduce
-from millihenry.ir.index import ceildiv, dot, minimum, normal, prod
+from millihenry.ir.index import dot, normal, prod, unflatten
 from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
+from millihenry.ir.ranges import factor
 from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.values import Buffer, Fold, Pick, Value, load
 
@@ -86,10 +90,13 @@ def fresh_names(program: Program, stem: str) -> Iterator[str]:
     return (name for n in itertools.count() if (name := f"{stem}{n}") not in taken)
 
 
-def chunked(extent: Index, length: int, name: str) -> tuple[Axis, Axis]:
-    """`(chunk, i)` such that `chunk * length + i` counts through `range(extent)`. The last chunk may be short."""
-    chunk = Axis("chunk", ceildiv(extent, length))
-    return chunk, Axis(name, minimum(length, extent - chunk * length))
+def _phases(fold: Fold, nest: Nest, program: Program) -> int:
+    """How many rows of an awkward length make whole vectors. Side by side they are read as one aligned row."""
+    stride, vector = step(main_address(nest, program), fold.axis), vector_length(nest)
+    if type(stride) is not int or stride != prod(axis.extent for axis in fold.axes):
+        return 1
+    phases = vector // math.gcd(stride, vector)
+    return phases if factor(fold.axis.extent) % phases == 0 else 1
 
 
 def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[str]) -> list[Nest] | None:
@@ -105,23 +112,26 @@ def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[st
     wanted = PROGRAMS_PER_PROCESSOR * target.processors / max(programs, 1)
     least = max(4 * target.block // lanes // (8 if shared and lanes > 1 else 1), 2)
     length = max(power_of_two(estimate(first.axis.extent) / wanted), least)
-    chunk, inner = chunked(first.axis.extent, length, "part")
-    over_chunks, restrict = Axis("part", chunk.extent), Substitution({first.axis: chunk * length + inner})
+    chunks = Chunks(length, _phases(first, nest, program) if lanes > 1 and not shared else 1)
+    picking, (inner, position) = chunks.axes(first.axis.extent), chunks.within(first.axis.extent, "part")
+    counts, restrict = [axis.extent for axis in picking], Substitution({first.axis: position})
+    over_chunks = Axis("part", prod(counts))
 
     def stored(value: Value, axes: list[Axis]) -> Store:
         buffer = Buffer(next(names), value.dtype, tuple(axis.extent for axis in axes), "")
         return Store(buffer, tuple(axes), tuple(axes), value)
 
-    def layout(position: Axis) -> list[Axis]:
-        return [position, *rows] if lanes > 1 else [*rows, position]
+    def layout(chunk: Sequence[Index]) -> list[Index]:
+        return [*chunk, *rows] if lanes > 1 else [*rows, *chunk]
 
     partials, results, finish = [], [], Rewriter()
     for fold in folds:
-        stores = [stored(v, layout(chunk)) for v in reduce(fold.combine, inner, [*map(restrict.value, fold.operands)])]
+        stores = [
+            stored(v, layout(picking)) for v in reduce(fold.combine, inner, [*map(restrict.value, fold.operands)])
+        ]
         partials += stores
-        for slot, total in enumerate(
-            reduce(fold.combine, over_chunks, [load(s.buffer, layout(over_chunks)) for s in stores])
-        ):
+        parts = [load(store.buffer, layout(unflatten(over_chunks, counts))) for store in stores]
+        for slot, total in enumerate(reduce(fold.combine, over_chunks, parts)):
             if len(folds) < len(long):
                 results.append(stored(total, rows))
                 total = load(results[-1].buffer, rows)
