@@ -1,16 +1,21 @@
-"""Runs many fuzzed programs in one process, and saves each failure as a script."""
+"""Hands fuzzed programs to worker processes, counts the verdicts, and saves each failure as a script."""
 
 import collections
-import contextlib
+import gc
 import logging
+import math
+import multiprocessing
 import time
 import traceback
 import warnings
+from concurrent import futures
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import hypothesis
 import torch
 
-from tests.fuzz.oracle import Unusable
+from tests.fuzz.oracle import Mistraced, Refused
 from tests.fuzz.programs import programs
 
 BATCH = 25
@@ -37,41 +42,92 @@ def drawn(seed, strategy):
                 yield case
 
 
-def described(case, fault):
-    """A script that fails, with the fault in a comment."""
+def save(case, fault, path):
+    """As a script that fails, with the fault in a comment."""
     comment = "".join(f"# {line}\n" for line in "".join(traceback.format_exception(fault, limit=-4)).splitlines()[:60])
-    return f'{comment}import sys\n\nsys.path.insert(0, ".")\n\n{case.script()}'
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'{comment}import sys\n\nsys.path.insert(0, ".")\n\n{case.script()}')
 
 
-def campaign(seed, count, deadline, folder, shrink):
-    """How many programs agreed, failed and were unusable."""
+def report(case, fault, path):
+    save(case, fault, path)
+    print(f"{path}: {type(fault).__name__}: {str(fault).strip().partition(chr(10))[0][:200]}", flush=True)
+
+
+def judge(case, path, shrink=False, keep_unusable=False):
+    """One of "agreed", "failed", "refused" and "mistraced"."""
+    try:
+        case.run()
+    except (Refused, Mistraced) as reason:
+        if keep_unusable:
+            save(case, reason, path.with_stem(f"unusable_{path.stem}"))
+        return type(reason).__name__.lower()
+    except Exception as fault:
+        report(case, fault, path)
+        if shrink and _is_healthy():
+            save(*case.shrunk(fault), path)
+        return "failed"
+    return "agreed"
+
+
+@dataclass
+class Campaign:
+    seed: int
+    count: int
+    folder: Path
+    deadline: float = math.inf  # by `time.monotonic`
+    shrink: bool = False
+    keep_unusable: bool = False
+    counts: collections.Counter = field(default_factory=collections.Counter)
+
+    def __str__(self):
+        return (
+            "{agreed} programs agreed with eager and {failed} did not. "
+            "Set aside: {refused} that eager refused, and {mistraced} that PyTorch's tracing refused or changed."
+        ).format_map(self.counts)
+
+    def run(self, workers):
+        """Yields after each verdict. A worker that dies, or loses its CUDA context, is replaced."""
+        _quieten()
+        cases, idle, busy = enumerate(drawn(self.seed, programs())), [_worker() for _ in range(workers)], {}
+        while True:
+            left = self.count - self.counts["agreed"] - self.counts["failed"]
+            while idle and len(busy) < left and time.monotonic() < self.deadline:
+                (number, case), worker = next(cases), idle.pop()
+                path = self.folder / f"case_{self.seed}_{number}.py"
+                busy[worker.submit(_work, case, path, self.shrink, self.keep_unusable)] = worker, case, path
+            if not busy:
+                return
+            for job in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
+                worker, case, path = busy.pop(job)
+                if job.exception():
+                    report(case, job.exception(), path)
+                verdict, is_healthy = ("failed", False) if job.exception() else job.result()
+                self.counts[verdict] += 1
+                idle.append(worker if is_healthy else _worker())
+                yield
+
+
+def _worker():
+    """Its process ends when nothing refers to it."""
+    return futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _quieten)
+
+
+def _quieten():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)  # PyTorch logs each program that it refuses
-    counts = collections.Counter()
-    for number, case in enumerate(drawn(seed, programs())):
-        if counts["agreed"] + counts["failed"] >= count or time.time() > deadline:
-            break
-        try:
-            case.run()
-            counts["agreed"] += 1
-        except Unusable:
-            counts["unusable"] += 1
-        except Exception as fault:
-            counts["failed"] += 1
-            folder.mkdir(parents=True, exist_ok=True)
-            path = folder / f"case_{seed}_{number}.py"
-            path.write_text(described(case, fault))
-            print(f"{path}: {type(fault).__name__}: {str(fault).strip().partition(chr(10))[0][:200]}", flush=True)
-            if _context_is_lost():
-                break
-            if shrink and time.time() < deadline:
-                path.write_text(described(*case.shrunk(fault)))
-    return counts
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
-def _context_is_lost():
-    with contextlib.suppress(RuntimeError):
+def _work(*job):
+    return judge(*job), _is_healthy()
+
+
+def _is_healthy():
+    try:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
+    except RuntimeError:
         return False
     return True

@@ -5,7 +5,7 @@ import linecache
 import re
 from dataclasses import dataclass, replace
 
-from tests.fuzz.oracle import Unusable
+from tests.fuzz.oracle import Mistraced, Refused
 
 HEADER = """\
 import torch
@@ -60,14 +60,14 @@ class Case:
         return self.script()
 
     def run(self):
-        """Raises `Unusable`, or whatever shows a fault."""
+        """Raises `Refused`, `Mistraced`, or whatever shows a fault."""
         source, file = self.script(), "<fuzzed program>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec"), {"__name__": "fuzzed"})
 
     def fault(self):
         try:
-            with contextlib.suppress(Unusable):
+            with contextlib.suppress(Refused, Mistraced):
                 self.run()
         except Exception as error:
             return error

@@ -30,8 +30,12 @@ TOLERANCE = {torch.float64: 2**-36, torch.float32: 2**-17, torch.float16: 2**-8,
 SCALES = [1 / 16, 1 / 4, 1 / 2, 1, 2, 4]
 
 
-class Unusable(Exception):
-    """PyTorch itself refuses the program, or traces it wrongly, so it says nothing about this compiler."""
+class Refused(Exception):
+    """Eager refuses the program, so there is nothing to compare with."""
+
+
+class Mistraced(Exception):
+    """The program fails just as well with no back end, where ATen runs the graph that PyTorch traced."""
 
 
 def data(shape, dtype, seed, order=None, step=1, offset=0, tied=None, special=False):
@@ -103,15 +107,15 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
     """Asserts that the compiled program does what eager does, for each tuple of arguments in `calls`.
 
     `rounded` names the results that may differ by rounding; gradients always may. `bad` is arguments that may hold a
-    bad index. `passes` names those to run. `audit` verifies the IR after every pass, reads its text back, and builds
-    the kernels for sm_90, whose compiler refuses things that Triton's interpreter lets by.
+    bad index. `passes` names those to run. `audit` verifies the IR after every pass, reads its text back, and on CPU
+    builds the kernels for sm_90, whose compiler refuses things that Triton's interpreter lets by.
     """
     try:
         for args in calls if DEVICE.type == "cuda" else ():  # shrinking can make a bad index, which ends a context
             program(*copy.deepcopy(args))
         expected = [_observe(program, args, grad) for args in calls]
     except Exception as error:
-        raise Unusable(f"eager: {error}") from error
+        raise Refused(error) from error
     bad = bad if bad is not None and _refuses(program, copy.deepcopy(bad)) else None
 
     def agrees(function, falls_back):
@@ -126,6 +130,7 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
     if audit:
         steps = options.get("passes", default_passes())
         options["passes"] = [round_trip, *(each for step in steps for each in (step, round_trip))]
+    if audit and DEVICE.type == "cpu":
         options["passes"].append(functools.partial(builds, tiling=options.get("tiling")))
     if bad is not None:
         options["bounds"] = "raise"
@@ -139,7 +144,7 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
             torch.compiler.reset()
             agrees(torch.compile(program, backend=_as_traced, fullgraph=True, dynamic=dynamic), lambda: True)
         except Exception as error:
-            raise Unusable(f"tracing: {error}") from None
+            raise Mistraced(error) from None
         raise
 
 

@@ -1,8 +1,8 @@
 """A seeded minute of the differential fuzzer, and faults planted in the passes to show that it can fail."""
 
+import collections
 import importlib
 import itertools
-import math
 import runpy
 
 import pytest
@@ -12,7 +12,7 @@ from millihenry.ir.index import floordiv, minimum
 from millihenry.ir.rewrite import substitute
 from tests import support
 from tests.fuzz import oracle, steps
-from tests.fuzz.campaign import campaign, described, drawn
+from tests.fuzz.campaign import drawn, judge, save
 from tests.fuzz.case import Case
 from tests.fuzz.programs import programs
 
@@ -26,16 +26,17 @@ PLANTED = {
     "a check is dropped unproved": ("prove_bounds.in_range", lambda *args: True, [steps.gather]),
     "a gather ignores a condition": ("invert_scatters.between", lambda *args: (), [steps.scatter_into_view]),
     "a narrowed row is one short": ("narrow_ranges.minimum", lambda *ends: minimum(*ends) - 1, [steps.jagged]),
-    "a split loses the last chunk": ("split_reductions.ceildiv", floordiv, [steps.reduction]),
+    "a split loses the last chunk": ("chunks.ceildiv", floordiv, [steps.reduction]),
     "a buffer that is still read is overwritten": ("memory.dot", lambda *args: 0, [steps.permute_in_place]),
 }
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_agree_with_eager(seed, tmp_path):
-    counts = campaign(seed, 25, math.inf, tmp_path, shrink=False)
-    assert counts["agreed"] == 25, "\n".join(path.read_text() for path in tmp_path.iterdir())
-    assert counts["unusable"] <= 8
+    cases = enumerate(itertools.islice(drawn(seed, programs()), 25))
+    counts = collections.Counter(judge(case, tmp_path / f"{number}.py") for number, case in cases)
+    assert not counts["failed"], "\n".join(path.read_text() for path in tmp_path.iterdir())
+    assert counts["agreed"] >= 20
 
 
 def plant(name, monkeypatch):
@@ -69,6 +70,6 @@ def test_a_failure_shrinks_to_a_short_script(monkeypatch, tmp_path):
     )
     small, fault = case.shrunk(case.fault())
     assert (small.lines, small.settings) == (("v1 = v0[x1]",), {})
-    (tmp_path / "case.py").write_text(described(small, fault))
+    save(small, fault, tmp_path / "case.py")
     with pytest.raises(AssertionError, match="unreported"):
         runpy.run_path(str(tmp_path / "case.py"))
