@@ -8,8 +8,8 @@ import math
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.pointwise import formula, pointwise
-from millihenry.compiler.frontend.lowerings.registry import lowers
 from millihenry.compiler.frontend.tensor import Tensor
 from millihenry.ir.ops import HALVES
 from millihenry.ir.values import Value, apply, const, where

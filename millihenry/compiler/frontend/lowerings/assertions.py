@@ -1,13 +1,17 @@
-"""Operators that only assert. Those on sizes run on the host, before any kernel that relies on them."""
+"""Assertions. Those on values run in a kernel, and those on sizes on the host, before a kernel relies on them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.tensor import Tensor, scalar
+from millihenry.ir.atoms import Axis, Index
+from millihenry.ir.values import Value, cast, index_value
 
 aten = torch.ops.aten
 
@@ -21,3 +25,13 @@ def assert_scalar(build: Builder, condition: Any, message: str) -> None:
 @lowers(aten._assert_tensor_metadata.default)
 def assert_metadata(build: Builder, *args: Any, **kwargs: Any) -> None:
     """It held when the graph was traced, and the inputs are guarded."""
+
+
+@lowers(aten._assert_async)
+def assert_async(build: Builder, condition: Tensor, message: str = "expected a true value") -> None:
+    failed = ~scalar(condition, torch.bool)
+    build.check((), cast(failed, torch.int32), 1, message=message)
+
+
+def check_equal(build: Builder, actual: Value, expected: Index, complaint: str, axes: Sequence[Axis] = ()) -> None:
+    build.check(axes, cast(actual, torch.int64) - index_value(expected), 1, message=complaint + " by {index}")

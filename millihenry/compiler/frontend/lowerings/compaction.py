@@ -9,8 +9,9 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.assertions import check_equal
 from millihenry.compiler.frontend.lowerings.scans import running
-from millihenry.compiler.frontend.tensor import Meta, Tensor, scalar
+from millihenry.compiler.frontend.tensor import Meta, Tensor
 from millihenry.ir.atoms import Axis, Index, Size, estimate
 from millihenry.ir.index import Guard, dense_strides, dot, equal, guard, loops, unflatten
 from millihenry.ir.ranges import interval
@@ -19,11 +20,7 @@ from millihenry.ir.values import Value, apply, cast, const, holds, index_value, 
 aten = torch.ops.aten
 
 
-def check_equal(build: Builder, actual: Value, expected: Index, complaint: str, axes: Sequence[Axis] = ()) -> None:
-    build.check(axes, cast(actual, torch.int64) - index_value(expected), 1, message=complaint + " by {index}")
-
-
-def host_size(build: Builder, count: Value, high: int | None = None, hint: int = 1024) -> Size:
+def _host_size(build: Builder, count: Value, high: int | None = None, hint: int = 1024) -> Size:
     """Hands the host a count, which it waits for. A negative one, which some check reports, is taken as 0."""
     count = cast(count, torch.int64)
     return build.item(
@@ -48,10 +45,10 @@ def _compact(build: Builder, target: Tensor | Meta, flags: Tensor, counts: Tenso
     axes, room = loops(flags.shape), target.shape[0]
     rank = counts[axes] - 1
     wanted = cast(flags[axes], torch.bool) & (cast(rank, torch.int64) < index_value(room))
-    return build.scatter(target, axes, [indirect(rank, room)], values[axes], only_if(wanted) + guard(room - 1))
+    return build.scatter(target, axes, [indirect(rank, room)], values[axes], _only_if(wanted) + guard(room - 1))
 
 
-def only_if(condition: Value) -> Guard:
+def _only_if(condition: Value) -> Guard:
     """A guard that holds where a value is true."""
     return guard(indirect(cast(condition, torch.int32), 2) - 1)
 
@@ -66,7 +63,7 @@ def true_positions(build: Builder, mask: Tensor) -> Tensor:
     if key not in build.copies:
         flags, counts = _counts(build, mask)
         high = mask.numel if type(mask.numel) is int else None
-        count = host_size(build, last(counts), high, estimate(mask.numel) // 2)
+        count = _host_size(build, last(counts), high, estimate(mask.numel) // 2)
         positions = _compact(build, Meta.dense([count], torch.int64), flags, counts, _iota(mask.numel))
         build.copies[key] = build.buffer(positions)
     return Tensor.of(build.copies[key])
@@ -107,7 +104,7 @@ def unique(build: Builder, x: Tensor, is_sorted: bool, with_inverse: bool) -> tu
         return ~holds(later) | apply("ne", ordered[at], ordered.guarded([at[0] - 1], later))
 
     flags, counts = _counts(build, Tensor(ordered.shape, torch.bool, is_new))
-    target = Meta.dense([host_size(build, last(counts))], x.dtype)
+    target = Meta.dense([_host_size(build, last(counts))], x.dtype)
     return _compact(build, target, flags, counts, ordered), Tensor.full([0], 0, torch.int64)
 
 
@@ -139,7 +136,7 @@ def repeat_interleave(build: Builder, repeats: Tensor, output_size: Index | None
     counts = repeats.to(torch.int64)
     ends = build.store(running("add", counts, 0))
     if output_size is None:
-        output_size = host_size(build, last(ends), hint=4 * estimate(repeats.numel))
+        output_size = _host_size(build, last(ends), hint=4 * estimate(repeats.numel))
     negative = where(counts[rows] < 0, counts[rows], 0)
     build.check(rows, negative, 1, message="repeats cannot be negative, but one is {index}")
     check_equal(build, last(ends), output_size, "the sum of the repeats differs from output_size")
@@ -151,9 +148,3 @@ def repeat_interleave(build: Builder, repeats: Tensor, output_size: Index | None
 @lowers(aten._local_scalar_dense)
 def item(build: Builder, x: Tensor) -> Any:
     return build.call(aten._local_scalar_dense.default, x, role="host")
-
-
-@lowers(aten._assert_async)
-def assert_async(build: Builder, condition: Tensor, message: str = "expected a true value") -> None:
-    failed = ~scalar(condition, torch.bool)
-    build.check((), cast(failed, torch.int32), 1, message=message)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import equal, floordiv, guard, maximum

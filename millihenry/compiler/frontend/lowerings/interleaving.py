@@ -14,7 +14,7 @@ import torch
 
 import millihenry.compiler.frontend.scans.tree  # noqa: F401  (defines the operator)
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.tensor import At, Tensor
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import dense_strides, dot, floordiv, guard, loops, mod, normal, prod

@@ -10,7 +10,8 @@ import torch
 import millihenry.jagged  # noqa: F401  (defines the operators)
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
-from millihenry.compiler.frontend.lowerings.compaction import check_equal, last
+from millihenry.compiler.frontend.lowerings.assertions import check_equal
+from millihenry.compiler.frontend.lowerings.compaction import last
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar
 from millihenry.ir.atoms import Axis, Index, estimate
 from millihenry.ir.index import Guard, equal, guard, loops, maximum, minimum, prod
@@ -20,7 +21,7 @@ aten, ours = torch.ops.aten, torch.ops.millihenry
 
 
 @dataclass(frozen=True)
-class Rows:
+class JaggedRows:
     """Ranges of `total` elements, between neighbours along the last dimension of `offsets`.
 
     Whatever the offsets hold, a row stays among those elements.
@@ -41,7 +42,7 @@ class Rows:
     def _length(self, at: Sequence[Index], start: Index, conditions: Guard = ()) -> Value:
         return cast(self.offsets.guarded([*at[:-1], at[-1] + 1], conditions), torch.int64) - index_value(start)
 
-    def checked(self, build: Builder) -> Rows:
+    def checked(self, build: Builder) -> JaggedRows:
         axes = loops(self.shape)
         start = build.check(axes, self.offsets[axes], self.total + 1, message="the offset {index} is outside the data")
         message = "a row has the length {index}, but offsets must neither decrease nor pass the end of the data"
@@ -49,10 +50,10 @@ class Rows:
         return self
 
 
-def _levels(build: Builder, offsets: Sequence[Tensor], total: Index) -> list[Rows]:
+def _levels(build: Builder, offsets: Sequence[Tensor], total: Index) -> list[JaggedRows]:
     """The elements of each level are the rows of the next."""
     totals = [*(level.shape[0] - 1 for level in offsets[1:]), total]
-    return [Rows(level, count).checked(build) for level, count in zip(offsets, totals, strict=True)]
+    return [JaggedRows(level, count).checked(build) for level, count in zip(offsets, totals, strict=True)]
 
 
 @lowers(aten._jagged_to_padded_dense_forward, ours.to_padded)
@@ -71,7 +72,7 @@ def to_padded(
     return Tensor(build.result.shape, values.dtype, element)
 
 
-def _unpad(build: Builder, target: Tensor | Meta, dense: Tensor, levels: Sequence[Rows]) -> Tensor:
+def _unpad(build: Builder, target: Tensor | Meta, dense: Tensor, levels: Sequence[JaggedRows]) -> Tensor:
     axes = list(loops(dense.shape))
     position: Index = axes[0]
     for dim, rows in enumerate(levels, 1):
@@ -106,7 +107,7 @@ def to_padded_backward(build: Builder, dense: Tensor, offsets: Sequence[Tensor],
     return _unpad(build, zeros, dense, levels)
 
 
-def _zero_gaps(build: Builder, rows: Rows, longest: Index) -> Tensor:
+def _zero_gaps(build: Builder, rows: JaggedRows, longest: Index) -> Tensor:
     """Zeros before the first row, after the last, and wherever a row is cut off. There are rarely any such places."""
     (count,), total = rows.shape, rows.total
     gap, *others = loops([count + 1, *build.result.shape[1:]])

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.pointwise import working
-from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import working
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, with_item
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import between, guard, loops, maximum, minimum

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.pointwise import working
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import working
 from millihenry.compiler.frontend.lowerings.reductions import Rows
-from millihenry.compiler.frontend.lowerings.registry import lowers
 from millihenry.compiler.frontend.tensor import At, Tensor, scalar, without_item
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import equal, loops

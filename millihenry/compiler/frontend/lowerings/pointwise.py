@@ -10,18 +10,14 @@ from typing import Any
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import promoted, working
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar
 from millihenry.ir.ops import HALVES
 from millihenry.ir.values import Const, Value, apply, bitcast, cast, const, where
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Formula = Callable[..., Value]
-
-
-def working(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that arithmetic on `dtype` is done in."""
-    return torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype
 
 
 def pointwise(
@@ -42,19 +38,6 @@ def pointwise(
         return cast(scalar(operand, working(dtype) if dtype in HALVES and not exact else dtype), working(dtype))
 
     return Tensor(shape, result, lambda at: cast(formula(*(read(x, at) for x in operands)), result))
-
-
-def promoted(*operands: Scalar) -> torch.dtype:
-    """Eager's common dtype for two operands."""
-
-    def stand_in(operand: Scalar) -> Any:
-        if not isinstance(operand, Tensor):
-            return operand if isinstance(operand, bool | float) else 0
-        if operand.is_number:
-            return operand.dtype == torch.bool or 0.0
-        return torch.empty([0] * min(operand.ndim, 1), dtype=operand.dtype, device="meta")
-
-    return torch.result_type(*map(stand_in, operands))
 
 
 def formula(*operators: Any) -> Callable[[Formula], Formula]:

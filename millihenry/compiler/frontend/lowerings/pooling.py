@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.pointwise import is_nan, working
-from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import working
+from millihenry.compiler.frontend.lowerings.pointwise import is_nan
 from millihenry.compiler.frontend.tensor import At, Tensor, scalar
 from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.folds import arg_extreme, combined, reduce, simple

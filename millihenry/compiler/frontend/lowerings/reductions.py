@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.lowerings.pointwise import power, working
-from millihenry.compiler.frontend.lowerings.registry import lowers
+from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import working
+from millihenry.compiler.frontend.lowerings.pointwise import power
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar
 from millihenry.ir.atoms import Axis
 from millihenry.ir.folds import arg_extreme, reduce, reduce_by

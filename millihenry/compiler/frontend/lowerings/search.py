@@ -9,6 +9,7 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import promoted
 from millihenry.compiler.frontend.tensor import Scalar, Tensor
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import guard
@@ -17,15 +18,6 @@ from millihenry.ir.values import Value, apply, cast, const, index_value, indirec
 
 aten = torch.ops.aten
 LONGEST = 2**31 - 1  # a sequence of dynamic length; each doubling is another step for every element
-
-
-def _compared_dtype(sequence: Tensor, needles: Tensor | Scalar) -> torch.dtype:
-    def example(x: Tensor | Scalar) -> torch.Tensor | Scalar:
-        if not isinstance(x, Tensor):
-            return x if isinstance(x, float) else 0
-        return 0.0 if x.is_number else torch.empty([0] * x.ndim, dtype=x.dtype, device="meta")
-
-    return torch.promote_types(torch.result_type(example(sequence), example(needles)), torch.uint8)
 
 
 @lowers(aten.searchsorted)
@@ -38,7 +30,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    length, dtype = sequence.shape[-1], _compared_dtype(sequence, needles)
+    length, dtype = sequence.shape[-1], torch.promote_types(promoted(sequence, needles), torch.uint8)
     wanted = needles.to(dtype) if isinstance(needles, Tensor) else Tensor.full((), needles, dtype)
     longest = interval(length)[1]
     if type(length) is not int and longest > LONGEST:

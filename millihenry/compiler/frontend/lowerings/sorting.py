@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.pointwise import is_nan
-from millihenry.compiler.frontend.lowerings.registry import lowers
 from millihenry.compiler.frontend.tensor import At, Tensor, with_item
 from millihenry.ir.atoms import Axis
 from millihenry.ir.folds import reduce_by

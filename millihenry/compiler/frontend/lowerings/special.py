@@ -8,8 +8,8 @@ import math
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.pointwise import formula, pointwise, power_by_squaring
-from millihenry.compiler.frontend.lowerings.registry import lowers
 from millihenry.compiler.frontend.tensor import Tensor
 from millihenry.ir.values import Value, apply, cast, const, where
 
