@@ -40,7 +40,7 @@ print(millihenry.explain(Graph(), {inputs}dynamic={dynamic}))
 def lower(module: GraphModule, options: Options, inference: bool) -> tuple[Program, torch.device]:
     try:
         program, device = graph.lower(module, options, inference)
-    except (FallbackError, MemoryError):
+    except (FallbackError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         origins = [each.origin for each in faults.suspects(error) if isinstance(each, Builder)][:1]

@@ -24,7 +24,7 @@ from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
@@ -39,6 +39,7 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether this backward has retain_graph
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 is_known_contiguous = is_contiguous_or_false
+suggested_format = suggest_memory_format  # channels-last if the strides are in that order, else contiguous
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 
 associative_scan, scan, cond, map_slices = associative_scan_op, scan_op, cond_op, map_impl
