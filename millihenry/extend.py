@@ -7,6 +7,7 @@ from millihenry.codegen.outline import Outline
 from millihenry.codegen.tiling import Tiling
 from millihenry.codegen.traffic import bytes_moved
 from millihenry.compiler.frontend import export_private, lowerings
+from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
 from millihenry.compiler.frontend.tensor import Tensor
 from millihenry.compiler.passes.merging import bytes_saved
 from millihenry.ir import interpreter
@@ -54,7 +55,9 @@ def lowers(*operators: Any) -> Callable[[Any], Any]:
 
     An operator is one of `torch.ops`, or what `torch.library.custom_op` returns.
     """
-    return lowerings.lowers(*map(export_private.overload_of, operators))
+    given = list(map(export_private.overload_of, operators))
+    overloads = [each for each in LOWERINGS if getattr(each, "overloadpacket", None) in given]  # or their own would win
+    return lowerings.lowers(*given, *overloads)
 
 
 def interpret(program: Program, args: Sequence[Any]) -> list[Any]:

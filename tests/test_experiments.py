@@ -87,6 +87,12 @@ def test_a_lowering_makes_a_custom_operator_fuse():
         millihenry.lowers(torch.sin)
 
 
+@mock.patch.dict(LOWERINGS)
+def test_a_lowering_of_a_packet_replaces_those_of_its_overloads():
+    millihenry.lowers(torch.ops.aten.floor)(lambda build, x: Tensor(x.shape, x.dtype, lambda at: apply("ceil", x[at])))
+    assert compiled(lambda x: x.floor())(torch.tensor([0.5], device=DEVICE)) == 1
+
+
 def test_verify_passes_right_programs_and_changes_nothing():
     def step(x, total):
         total.add_(x.sum(0))

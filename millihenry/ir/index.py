@@ -23,6 +23,7 @@ from millihenry.ir.atoms import (
     atoms_of,
     estimate,
     from_terms,
+    leaves_of,
     ordered_terms,
     product,
     terms,
@@ -307,13 +308,17 @@ def guard(*conditions: Index) -> Guard:
 
 @memoised
 def _guard(conditions: tuple[Index, ...]) -> Guard:
-    kept: list[Index] = []
+    kept: dict[Index, frozenset[Atom]] = {}
     for condition in map(_reduced, conditions):
-        if nonnegative(condition) or any(at_most(other, condition) for other in kept):
+        leaves = frozenset(leaves_of(condition))
+        related = [other for other in kept if not leaves.isdisjoint(kept[other])]  # no other says anything about it
+        if nonnegative(condition) or any(at_most(other, condition) for other in related):
             continue
-        if any(at_most(condition + other, -1) for other in (0, *kept)):
+        if any(at_most(condition + other, -1) for other in (0, *related)):
             return NEVER
-        kept = [condition, *(other for other in kept if not at_most(condition, other))]
+        for weaker in (other for other in related if at_most(condition, other)):
+            del kept[weaker]
+        kept[condition] = leaves
     return tuple(sorted(kept, key=_order))
 
 
