@@ -4,7 +4,7 @@ import collections
 from pathlib import Path
 
 from millihenry.compiler.frontend import decompositions
-from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
+from millihenry.compiler.frontend.lowerings.registry import LOWERINGS, lowering_for
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 MARK = "<!-- Generated from here on by `python -m tests.conformance.operator_table`. -->\n"
@@ -21,7 +21,7 @@ def table():
         module = getattr(lowering, "func", lowering).__module__
         families[module.rpartition(".")[2]].add(name_of(operator))
     rows = dict(sorted(families.items()))
-    rows["decomposed"] = {*map(name_of, decompositions.table())}
+    rows["decomposed"] = {name_of(operator) for operator in decompositions.table() if not lowering_for(operator)}
     lines = [f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |\n" for family, names in rows.items()]
     return "".join(["\n| family | operators |\n|---|---|\n", *lines])
 

@@ -1,0 +1,129 @@
+"""Our own decompositions. One that returns NotImplemented leaves its operator in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+
+# `exp` where a few ulps do not matter. Borrowing an existing operator keeps the graph runnable by PyTorch alone.
+fast_exp = torch.ops.prims.exp.default
+
+OWN: dict[Any, Callable[..., Any]] = {}
+
+
+def decomposes(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: OWN.setdefault(operator, function)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _shifted(x: Tensor, dims: int | list[int]) -> tuple[Tensor, Tensor]:
+    """`x` less its maximum, and that maximum."""
+    x = _widened(x)
+    peak = x.sum(dims, keepdim=True) if statically_known_true(x.numel() == 0) else x.amax(dims, keepdim=True)
+    return x - peak, peak
+
+
+def _softmax_parts(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    shifted, peak = _shifted(x.contiguous(), dim)
+    weights = fast_exp(shifted)
+    return weights * weights.sum(dim, keepdim=True).reciprocal(), peak
+
+
+@decomposes(aten._softmax.default)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return _softmax_parts(x, dim)[0].to(torch.float32 if half_to_float else x.dtype)
+
+
+@decomposes(aten._safe_softmax.default)
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    result, peak = _softmax_parts(x, dim)
+    return result.masked_fill(peak == -torch.inf, 0).to(x.dtype)
+
+
+@decomposes(aten._log_softmax.default)
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted, _ = _shifted(x.contiguous(), dim)
+    result = shifted - fast_exp(shifted).sum(dim, keepdim=True).log()
+    return result.to(torch.float32 if half_to_float else x.dtype)
+
+
+@decomposes(aten._log_softmax_backward_data.default)
+def log_softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad = _widened(grad)
+    return torch.addcmul(grad, fast_exp(_widened(result)), -grad.sum(dim, keepdim=True)).to(dtype).contiguous()
+
+
+@decomposes(aten.logsumexp.default)
+def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
+    if x.is_complex():
+        return NotImplemented
+    shifted, peak = _shifted(x, dims)
+    result = torch.where(peak.isinf(), peak, peak + fast_exp(shifted).sum(dims, keepdim=True).log())
+    result = result.to(torch.result_type(x, 1.0))
+    return (result if keepdim else result.squeeze(dims or list(range(x.ndim)))).contiguous()
+
+
+@decomposes(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_in_eval(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Two instructions an element, since the weight is folded into each channel's scale."""
+    channels = [-1] + [1] * (x.ndim - 2)
+    mean, rstd = _widened(mean), (_widened(variance) + eps).rsqrt()
+    scale = (rstd if weight is None else rstd * weight).view(channels)
+    centered = _widened(x) - mean.view(channels)
+    result = centered * scale if bias is None else torch.addcmul(bias.view(channels), centered, scale)
+    saved = (x.new_zeros(0), x.new_zeros(0)) if x.device.type == "cpu" else (mean.clone(), rstd)
+    return result.to(x.dtype), *saved
+
+
+@decomposes(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    direction = _widened(v) / norms
+    along, others = grad * direction, [d for d in range(v.ndim) if d != dim]
+    along = along.sum(others, keepdim=True) if others else along
+    return ((grad - along * direction) * (g / norms)).to(v.dtype), along.to(g.dtype)
+
+
+@decomposes(aten.narrow_copy.default)
+def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
+
+
+@decomposes(aten.unique_consecutive.default)
+def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    """PyTorch traces it with the wrong rank if `dim` counts from the end."""
+    return aten.unique_consecutive(x, inverse, counts, dim + x.ndim) if dim and -x.ndim <= dim < 0 else NotImplemented
+
+
+@decomposes(aten.max_unpool2d.default)
+@decomposes(aten.max_unpool3d.default)
+def max_unpool(x: Tensor, positions: Tensor, plane: list[int], *window: list[int]) -> Tensor:
+    first = -len(plane)
+    blank = x.new_zeros(*x.shape[:first], *plane).flatten(first)
+    return blank.scatter(-1, positions.flatten(first), x.flatten(first)).unflatten(-1, plane)
+
+
+@decomposes(aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """Needs only `x`'s layout and each maximum's offset in its window, so that the forward keeps two bytes a window."""
+    *window, ceil_mode, positions = settings
+    kernel, stride, padding, dilation = (list(pair or window[0]) * (2 // len(pair or window[0])) for pair in window)
+    rows, columns = (torch.arange(grad.shape[d], device=x.device) * stride[d] - padding[d] for d in (-2, -1))
+    corners = rows[:, None] * x.shape[-1] + columns
+    fits = statically_known_true(kernel[0] * dilation[0] * x.shape[-1] + kernel[1] * dilation[1] < 2**15)
+    positions = corners + (positions - corners).to(torch.int16 if fits else torch.int64)
+    blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    grad, blank, positions = (each.unsqueeze(-3) for each in (grad, blank, positions))
+    flat = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
+    return aten.max_pool3d_with_indices_backward(grad, blank, *flat, ceil_mode, positions).squeeze(-3)

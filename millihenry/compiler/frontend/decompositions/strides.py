@@ -1,0 +1,91 @@
+"""Gives eager's strides to the operators that PyTorch traces with others when an argument is not contiguous.
+
+Each gets a decomposition that ends in a copy to the right layout, and that copy fuses with what it copies.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from millihenry.compiler.frontend import torch_private
+
+aten = torch.ops.aten
+Order = Sequence[int]  # the dimensions, outermost in memory first
+Rule = Callable[..., Order | None]  # from an operator's positional arguments; None where tracing is right
+
+
+def _tensors(args: Sequence[Any]) -> list[Tensor]:
+    return [x for x in args if isinstance(x, Tensor)]
+
+
+def _order(x: Tensor) -> Order:
+    return sorted(range(x.ndim), key=lambda dim: -torch_private.hint(x.stride(dim)))
+
+
+def _elementwise(a: Any, b: Any) -> Order | None:
+    return _order(a + b) if len(_tensors([a, b])) == 2 else None  # the sum is never computed
+
+
+def _contiguous(*args: Any) -> Order:
+    return range(max(x.ndim for x in _tensors(args)))
+
+
+def _memory_format(x: Tensor, *args: Any) -> Order:
+    """Channels-last if `x` is, and otherwise contiguous."""
+    return range(x.ndim) if torch_private.suggested_format(x) is torch.contiguous_format else [0, *range(2, x.ndim), 1]
+
+
+def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any) -> Order | None:
+    has_wide_parameters = all(each is not None and each.dtype.itemsize > 2 for each in (weight, bias))
+    suits_cudnn = has_wide_parameters and x.ndim > 2 and x.dtype != torch.bfloat16
+    return _memory_format(x) if x.is_cpu or suits_cudnn else None
+
+
+def _on_cpu(rule: Rule) -> Rule:
+    return lambda x, *args: rule(x, *args) if x.is_cpu else None
+
+
+_RULES: dict[Rule, str] = {
+    _elementwise: """copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default
+        logaddexp2.default logical_and.default logical_or.default logical_xor.default special_xlog1py.default
+        xlogy.Tensor""",
+    _contiguous: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
+    _batch_norm: """native_batch_norm.default _native_batch_norm_legit.no_stats _batch_norm_no_update.default
+        _native_batch_norm_legit_functional.default _native_batch_norm_legit_no_training.default
+        _batch_norm_with_update_functional.default""",
+    _on_cpu(_contiguous): "log_sigmoid_forward.default",
+    _on_cpu(_memory_format): "channel_shuffle.default max_unpool2d.default",
+    _on_cpu(lambda x, shifts, dims=(): _memory_format(x) if dims else None): "roll.default",
+}
+
+
+def with_eager_strides(decompositions: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    rules = {attrgetter(name)(aten): rule for rule, names in _RULES.items() for name in names.split()}
+    return decompositions | {
+        operator: functools.partial(_restrided, operator, decompositions.get(operator), rule)
+        for operator, rule in rules.items()
+    }
+
+
+def _restrided(operator: Any, decomposition: Callable[..., Any] | None, rule: Rule, *args: Any, **kwargs: Any) -> Any:
+    tensors = _tensors(args)
+    is_plain = has_free_unbacked_symbols(tensors) or all(map(torch_private.is_known_contiguous, tensors))
+    if is_plain or (order := rule(*args)) is None:
+        return decomposition(*args, **kwargs) if decomposition else NotImplemented
+    if decomposition is None:  # with these arguments the operator is traced as it is
+        args = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in args)
+    result = (decomposition or operator)(*args, **kwargs)
+    return _laid_out(result, order) if isinstance(result, Tensor) else (_laid_out(result[0], order), *result[1:])
+
+
+def _laid_out(x: Tensor, order: Order) -> Tensor:
+    if list(order) == _order(x):
+        return x
+    return x.permute(*order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])

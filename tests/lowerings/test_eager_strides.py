@@ -1,0 +1,31 @@
+"""Operators that PyTorch traces with other strides than eager gives them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import check
+
+
+def laid_out(order, shape=(2, 4, 3, 5)):
+    return (torch.rand(shape) + 0.5).permute(order).contiguous().permute([order.index(d) for d in range(len(shape))])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_operands_whose_layouts_disagree(dynamic):
+    def fn(a, b):
+        names = "copysign floor_divide heaviside logaddexp logical_and logical_xor xlogy".split()
+        return [(getattr(torch, name)(a, b), getattr(torch, name)(b[0], a)) for name in names]
+
+    check(fn, laid_out((2, 0, 1), (2, 4, 3)), laid_out((0, 1, 2), (2, 4, 3)), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 2, 3, 1)])
+def test_results_that_take_a_memory_format_and_not_the_order_of_their_input(order):
+    def fn(x, weight, mean):
+        norms = [F.batch_norm(x, mean.detach().clone(), mean.detach() + 1, weight, weight, t) for t in (True, False)]
+        noise = torch.normal(x.detach(), 0.0)
+        shuffled = F.channel_shuffle(x, 2) if x.is_cpu else None  # on CUDA, eager refuses some strides
+        return norms, noise, shuffled, F.logsigmoid(x), x.roll(1, 2), x.roll(1)
+
+    check(fn, laid_out(order), torch.rand(4), torch.rand(4), grad=True)
