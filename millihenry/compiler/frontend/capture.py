@@ -13,7 +13,7 @@ from millihenry.compiler.frontend.alignment import pad_products
 from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_masks
 from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.observed import lower
-from millihenry.compiler.frontend.padding import recompute_padded
+from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS, recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.storage import mutate_within_storages, return_views_of_inputs, used_once
 from millihenry.compiler.frontend.traced import DONATED, Traced
@@ -54,8 +54,7 @@ def capture(
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         joint = _rewritten(joint, JOINT_REWRITES)
-        kinds = {"cheap": decompositions.CHEAP, "views": decompositions.VIEWS}
-        forward, backward = torch_private.min_cut(joint, *args, **kinds, **kwargs)
+        forward, backward = torch_private.min_cut(joint, *args, cheap=CHEAP, views=VIEWS, **kwargs)
         spare = used_once(forward.graph, kwargs["num_fwd_outputs"])
         for node in backward.graph.find_nodes(op="placeholder"):
             node.meta = node.meta | ({DONATED: True} if node.name in spare else {})

@@ -12,8 +12,8 @@ import torch
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.calls import refuse_fallback
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.dtypes import accumulator
 from millihenry.compiler.frontend.lowerings.indexing import MASKS, at_least_1d, checked, select
-from millihenry.compiler.frontend.lowerings.scans import accumulator
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar, with_item, without_item
 from millihenry.ir.atoms import Axis, Index, axes_of
 from millihenry.ir.index import loops, unflatten
