@@ -15,7 +15,7 @@ from pathlib import Path
 import hypothesis
 import torch
 
-from tests.fuzz.oracle import Mistraced, Refused
+from tests.fuzz.oracle import Unusable
 from tests.fuzz.programs import programs
 
 BATCH = 25
@@ -55,10 +55,10 @@ def report(case, fault, path):
 
 
 def judge(case, path, shrink=False, keep_unusable=False):
-    """One of "agreed", "failed", "refused" and "mistraced"."""
+    """Either "agreed", "failed", or the way in which the case is `Unusable`."""
     try:
         case.run()
-    except (Refused, Mistraced) as reason:
+    except Unusable as reason:
         if keep_unusable:
             save(case, reason, path.with_stem(f"unusable_{path.stem}"))
         return type(reason).__name__.lower()
@@ -83,7 +83,8 @@ class Campaign:
     def __str__(self):
         return (
             "{agreed} programs agreed with eager and {failed} did not. "
-            "Set aside: {refused} that eager refused, and {mistraced} that PyTorch's tracing refused or changed."
+            "Set aside: {refused} that eager refused, {mistraced} that PyTorch's tracing refused or changed, "
+            "and {declined} with a write that we refuse as untraceable."
         ).format_map(self.counts)
 
     def run(self, workers):

@@ -5,7 +5,7 @@ import linecache
 import re
 from dataclasses import dataclass, replace
 
-from tests.fuzz.oracle import Mistraced, Refused
+from tests.fuzz.oracle import Unusable
 
 HEADER = """\
 import torch
@@ -60,14 +60,14 @@ class Case:
         return self.script()
 
     def run(self):
-        """Raises `Refused`, `Mistraced`, or whatever shows a fault."""
+        """Raises `Unusable`, or whatever shows a fault."""
         source, file = self.script(), "<fuzzed program>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec"), {"__name__": "fuzzed"})
 
     def fault(self):
         try:
-            with contextlib.suppress(Refused, Mistraced):
+            with contextlib.suppress(Unusable):
                 self.run()
         except Exception as error:
             return error

@@ -9,14 +9,14 @@ from random import Random
 
 import torch
 from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from millihenry.codegen.build import build
 from millihenry.codegen.host import generate
 from millihenry.codegen.tiling import assumptions, longest, power_of_two
-from millihenry.compiler.frontend.torch_private import hint
+from millihenry.compiler.frontend.torch_private import aot_compile, hint
+from millihenry.compiler.frontend.writes import UntraceableWriteError, mend_writes
 from millihenry.compiler.passes import default_passes
 from millihenry.ir.atoms import estimate
 from millihenry.ir.parser import parse
@@ -30,12 +30,20 @@ TOLERANCE = {torch.float64: 2**-36, torch.float32: 2**-17, torch.float16: 2**-8,
 SCALES = [1 / 16, 1 / 4, 1 / 2, 1, 2, 4]
 
 
-class Refused(Exception):
-    """Eager refuses the program, so there is nothing to compare with."""
+class Unusable(Exception):
+    """The program gives nothing to compare."""
 
 
-class Mistraced(Exception):
-    """The program fails just as well with no back end, where ATen runs the graph that PyTorch traced."""
+class Refused(Unusable):
+    """Eager refuses it."""
+
+
+class Mistraced(Unusable):
+    """It fails just as well where ATen runs the graph that PyTorch traced."""
+
+
+class Declined(Unusable):
+    """We refuse it, as the manual says, for a write that cannot be traced."""
 
 
 def data(shape, dtype, seed, order=None, step=1, offset=0, tied=None, special=False):
@@ -137,15 +145,21 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
     function = compiled(program, dynamic, fallback="allow", **options)
     try:
         agrees(function, lambda: function.report().fallbacks)
-    except Exception:
+    except Exception as fault:
+        if isinstance(getattr(fault, "inner_exception", None), UntraceableWriteError):
+            raise Declined(fault) from None
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()  # raises if our kernel has ended the context
-        try:
+        for rewrites in ([], [mend_writes]):
             torch.compiler.reset()
-            agrees(torch.compile(program, backend=_as_traced, fullgraph=True, dynamic=dynamic), lambda: True)
-        except Exception as error:
-            raise Mistraced(error) from None
-        raise
+            backend = functools.partial(_as_traced, rewrites)
+            try:
+                agrees(torch.compile(program, backend=backend, fullgraph=True, dynamic=dynamic), lambda: True)
+            except Exception as error:
+                reason = error
+            else:
+                raise
+        raise Mistraced(reason) from None
 
 
 def round_trip(program):
@@ -180,11 +194,13 @@ class _TracedStrides(torch.fx.Interpreter):
         return result
 
 
-def _as_traced(module, example_inputs):
-    run = aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(_TracedStrides(graph).run), keep_inference_input_mutations=True
-    )
-    return run(module, example_inputs)
+def _as_traced(rewrites, module, example_inputs):
+    def run(graph, _):
+        return make_boxed_func(_TracedStrides(graph).run)
+
+    for rewrite in rewrites:
+        rewrite(module)
+    return aot_compile(module, example_inputs, fw_compiler=run, keep_inference_input_mutations=True)
 
 
 def _prepared(args, grad):

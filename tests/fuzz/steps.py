@@ -296,9 +296,8 @@ def mutate(d):
     if y.storage == x.storage:
         y = d.let(d.choice(f"{y}.clone()", f"{y}.flip(0)", f"{y}.roll(1)", f"{y} * 2"))
     require(x.finite and y.finite or not (d.is_rounded(x) or d.is_rounded(y)))
-    d.mutate(
-        x, f"{x}." + d.choice(f"add_({y})", f"mul_({y})", f"copy_({y})", f"copy_({y})", "mul_(2)", "fill_(3)", "neg_()")
-    )
+    forms = ".add_({})", ".mul_({})", ".copy_({})", "[...] = {}", ".mul_(2)", ".fill_(3)", ".neg_()"
+    d.mutate(x, f"{x}{d.choice(*forms).format(y)}")
 
 
 @step(2)

@@ -15,9 +15,10 @@ from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS, recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
-from millihenry.compiler.frontend.storage import mutate_within_storages, return_views_of_inputs, used_once
+from millihenry.compiler.frontend.storage import return_views_of_inputs, used_once
 from millihenry.compiler.frontend.traced import DONATED, Traced
 from millihenry.compiler.frontend.wiring import sparing
+from millihenry.compiler.frontend.writes import mend_writes
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
 
@@ -25,7 +26,7 @@ Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it m
 Rewrite = Callable[[GraphModule], None]
 
 # Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [reroute_scans, move_row_masks, mutate_within_storages]
+REWRITES: list[Rewrite] = [reroute_scans, move_row_masks, mend_writes]
 # Of the ATen graph, before it is split into a forward and a backward.
 JOINT_REWRITES: list[Rewrite] = [drop_plain_masks, pad_products, recompute_padded, seed_repeated_draws]
 

@@ -14,7 +14,6 @@ from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.calls import is_view
-from millihenry.compiler.frontend.export_private import is_fake
 
 aten = torch.ops.aten
 
@@ -22,8 +21,6 @@ aten = torch.ops.aten
 STANDS_ALONE = "millihenry_stands_alone"
 
 _READ_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
-_STRIDED = ("as_strided", "as_strided_copy", "as_strided_scatter")
-_AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
 # These clone their first argument's whole storage, and keep its strides and offset.
 _CLONE_STORAGE = (
     aten.as_strided_scatter.default,
@@ -106,41 +103,6 @@ def return_views_of_inputs(module: GraphModule) -> None:
             if node not in moved and node.all_input_nodes[0] in moved:
                 moved[node] = graph.node_copy(node, lambda source: moved.get(source, source))
     output.args = map_arg(output.args, lambda node: moved.get(node, node))
-
-
-def mutate_within_storages(module: GraphModule) -> None:
-    """Of Dynamo's graph: an input whose storage `as_strided` reads later is mutated through a slice of all of it.
-
-    Tracing gives a mutated tensor a fresh storage, but writes a mutated slice into a copy of the whole old one.
-    """
-
-    def eager(x: Any) -> Any:
-        return x.meta.get("example_value") if isinstance(x, Node) else None
-
-    graph, read = module.graph, []
-    inputs = {id(eager(node)) for node in graph.find_nodes(op="placeholder")}
-    for node in reversed(graph.nodes):
-        x: Any = eager(node.args[0]) if node.op.startswith("call") and node.args else None
-        if not is_fake(x) or x.layout != torch.strided:
-            continue
-        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-        if name in _STRIDED:
-            read.append(x.untyped_storage())
-        elif read and id(x) in inputs and x.ndim and x.untyped_storage() in read and _writes_elements(name, node):
-            whole: Any = node.args[0]
-            with graph.inserting_before(node):
-                node.update_arg(0, graph.call_function(aten.slice.Tensor, (whole,)))
-            node.replace_all_uses_with(whole)
-    if read:
-        module.recompile()
-
-
-def _writes_elements(name: str, node: Node) -> bool:
-    if name.endswith("_") and not name.startswith("_") and hasattr(aten, name):
-        packet = getattr(aten, name)
-        changes_view = any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
-        return not changes_view and name != "requires_grad_"
-    return name in _AUGMENTED or bool(node.kwargs.get("inplace"))
 
 
 def storage_keepers(graph: Graph) -> set[Node]:

@@ -15,6 +15,8 @@ import torch._dynamo
 from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._functorch import partitioners
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.associative_scan import associative_scan_op
@@ -24,7 +26,7 @@ from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-from torch._prims_common import is_contiguous_or_false, suggest_memory_format
+from torch._prims_common import clone_preserve_strides, is_contiguous_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
@@ -82,7 +84,17 @@ def min_cut(
 
 
 def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    return aot_autograd(**settings)(module, example_inputs)
+    # PyTorch's rule for tracing checks the view against its argument's size, where eager takes the storage's.
+    with mock.patch.object(torch._prims, "as_strided_scatter", lambda x, *_: clone_preserve_strides(x)):
+        return aot_autograd(**settings)(module, example_inputs)
+
+
+def guard_offset(placeholder: Node) -> bool:
+    """Has Dynamo compile again for another storage offset of this input, unless it is symbolic. False in an export."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    if source is not None and isinstance(placeholder.meta["example_value"].storage_offset(), int):
+        install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
+    return source is not None
 
 
 def allow_retained_graphs() -> None:

@@ -1,0 +1,183 @@
+"""Mends, or else refuses, the in-place writes that tracing would get wrong. It rewrites Dynamo's graph.
+
+Tracing makes a write to a view functional by undoing each view in turn. That is exact for slices and reshapes, but it
+zeroes what `unfold` skips, rounds through `expand`, and lets the stale copies in an overlapping view win. It also gives
+the result a new storage, which a later `as_strided` would see. So such a write is made through a single `as_strided` of
+the tensor that owns the storage, which shows just the elements that are written and is undone in a copy of the storage.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.node import map_arg
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.export_private import is_fake
+from millihenry.compiler.frontend.storage import tensors_in
+from millihenry.compiler.frontend.tensor import with_item
+
+aten = torch.ops.aten
+
+_INEXACT_VIEWS = {"as_strided", "unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}
+_READ_STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+_AUGMENTED = re.compile("i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)")
+_WRITE_SOME = ("index", "scatter", "put", "masked", "setitem", "fill_diagonal", "tri")  # how their names start
+
+
+class UntraceableWriteError(RuntimeError):
+    """No graph that PyTorch can trace would do what eager does."""
+
+
+@dataclass(frozen=True)
+class _Lineage:
+    owner: Node  # the input or the new tensor that a node is a view of
+    inexact: frozenset[str] = frozenset()  # the views on the way that tracing undoes inexactly
+
+
+def mend_writes(module: GraphModule) -> None:
+    lineages: dict[Node, _Lineage] = {}
+    writes: list[tuple[Node, Node]] = []  # an operator, and a tensor that it writes to
+    written, suspect = set(), set()  # of storages
+    for node in module.graph.nodes:
+        for target in _targets(node):
+            writes.append((node, target))
+            written |= _storages(target)
+            suspect |= _storages(target) if lineages[target].inexact else set()
+        if _name(node) in _READ_STORAGE:
+            suspect |= _storages(node.all_input_nodes[0]) & written
+        lineages[node] = _lineage(node, lineages)
+    inputs = [node for node in module.graph.find_nodes(op="placeholder") if _storages(node) & written]
+    for node in inputs:
+        if sum(_storages(other) == _storages(node) for other in inputs) > 1:  # tracing makes them views of one input
+            torch_private.guard_offset(node)
+    for node, target in reversed(writes):
+        if _storages(target) & suspect or _may_overlap(_value(lineages[target].owner)):
+            _redirect(node, target, lineages[target])
+    if suspect:
+        module.recompile()
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0] if node.op.startswith("call") else ""
+
+
+def _storages(node: Node) -> set[torch.UntypedStorage]:
+    return {x.untyped_storage() for x in tensors_in(_value(node)) if is_fake(x) and x.layout == torch.strided}
+
+
+def _lineage(node: Node, lineages: dict[Node, _Lineage]) -> _Lineage:
+    own = _storages(node)
+    for source in node.all_input_nodes if own else ():
+        if own & _storages(source) and isinstance(_value(lineages[source].owner), torch.Tensor):
+            return _Lineage(lineages[source].owner, lineages[source].inexact | {_name(node)} & _INEXACT_VIEWS)
+    return _Lineage(node)
+
+
+def _targets(node: Node) -> list[Node]:
+    name, found = _name(node), list[Node]()
+    is_in_place = name == "setitem" or _AUGMENTED.fullmatch(name) or node.kwargs.get("inplace")
+    if name.endswith("_") and not name.endswith("__") and hasattr(aten, name) and name != "requires_grad_":
+        packet = getattr(aten, name)
+        is_in_place = not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
+    map_arg((node.args[:1] if is_in_place else (), node.kwargs.get("out")), found.append)
+    return [target for target in found if is_fake(_value(target)) and _storages(target)]
+
+
+def _redirect(node: Node, target: Node, lineage: _Lineage) -> None:
+    graph, owner, whole, part = node.graph, lineage.owner, _value(lineage.owner), _value(target)
+    if (part.dtype, part.is_conj(), part.is_neg()) != (whole.dtype, whole.is_conj(), whole.is_neg()):
+        return
+    is_slice = _name(node) == "setitem" and _is_basic(key := map_arg(node.args[1], _value))
+    part = part[key] if is_slice else part
+    if statically_known_true(part.numel() == 0):
+        return
+    is_partial = _name(node).startswith(_WRITE_SOME) and not is_slice
+    if _may_overlap(whole):
+        if is_partial or lineage.inexact or not guard_or_false(part.numel() == whole.numel()):
+            raise _refusal(node, "writes to a part of a tensor whose elements share memory")
+        return
+    if is_partial and _may_overlap(part):
+        raise _refusal(node, "writes to chosen elements of a view whose elements share memory")
+    if "as_strided" in lineage.inexact and not _shows(whole, part):
+        raise _refusal(node, "writes through as_strided to memory that is outside the tensor that it was taken from")
+    is_level = statically_known_true(part.storage_offset() == whole.storage_offset())
+    needs_offset = owner.op == "placeholder" and (not is_level or "as_strided" in lineage.inexact)
+    if needs_offset and not torch_private.guard_offset(owner) and not is_level:
+        raise _refusal(node, "writes to an exported input at an offset into its storage")
+
+    def ask(method: str, *args: Any) -> Node:
+        return graph.call_method(method, args)
+
+    with graph.inserting_before(node):
+        view = graph.call_function(operator.getitem, node.args[:2]) if is_slice else target
+        base = ask("detach", owner) if whole.requires_grad and not part.requires_grad else owner
+        direct = ask("as_strided", base, ask("size", view), ask("stride", view), None)
+    if not is_level:
+        direct.update_arg(3, part.storage_offset())  # the view cannot be asked: tracing forgets offsets after a write
+    if _storages(node) == _storages(target) and is_fake(_value(node)):
+        node.replace_all_uses_with(target)
+    if node.kwargs.get("out"):
+        node.update_kwarg("out", map_arg(node.kwargs["out"], lambda each: direct if each is target else each))
+    else:
+        node.update_arg(0, map_arg(node.args[0], lambda each: direct if each is target else each))
+    if is_slice:
+        node.args = with_item(node.args, 1, ...)
+
+
+def _refusal(node: Node, what: str) -> UntraceableWriteError:
+    return UntraceableWriteError(
+        f"{_name(node)} {what}, which PyTorch cannot trace. Write through a plain view of a tensor that holds each of "
+        f"those elements once, or move the write out of the compiled function.\n{node.stack_trace or ''}"
+    )
+
+
+def _is_basic(key: Any) -> bool:
+    """Whether indexing with it gives a view."""
+    kinds = (int, torch.SymInt, slice, type(None), type(...))
+    return all(type(each) in kinds for each in (key if isinstance(key, tuple) else (key,)))
+
+
+def _steps(x: torch.Tensor) -> list[tuple[Any, Any]]:
+    """The stride and the size of each dimension that has more than one element, from the innermost."""
+    pairs = [(stride, size) for stride, size in zip(x.stride(), x.shape, strict=True) if not guard_or_false(size < 2)]
+    return sorted(pairs, key=lambda pair: torch_private.hint(pair[0]))
+
+
+def _may_overlap(x: torch.Tensor) -> bool:
+    span = 0
+    for stride, size in _steps(x):
+        if guard_or_false(stride <= span) and not guard_or_false(x.numel() == 0):
+            return True
+        span += stride * (size - 1)
+    return False
+
+
+def _shows(whole: torch.Tensor, part: torch.Tensor) -> bool:
+    """Whether each element of `part` is plainly one of `whole`: no digit of its address carries into the next."""
+    runs: list[tuple[Any, Any]] = []  # with dimensions that leave no gap between them merged
+    for stride, size in _steps(whole):
+        merges = runs and guard_or_false(runs[-1][0] * runs[-1][1] == stride)
+        runs.append((runs[-1][0], runs.pop()[1] * size) if merges else (stride, size))
+
+    def digits(address: Any) -> Iterator[Any]:
+        for stride, _ in reversed(runs):
+            yield address // stride
+            address %= stride
+        yield address
+
+    start = part.storage_offset() - whole.storage_offset()
+    moves = [digits(start), *([digit * (size - 1) for digit in digits(stride)] for stride, size in _steps(part))]
+    ends = zip(map(sum, zip(*moves, strict=True)), [*(size for _, size in reversed(runs)), 1], strict=True)
+    return not guard_or_false(start < 0) and not any(guard_or_false(last >= size) for last, size in ends)

@@ -1,0 +1,95 @@
+"""In-place writes that PyTorch's tracing gets wrong: each equals eager, or is refused."""
+
+import pytest
+import torch
+
+from tests.support import check, compiled, ramp, to_device
+
+
+def between_windows(x):
+    x.unfold(1, 2, 3).mul_(2).add_(1)
+    return x
+
+
+def one_window(x):
+    windows = x.unfold(1, 3, 1)
+    windows[:, 1].neg_()
+    return windows + 1
+
+
+def one_row_of_an_overlap(x):
+    rows = x.as_strided((3, 4), (2, 1))
+    rows[1] = 100
+    rows[0, 1:] += 1
+    return rows.sum(0)
+
+
+def through_expand(x):
+    x.expand(2, -1, -1)[1, 2].fill_(1e-9)
+    return x * 1e9
+
+
+def out_argument(x):
+    torch.mul(x, 2, out=x)
+    return x.as_strided((3,), (2,), 9) + 1
+
+
+def through_a_transpose(x):
+    x.t().cumsum_(0)
+    x.unsqueeze(0).sub_(1)
+    return x.as_strided((3,), (2,), 9) + 1
+
+
+WRITES = [between_windows, one_window, one_row_of_an_overlap, through_expand, out_argument, through_a_transpose]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_to_inputs_at_any_offset(dynamic):
+    def program(*inputs):
+        return [write(x) for write, x in zip(WRITES, inputs, strict=True)]
+
+    first, second = ([ramp(40)[start : start + 28].view(4, 7) for _ in WRITES] for start in (5, 2))
+    check(program, *first, also=[second], dynamic=dynamic, recompiles=not dynamic)
+
+
+def test_writes_to_computed_tensors_and_their_gradients():
+    differentiable = [write for write in WRITES if write is not out_argument]
+    check(lambda x: [write(x * 2) for write in differentiable], ramp(4, 7), grad=True)
+
+
+def test_a_write_past_a_view_reaches_its_base():
+    def program(x):
+        y = x * 2
+        y[2:].as_strided((3,), (2,), 1).neg_()
+        return y
+
+    check(program, ramp(4, 7))
+
+
+def test_a_write_to_a_strided_slice_of_an_input_with_gaps():
+    check(lambda x: x.as_strided((3, 2), (14, 4)).neg_() + 1, ramp(4, 14)[:, ::2])
+
+
+def test_overlapping_inputs_at_other_offsets():
+    def program(x, y):
+        x.add_(100)
+        return y * 2
+
+    whole = ramp(12)
+    check(program, whole[0:5], whole[2:7], also=[(whole[3:8], whole[1:6])], recompiles=True)
+
+
+REFUSED = {
+    "past an input": (lambda x: x.as_strided((3,), (1,), 0).add_(1), ramp(8)[2:], "outside the tensor"),
+    "in an input's gaps": (lambda x: x.as_strided((3,), (1,)).add_(1), ramp(8)[::2], "outside the tensor"),
+    "part of an expanded input": (lambda x: x[0].add_(1), ramp(4).expand(3, 4), "a part of a tensor"),
+    "masked windows": (lambda x: x.as_strided((3, 2), (1, 1)).masked_fill_(x[:2] > 1, 0), ramp(4), "chosen elements"),
+}
+
+
+@pytest.mark.parametrize(("program", "x", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_write_that_no_graph_can_express_is_refused(program, x, message):
+    given = to_device(x)
+    with pytest.raises(RuntimeError, match=f"(?s){message}.*test_writes.py"):
+        compiled(program)(given)
+    assert torch.equal(given.cpu(), x)
