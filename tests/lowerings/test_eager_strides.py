@@ -14,7 +14,7 @@ def laid_out(order, shape=(2, 4, 3, 5)):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_operands_whose_layouts_disagree(dynamic):
     def fn(a, b):
-        names = "copysign floor_divide heaviside logaddexp logical_and logical_xor xlogy".split()
+        names = ["copysign", "floor_divide", "heaviside", "logaddexp", "logical_and", "logical_xor", "xlogy"]
         return [(getattr(torch, name)(a, b), getattr(torch, name)(b[0], a)) for name in names]
 
     check(fn, laid_out((2, 0, 1), (2, 4, 3)), laid_out((0, 1, 2), (2, 4, 3)), dynamic=dynamic)
