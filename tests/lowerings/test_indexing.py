@@ -36,8 +36,12 @@ def test_lookup_in_arange_checks_the_tighter_bound(size, count, bad, dynamic):
         fn(*to_device((ramp(size), ramp(count), T([0, bad, 1]))))
 
 
-def test_arithmetic_on_a_looked_up_index_needs_no_second_check():
-    report = check(lambda x, i: x[arange(5, x)[i] + 1], ramp(9), T([0, -5, 4, -1]))
+@pytest.mark.parametrize("dynamic, dtype", [(False, torch.int64), (True, torch.int64), (True, torch.int32)])
+def test_arithmetic_on_a_looked_up_index_needs_no_second_check(dynamic, dtype):
+    def fn(x, y, i):
+        return x[torch.arange(len(y), dtype=dtype, device=x.device)[i] + 1]
+
+    report = check(fn, ramp(9), ramp(5), T([0, -5, 4, -1]), dynamic=dynamic)
     assert (len(report.kernels), report.checks) == (1, 1)
 
 
@@ -205,6 +209,13 @@ def test_reducing_scatters(dtype):
 
     x, source = torch.randint(-3, 4, (4, 3)).to(dtype), torch.randint(-2, 3, (6, 3)).to(dtype)
     check(fn, x, torch.randint(3, (6, 3)), source)
+
+
+def test_a_scattered_mean_of_narrow_integers_wraps_as_in_eager():
+    def fn(index, *sources):
+        return [source[:2].scatter_reduce(0, index, source, "mean") for source in sources]
+
+    check(fn, (torch.arange(140) < 5).long(), (ramp(140) + 90).to(torch.uint8), (ramp(140) - 20).to(torch.int8))
 
 
 def test_gradients_of_reducing_scatters():

@@ -16,6 +16,7 @@ from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS, recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.storage import return_views_of_inputs, used_once
+from millihenry.compiler.frontend.symbols import bound_narrow_ranges
 from millihenry.compiler.frontend.traced import DONATED, Traced
 from millihenry.compiler.frontend.wiring import sparing
 from millihenry.compiler.frontend.writes import mend_writes
@@ -26,7 +27,7 @@ Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it m
 Rewrite = Callable[[GraphModule], None]
 
 # Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [reroute_scans, move_row_masks, mend_writes]
+REWRITES: list[Rewrite] = [reroute_scans, move_row_masks, mend_writes, bound_narrow_ranges]
 # Of the ATen graph, before it is split into a forward and a backward.
 JOINT_REWRITES: list[Rewrite] = [drop_plain_masks, pad_products, recompute_padded, seed_repeated_draws]
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.builder import Builder
@@ -34,6 +36,13 @@ _FUNCTIONS: dict[str, Callable[..., Index | None]] = {
     **dict.fromkeys(["FloorDiv", "CleanDiv"], _dividing(floordiv)),
     **dict.fromkeys(["Mod", "PythonMod"], _dividing(mod)),
 }
+
+
+def bound_narrow_ranges(module: GraphModule) -> None:
+    """Of Dynamo's graph: guards that an int32 `arange` is far from wrapping, so that its arithmetic stays symbolic."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.arange):
+        if (x := node.meta.get("example_value")) is not None and x.dtype == torch.int32:
+            guard_or_false(x.numel() <= 2**30)
 
 
 class Symbols:

@@ -48,7 +48,7 @@ class Scatter:
         combine = COMBINES[reduction]
         if _depends_on_order(x.dtype, value, combine) and combine == "mul":
             return NotImplemented
-        x = x.to(accumulator(x.dtype))
+        dtype, x = x.dtype, x.to(accumulator(x.dtype))
         if not include_self:
             identity = const(0, x.dtype) if combine == "add" else neutral(combine, x.dtype)
             assert identity is not None
@@ -57,10 +57,10 @@ class Scatter:
         if reduction != "mean":
             return total
         counts = self.put(Tensor.full(x.shape, int(include_self), torch.int32), const(1, torch.int32), "add")
-        divide = "div" if x.dtype.is_floating_point else "floordiv"
-        return Tensor(
-            x.shape, x.dtype, lambda at: apply(divide, total[at], cast(apply("maximum", counts[at], 1), x.dtype))
-        )
+        # In eager, the sum and the count of narrow integers wrap before they are divided.
+        divide, dtype = ("div", x.dtype) if dtype.is_floating_point else ("floordiv", dtype)
+        total, counts = total.to(dtype), counts.to(dtype).map(lambda count: where(apply("eq", count, 0), 1, count))
+        return Tensor(x.shape, dtype, lambda at: apply(divide, total[at], counts[at]))
 
     def _store(self, x: Tensor, value: Value, combine: str | None) -> Tensor:
         if _depends_on_order(x.dtype, value, combine) and 0 not in x.shape:
