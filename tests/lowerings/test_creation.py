@@ -22,6 +22,7 @@ def test_sequences():
             torch.arange(300, dtype=torch.bfloat16, device=DEVICE),
             torch.linspace(-4, 20, 9, dtype=torch.int32, device=DEVICE),
             torch.logspace(-1, 2, 5, base=3, device=DEVICE),
+            torch.logspace(1.7, 4.3, 4, base=2, dtype=torch.int64, device=DEVICE),
         )
 
     check(fn)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from millihenry.compiler.frontend.decompositions import foreach, own, stock, strides
-from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS  # noqa: F401
 
 
 @functools.cache

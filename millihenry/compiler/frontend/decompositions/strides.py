@@ -26,7 +26,7 @@ def _tensors(args: Sequence[Any]) -> list[Tensor]:
 
 
 def _order(x: Tensor) -> Order:
-    return sorted(range(x.ndim), key=lambda dim: -torch_private.hint(x.stride(dim)))
+    return sorted(range(x.ndim), key=lambda dim: -torch_private.hint(x.stride()[dim]))
 
 
 def _elementwise(a: Any, b: Any) -> Order | None:

@@ -58,27 +58,23 @@ lowers(aten.arange.start, aten.arange.start_step)(lambda build, a, b, step=1, **
 lowers(prims.iota)(lambda build, length, *, start, step, **kwargs: _sequence(build, start, step))
 
 
-def _evenly_spaced(start: Value, end: Value, steps: Index, at: At) -> Value:
-    """Each half is measured from its own end, so that both ends are exact."""
-    step = (end - start) / scalar(maximum(steps - 1, 1), torch.float64)
-    first_half = holds(guard(maximum(floordiv(steps, 2), 1) - 1 - at[0]))
-    position, last = scalar(at[0], torch.float64), scalar(steps - 1, torch.float64)
-    return where(first_half, start + step * position, end - step * (last - position))
-
-
 @lowers(aten.linspace)
 def linspace(build: Builder, start: Scalar, end: Scalar, steps: Index, **kwargs: Any) -> Tensor:
-    dtype = build.result.dtype
-    low, high = (
-        cast(scalar(x, torch.float64 if dtype.is_floating_point else dtype), torch.float64) for x in (start, end)
-    )
-    return Tensor((steps,), torch.float64, lambda at: _evenly_spaced(low, high, steps, at))
+    """For an integer result the ends are truncated first. Each half is measured from its own end, which is exact."""
+    dtype = torch.float64 if build.result.dtype.is_floating_point else build.result.dtype
+    low, high = (cast(scalar(x, dtype), torch.float64) for x in (start, end))
+    step, last = (high - low) / scalar(maximum(steps - 1, 1), torch.float64), scalar(steps - 1, torch.float64)
+
+    def element(at: At) -> Value:
+        position, first_half = scalar(at[0], torch.float64), guard(maximum(floordiv(steps, 2), 1) - 1 - at[0])
+        return where(holds(first_half), low + step * position, high - step * (last - position))
+
+    return Tensor((steps,), torch.float64, element)
 
 
 @lowers(aten.logspace)
 def logspace(build: Builder, start: Scalar, end: Scalar, steps: Index, base: Scalar, **kwargs: Any) -> Tensor:
-    low, high, radix = (scalar(x, torch.float64) for x in (start, end, base))
-    return Tensor((steps,), torch.float64, lambda at: apply("pow", radix, _evenly_spaced(low, high, steps, at)))
+    return linspace(build, start, end, steps).map(lambda exponent: apply("pow", scalar(base, exponent.dtype), exponent))
 
 
 @lowers(aten.eye)
