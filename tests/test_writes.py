@@ -84,6 +84,7 @@ REFUSED = {
     "in an input's gaps": (lambda x: x.as_strided((3,), (1,)).add_(1), ramp(8)[::2], "outside the tensor"),
     "part of an expanded input": (lambda x: x[0].add_(1), ramp(4).expand(3, 4), "a part of a tensor"),
     "masked windows": (lambda x: x.as_strided((3, 2), (1, 1)).masked_fill_(x[:2] > 1, 0), ramp(4), "chosen elements"),
+    "under vmap": (torch.vmap(lambda row: row.unfold(0, 2, 3).neg_()), ramp(2, 7), "through unfold"),
 }
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +15,7 @@ from torch.fx.node import map_arg
 from millihenry.compiler.frontend import calls, draws, torch_private
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowering_for
+from millihenry.compiler.frontend.origins import origin_of
 from millihenry.compiler.frontend.storage import device_of, escaping, is_alias, storage_keepers, tensors_in
 from millihenry.compiler.frontend.symbols import Symbols
 from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
@@ -32,8 +31,6 @@ aten = torch.ops.aten
 
 LONGEST_VIEW_CHAIN = 32  # each view is a closure over the one before, and Python's stack is short
 _DTYPES = frozenset(DTYPES.values())
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, __file__.rpartition(f"compiler{os.sep}frontend")[0], "<")
 
 
 def lower(module: GraphModule, options: Options, inference: bool = True) -> tuple[Program, torch.device]:
@@ -174,7 +171,7 @@ class Lowering:
             return known
         if isinstance(eager, bool | int | float) and not unbacked and _is_arithmetic(target):
             return eager
-        build.node, build.origin, build.escapes = node, _origin(node), node in self.escaping
+        build.node, build.origin, build.escapes = node, origin_of(node), node in self.escaping
         if target is aten.copy_.default:
             return self.update(node, args[0], args[1])
         build.result = expected = self.describe(eager)
@@ -333,21 +330,3 @@ def _by_schema(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
         else:
             positional.append(kwargs.get(name, default))
     return positional, named
-
-
-def _origin(node: Node) -> Origin:
-    target = node.target
-    if isinstance(target, torch_private.OpOverload) or target is draws.seeded:
-        target = node.meta.get("original_aten") or target  # what it was decomposed from
-    name = getattr(target, "__name__", str(target)).partition(".")[0]
-    return Origin(name, _user_line(node.meta.get("stack_trace") or ""))
-
-
-@functools.lru_cache(maxsize=4096)
-def _user_line(trace: str) -> str:
-    frames = _FRAME.findall(trace)
-    frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
-    if not frames:
-        return ""
-    path, number, text = frames[-1]
-    return f"{os.path.basename(path)}:{number}: {text.strip()}".rstrip(": ")

@@ -89,12 +89,11 @@ def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: 
         return aot_autograd(**settings)(module, example_inputs)
 
 
-def guard_offset(placeholder: Node) -> bool:
-    """Has Dynamo compile again for another storage offset of this input, unless it is symbolic. False in an export."""
+def guard_offset(placeholder: Node) -> None:
+    """Has Dynamo compile again for another storage offset of this input, unless it is symbolic."""
     source = getattr(placeholder, "_dynamo_source", None)
     if source is not None and isinstance(placeholder.meta["example_value"].storage_offset(), int):
         install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
-    return source is not None
 
 
 def allow_retained_graphs() -> None:

@@ -8,6 +8,7 @@ the tensor that owns the storage, which shows just the elements that are written
 
 from __future__ import annotations
 
+import collections
 import operator
 import re
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.export_private import is_fake
+from millihenry.compiler.frontend.origins import name_of, origin_of
 from millihenry.compiler.frontend.storage import tensors_in
 from millihenry.compiler.frontend.tensor import with_item
 
@@ -55,8 +57,9 @@ def mend_writes(module: GraphModule) -> None:
             suspect |= _storages(node.all_input_nodes[0]) & written
         lineages[node] = _lineage(node, lineages)
     inputs = [node for node in module.graph.find_nodes(op="placeholder") if _storages(node) & written]
+    holders = collections.Counter(storage for node in inputs for storage in _storages(node))
     for node in inputs:
-        if sum(_storages(other) == _storages(node) for other in inputs) > 1:  # tracing makes them views of one input
+        if any(holders[storage] > 1 for storage in _storages(node)):  # tracing makes them views of one input
             torch_private.guard_offset(node)
     for node, target in reversed(writes):
         if _storages(target) & suspect or _may_overlap(_value(lineages[target].owner)):
@@ -70,11 +73,12 @@ def _value(node: Node) -> Any:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0] if node.op.startswith("call") else ""
+    return re.sub("^__(.*)__$", r"\1", name_of(node.target)) if node.op.startswith("call") else ""
 
 
 def _storages(node: Node) -> set[torch.UntypedStorage]:
-    return {x.untyped_storage() for x in tensors_in(_value(node)) if is_fake(x) and x.layout == torch.strided}
+    tensors = map(torch.func.debug_unwrap, tensors_in(_value(node)))
+    return {x.untyped_storage() for x in tensors if is_fake(x) and x.layout == torch.strided}
 
 
 def _lineage(node: Node, lineages: dict[Node, _Lineage]) -> _Lineage:
@@ -88,16 +92,18 @@ def _lineage(node: Node, lineages: dict[Node, _Lineage]) -> _Lineage:
 def _targets(node: Node) -> list[Node]:
     name, found = _name(node), list[Node]()
     is_in_place = name == "setitem" or _AUGMENTED.fullmatch(name) or node.kwargs.get("inplace")
-    if name.endswith("_") and not name.endswith("__") and hasattr(aten, name) and name != "requires_grad_":
+    if name.endswith("_") and hasattr(aten, name) and name != "requires_grad_":
         packet = getattr(aten, name)
         is_in_place = not any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
     map_arg((node.args[:1] if is_in_place else (), node.kwargs.get("out")), found.append)
-    return [target for target in found if is_fake(_value(target)) and _storages(target)]
+    return [target for target in found if isinstance(_value(target), torch.Tensor) and _storages(target)]
 
 
 def _redirect(node: Node, target: Node, lineage: _Lineage) -> None:
     graph, owner, whole, part = node.graph, lineage.owner, _value(lineage.owner), _value(target)
-    if (part.dtype, part.is_conj(), part.is_neg()) != (whole.dtype, whole.is_conj(), whole.is_neg()):
+    if not (is_fake(part) and is_fake(whole)) or _kind(part) != _kind(whole):
+        if views := lineage.inexact - {"as_strided"}:  # PyTorch itself refuses that one beside any other view
+            raise _refusal(node, f"writes through {min(views)}, after detach or a change of dtype or under torch.func")
         return
     is_slice = _name(node) == "setitem" and _is_basic(key := map_arg(node.args[1], _value))
     part = part[key] if is_slice else part
@@ -112,20 +118,20 @@ def _redirect(node: Node, target: Node, lineage: _Lineage) -> None:
         raise _refusal(node, "writes to chosen elements of a view whose elements share memory")
     if "as_strided" in lineage.inexact and not _shows(whole, part):
         raise _refusal(node, "writes through as_strided to memory that is outside the tensor that it was taken from")
-    is_level = statically_known_true(part.storage_offset() == whole.storage_offset())
-    needs_offset = owner.op == "placeholder" and (not is_level or "as_strided" in lineage.inexact)
-    if needs_offset and not torch_private.guard_offset(owner) and not is_level:
-        raise _refusal(node, "writes to an exported input at an offset into its storage")
+    offset = None if statically_known_true(part.storage_offset() == whole.storage_offset()) else part.storage_offset()
+    if "example_value" not in owner.meta:  # an export has no guards, and is traced again with other symbols
+        if isinstance(offset, torch.SymInt) or (offset is not None and owner.op == "placeholder"):
+            raise _refusal(node, "writes at an offset that an export cannot know")
+    elif owner.op == "placeholder" and (offset is not None or "as_strided" in lineage.inexact):
+        torch_private.guard_offset(owner)
 
     def ask(method: str, *args: Any) -> Node:
         return graph.call_method(method, args)
 
     with graph.inserting_before(node):
         view = graph.call_function(operator.getitem, node.args[:2]) if is_slice else target
-        base = ask("detach", owner) if whole.requires_grad and not part.requires_grad else owner
-        direct = ask("as_strided", base, ask("size", view), ask("stride", view), None)
-    if not is_level:
-        direct.update_arg(3, part.storage_offset())  # the view cannot be asked: tracing forgets offsets after a write
+        direct = ask("as_strided", owner, ask("size", view), ask("stride", view), None)
+    direct.update_arg(3, offset)  # the view cannot be asked for it: tracing forgets offsets after a write
     if _storages(node) == _storages(target) and is_fake(_value(node)):
         node.replace_all_uses_with(target)
     if node.kwargs.get("out"):
@@ -136,10 +142,15 @@ def _redirect(node: Node, target: Node, lineage: _Lineage) -> None:
         node.args = with_item(node.args, 1, ...)
 
 
+def _kind(x: torch.Tensor) -> tuple[Any, ...]:
+    """What `as_strided` cannot change."""
+    return x.dtype, x.is_conj(), x.is_neg(), x.requires_grad
+
+
 def _refusal(node: Node, what: str) -> UntraceableWriteError:
     return UntraceableWriteError(
         f"{_name(node)} {what}, which PyTorch cannot trace. Write through a plain view of a tensor that holds each of "
-        f"those elements once, or move the write out of the compiled function.\n{node.stack_trace or ''}"
+        f"those elements once, or move the write out of the compiled function\n  at {origin_of(node).line}"
     )
 
 
