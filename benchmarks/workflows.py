@@ -7,6 +7,7 @@ Each runs in a process of its own. A row gives the worst relative error, and wha
 
 import argparse
 import copy
+import functools
 import multiprocessing
 import sys
 import tempfile
@@ -34,9 +35,12 @@ DEVICE = "cuda"
 WORKFLOWS = {}
 
 
-def workflow(tolerance):
-    """Registers `function(compile)`, which returns tensors. Eager's run gets a `compile` that does nothing."""
-    return lambda function: WORKFLOWS.setdefault(function.__name__, (function, tolerance))[0]
+def workflow(tolerance=None, exact=None):
+    """Registers `function(compile)`, which returns tensors. Eager's run gets a `compile` that does nothing.
+
+    With `exact`, the same work in more precision, errors are measured against that and may be twice eager's own.
+    """
+    return lambda function: WORKFLOWS.setdefault(function.__name__, (function, tolerance, exact))[0]
 
 
 def rand(*shape, **settings):
@@ -78,13 +82,13 @@ def mixed_precision(compile, dtype):
     model, scaler = gpt2(), torch.amp.GradScaler(DEVICE, 1024, enabled=dtype == torch.float16)
     forward, losses = compile(lambda batch: model(batch, labels=batch).loss), []
     for batch in tokens(2, 4, 1024):
-        with torch.autocast(DEVICE, dtype):
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
             losses.append(forward(batch))
         scaler.scale(losses[-1]).backward()
     return losses, gradients(model)
 
 
-@workflow(2e-2)
+@workflow(exact=lambda compile: mixed_precision(compile, torch.float32))
 def autocast_bf16(compile):
     return mixed_precision(compile, torch.bfloat16)
 
@@ -233,25 +237,33 @@ def fallbacks(compile):
     return compile(mixed, fullgraph=True)(rand(4, 8, 1024, 64), rand(1024))
 
 
+def outcome(function, compile=lambda fn, **_: fn):
+    torch.manual_seed(0)
+    return [each.detach().float() for each in tree_leaves(function(compile))]
+
+
+def distance(results, wanted):
+    errors = [(got - want).norm() / want.norm().clamp(min=1e-20) for got, want in zip(results, wanted, strict=True)]
+    return torch.stack(errors).max().item()
+
+
 def run(name):
     """Whether the workflow matches eager. It prints its row."""
-    function, tolerance = WORKFLOWS[name]
+    function, tolerance, exact = WORKFLOWS[name]
     torch.backends.cudnn.allow_tf32 = False  # or the layout of a convolution would decide its precision
     recorder, start = Recorder(Options()), time.perf_counter()
     try:
-        results = []
-        for compile in (lambda fn, **settings: torch.compile(fn, backend=recorder, **settings), lambda fn, **_: fn):
-            torch.manual_seed(0)
-            results.append([each.detach().float() for each in tree_leaves(function(compile))])
-        errors = [(got - want).norm() / want.norm().clamp(min=1e-20) for got, want in zip(*results, strict=True)]
+        ours, wanted = outcome(function, functools.partial(torch.compile, backend=recorder)), outcome(exact or function)
+        error, tolerance = distance(ours, wanted), tolerance or 2 * distance(outcome(function), wanted)
     except Exception:
         print(f"{name:<22}FAILED\n{traceback.format_exc()[-2500:]}", flush=True)
         return False
-    error, report = torch.stack(errors).max().item(), recorder.report()
+    report = recorder.report()
     right = error <= tolerance and bool(report.kernels)
     print(
-        f"{name:<22}{'right' if right else 'WRONG'}  error {error:.0e}  {time.perf_counter() - start:3.0f} s"
-        f"  {len(recorder.graphs)} graphs  {len(report.kernels)} kernels  fallbacks: {sorted(set(report.fallbacks))}",
+        f"{name:<22}{'right' if right else 'WRONG'}  error {error:.1e} of {tolerance:.1e} allowed"
+        f"  {time.perf_counter() - start:3.0f} s  {len(recorder.graphs)} graphs"
+        f"  {len(report.kernels)} kernels  fallbacks: {sorted(set(report.fallbacks))}",
         flush=True,
     )
     return right

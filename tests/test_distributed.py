@@ -33,7 +33,7 @@ def network(device, width=6):
 def trained(model, forward, device):
     """The outputs of two steps on this rank's own data, and the parameters after them."""
     torch.manual_seed(1 + dist.get_rank())
-    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.1), []
+    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.1, foreach=False), []
     for x in torch.randn(2, 4, 6, device=device):
         outputs.append(forward(x) + 0)
         outputs[-1].square().mean().backward()

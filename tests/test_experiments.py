@@ -67,6 +67,8 @@ def test_the_fusion_score_and_the_tiling_can_be_replaced():
     assert kernel.kernel.warps == 8
     with pytest.raises(Exception, match="takes a power of two"):
         check(softmax, ramp(4, 8), tiling=lambda outline, usual: dataclasses.replace(usual, blocks=(3, 3)))
+    with pytest.raises(Exception, match="16 or 32 warps"):
+        check(softmax, ramp(4, 8), tiling=lambda outline, usual: dataclasses.replace(usual, warps=3))
 
 
 @torch.library.custom_op("mh_experiments::cube", mutates_args=())

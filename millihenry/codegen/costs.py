@@ -19,6 +19,7 @@ from millihenry.ir.values import Apply, Load
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
 PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
+MOST_LANES = 2**20  # of a block, in Triton
 MEASURED_BLOCK = 1024  # the `Target.block` that the lane counts below are for
 
 
@@ -79,12 +80,19 @@ class _Planner:
             length = power_of_two(estimate(longest(dim)))
             bounded = interval(longest(dim))[1] <= length or (may_assume and not varies(dim.axis.extent - dim.start))
             if must_hold(outline, dim):
+                if interval(longest(dim))[1] > MOST_LANES:
+                    raise ValueError(f"scans in both directions share a nest only up to a length of {MOST_LANES}")
                 self.modes[dim], self.blocks[dim] = "held", power_of_two(interval(longest(dim))[1])
             elif bounded and self.worth_holding(dim, length):
                 self.modes[dim], self.blocks[dim] = "held", length
         self.loops = [dim for dim in self.sweeps if self.modes[dim] == "loop"]
-        if self.across is not None and plain and self.vector == 4 and self.programs >= 16 * target.processors:
-            self.blocks[self.across] = _snug(self.across, 2 * self.blocks[self.across])
+        if self.across is not None and plain:
+            # Stores that do not fill their sectors gain most from a wide tile.
+            widest = 32 * self.vector if self.writes_as_it_goes and not self.aligned else 64
+            plenty = (8 if self.writes_as_it_goes else 16) * target.processors
+            for _ in range(2):
+                if self.programs >= plenty and 2 * self.blocks[self.across] <= widest:
+                    self.blocks[self.across] = _snug(self.across, 2 * self.blocks[self.across])
         for dim in self.loops:
             long = estimate(dim.axis.extent) > 8 * target.block
             if long and 4 * self.programs < 3 * target.processors and can_chain(outline, dim):
@@ -109,6 +117,11 @@ class _Planner:
         address = self.large[0].index[0] if self.large else 0
         along = (dim.axis for dim in self.outline.dims if step(address, dim.axis) == 1)
         return all(factor(address - axis) % self.vector == 0 for axis in along)
+
+    @property
+    def writes_as_it_goes(self) -> bool:
+        """Whether a loop stores each step in the one pass that it makes."""
+        return any(self.passes(dim) == 1 and dim.axis in store.axes for dim in self.loops for store in self.nest.stores)
 
     def passes(self, dim: Dim) -> int:
         reductions = {fold.height for fold in self.nest.folds if fold.axis is dim.axis and fold.at is None}
@@ -167,11 +180,13 @@ class _Planner:
             if each_processor < 1:  # latency is all that counts: little code, and all loads at once
                 return _Share(16, 4)
             if not self.aligned:
-                return _Share(8, 16 if self.streams == 1 else 8)
+                return _Share(8, 16 if self.streams == 1 else 8, stages=3 if self.writes_as_it_goes else 1)
             is_light = self.streams == 1 and (totals <= 2 or not varies(dim.axis.extent))  # in registers
-            return _Share(4, 32 if is_light else 16, stages=3 if self.vector > 4 else 1)
+            whole_lines = factor(self.across.axis.extent) % min(self.blocks[self.across], 32) == 0
+            is_staged = whole_lines and (self.vector > 4 or self.writes_as_it_goes)  # staged loads bypass the L1 cache
+            return _Share(4, 32 if is_light else 16, stages=3 if is_staged else 1)
         if self.passes(dim) > 1:  # few rows at a time, so that the cache still holds them for the next pass
-            return _Share(32 if totals <= 2 else 16, 16 if self.streams == 1 else 8)
+            return _Share(32, 16 if totals <= 2 and self.streams == 1 else 8)
         if scans:
             return _Share(8, 32, stages=4) if each_processor < 4 else _Share(32 // self.vector, 16, stages=3)
         if each_processor < 16:

@@ -60,6 +60,8 @@ def assumptions(outline: Outline, tiling: Tiling) -> list[Index]:
     """What must be non-negative for the tiling to be right. Raises if nothing could make it so."""
     if not len(outline.dims) == len(tiling.blocks) == len(tiling.modes):
         raise ValueError(f"{tiling} must have a block and a mode for each of {len(outline.dims)} dimensions")
+    if tiling.warps != power_of_two(tiling.warps) or tiling.warps > MOST_WARPS or tiling.stages < 1:
+        raise ValueError(f"{tiling} must have 1, 2, 4, 8, 16 or 32 warps, and at least 1 stage")
     needed = []
     for dim, block, mode in zip(outline.dims, tiling.blocks, tiling.modes, strict=True):
         allowed = ["grid"] if dim.spread else ["held"] + ["loop"] * (not must_hold(outline, dim))

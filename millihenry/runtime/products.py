@@ -1,7 +1,7 @@
 """Small matrix products, straight through cuBLASLt.
 
 PyTorch describes the matrices and chooses an algorithm at every call, which takes the host longer than such a product
-takes the GPU. Here that is done once.
+takes the GPU. Here that is done once, and launches that repeat are recorded.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from millihenry.runtime.recordings import Recordings
 from millihenry.runtime.torch_private import ALLOCATORS, reinterpret
 
 Matrix = tuple[tuple[int, int], tuple[int, int], int]  # the shape, strides and offset of a view
@@ -35,8 +36,9 @@ class _Heuristic(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> Any:
-    return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}")  # PyTorch has loaded it
+def _library(keeps_gil: bool = False) -> Any:
+    name = f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}"  # PyTorch has loaded it
+    return (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(name)
 
 
 def _call(name: str, *args: Any) -> None:
@@ -107,6 +109,7 @@ class Product:
             *(handle, operation, byref(c_float(1)), b_at, right, a_at, left, byref(c_float(0))),
             *(result_at, layout, result_at, layout, byref(found), workspace_at, c_size_t(workspace_bytes), on_stream),
         )
+        recordings = Recordings(functools.partial(_library(keeps_gil=True).cublasLtMatmul, *arguments), on_stream)
 
         def run(stream: int, a: torch.Tensor, b: torch.Tensor, bias: Any = None) -> torch.Tensor:
             x, y, z = a.data_ptr() + a_offset, b.data_ptr() + b_offset, 0 if bias is None else bias.data_ptr()
@@ -114,10 +117,14 @@ class Product:
                 return self.through_aten(stream, a, b, bias)
             result = empty(shape, strides, dtype)
             workspace = empty((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else result
+            addresses = x, y, z, result.data_ptr(), workspace.data_ptr()
+            if recordings.replay(addresses, stream):
+                return result
             with lock:
-                a_at.value, b_at.value, bias_at.value, on_stream.value = x, y, z, stream
-                result_at.value, workspace_at.value = result.data_ptr(), workspace.data_ptr()
-                failed = (z and describe(*new_bias)) or multiply(*arguments)
+                a_at.value, b_at.value, bias_at.value, result_at.value, workspace_at.value = addresses
+                on_stream.value = stream
+                if not (failed := (z and describe(*new_bias)) or multiply(*arguments)):
+                    recordings.count(addresses)
             return self.through_aten(stream, a, b, bias) if failed else result  # which then raises, or does better
 
         return run

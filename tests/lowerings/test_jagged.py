@@ -205,7 +205,7 @@ def test_masks_by_length_and_second_rows_end_the_loop_too():
         sums = [(dense * mask).sum(1) for mask in masks]
         return (weights * dense).sum(1), (dense * pad(values, others, 1000, 2.0)).sum(1), sums
 
-    limits = torch.tensor([4, -3, 2**63 - 1, 999])
+    limits = torch.tensor([4, -3, 2**63 - 1, 999], device=DEVICE)
     function = agrees(model, rand(14, grad=False), offsets_of(2, 1, 7, 4), offsets_of(5, 0, 0, 9), limits)
     assert not touches_padding(function, 1000)
 

@@ -109,10 +109,10 @@ def test_a_library_call_takes_the_original_of_a_copy_that_moves_nothing(value, s
     text = f"""
         def program(x: f32[4, 6]):
             t: f32[4, 6] = aten.neg.default(x)
-            copy = f32[6, 4]
-            for i, j in loops(6, 4):
-                copy[i, j] = {value}
-            y: f32[6, 4] = aten.abs.default(copy)
+            copy = f32[1, 6, 4]
+            for one, i, j in loops(1, 6, 4):
+                copy[one, i, j] = {value}
+            y: f32[1, 6, 4] = aten.abs.default(copy)
             return y
     """
     assert len(after([skip_copies], text).body) == statements

@@ -2,24 +2,25 @@
 
 import ctypes
 import itertools
+import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from millihenry.runtime import products
+from millihenry.runtime import products, recordings
 from tests.support import DEVICE, check, compiled
 
 
 class StandInLibrary:
     def __init__(self):
-        self.objects = [None]
+        self.objects, self.captured = [None], None
         self.cublasLtCreate = self.cublasLtMatmulPreferenceCreate = self.cublasLtMatmulDescCreate = self.create
         self.cublasLtMatrixLayoutCreate = self.create
         self.cublasLtMatmulPreferenceSetAttribute = self.cublasLtMatmulDescSetAttribute
 
     def __getattr__(self, destroy):
-        return lambda handle: 0
+        return lambda *handles: 0
 
     def create(self, handle, *args):
         handle._obj.value = len(self.objects)
@@ -41,14 +42,35 @@ class StandInLibrary:
         pairs, settings = ((a, a_layout), (b, b_layout), (d, d_layout)), self.objects[operation.value]
         a, b, d = (matrix(at.value, *self.objects[layout.value]["args"]) for at, layout in pairs)
         bias = matrix(settings[8], self.objects[d_layout.value]["args"][0], len(d), 1, len(d)) if 7 in settings else 0
-        d.copy_((a.t() if settings[3] else a).float() @ (b.t() if settings[4] else b).float() + bias)
+        a, b = a.t() if settings[3] else a, b.t() if settings[4] else b
+        self.enqueue(lambda: d.copy_(a.float() @ b.float() + bias))
+
+    def enqueue(self, work):
+        work() if self.captured is None else self.captured.append(work)
+
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        self.captured = []
+
+    def cuStreamEndCapture(self, stream, graph):
+        graph._obj.value = len(self.objects)
+        self.objects.append(self.captured)
+        self.captured = None
+
+    def cuGraphInstantiateWithFlags(self, runnable, graph, flags):
+        runnable._obj.value = graph.value
+
+    def cuGraphLaunch(self, runnable, stream):
+        for work in self.objects[runnable.value]:
+            work()
 
 
 @pytest.fixture
 def library(monkeypatch):
     if DEVICE.type == "cpu":
         stand_in = StandInLibrary()
-        monkeypatch.setattr(products, "_library", lambda: stand_in)
+        monkeypatch.setattr(products, "_library", lambda keeps_gil=False: stand_in)
+        monkeypatch.setattr(recordings, "_driver", lambda keeps_gil: stand_in)
+        monkeypatch.setattr(recordings, "is_capturing", lambda: False)
         monkeypatch.setattr(products, "_handle", lambda device: None)
 
 
@@ -70,6 +92,71 @@ def test_every_layout(library, monkeypatch, dtype, m, k, n):
         for bias in [integers(n, dtype=dtype) for _ in range(2)] if biased else [None]:
             want = (a.double() @ b.double() + (bias if biased else 0)).to(dtype)
             assert torch.equal(run(0, a._base, b._base, bias), want)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Whether each product was a replay. The test runner's own threads never touch the GPU."""
+    every, runners = threading.enumerate, {*threading.enumerate()}
+    monkeypatch.setattr(threading, "enumerate", lambda: {*every()} - runners)
+    log, replay = [], recordings.Recordings.replay
+    monkeypatch.setattr(recordings.Recordings, "replay", lambda *args: log.append(replay(*args)) or log[-1])
+    return log
+
+
+def repeating(monkeypatch):
+    """A checked product of fresh values. Its result always has one address, as in a model that has warmed up."""
+    a, b, result, *biases = (integers(*shape, dtype=torch.half) for shape in [(16, 16)] * 3 + [(16,)] * 2)
+    spare = torch.empty(products.MOST_WORKSPACE_BYTES, dtype=torch.uint8, device=DEVICE)
+    monkeypatch.setitem(products.ALLOCATORS, DEVICE.type, lambda *kind: spare if torch.uint8 in kind else result)
+    run = products.Product(a.device, a.dtype, *[((16, 16), (16, 1), 0)] * 2, True)._plan()
+
+    def step(number):
+        a.copy_(integers(16, 16, dtype=torch.half))
+        stream = torch.cuda.current_stream().cuda_stream if DEVICE.type == "cuda" else 0
+        assert torch.equal(run(stream, a, b, biases[number % 2]), torch.addmm(biases[number % 2], a, b))
+
+    return step, lambda stream: run(stream, a, b, biases[0])
+
+
+def test_a_launch_that_repeats_is_replayed_on_new_values(library, replays, monkeypatch):
+    step, _ = repeating(monkeypatch)
+    for number in range(10):
+        step(number)
+    assert replays == [False] * 6 + [True] * 4
+
+
+@pytest.mark.parametrize("daemon", [False, True])
+def test_nothing_is_recorded_while_another_thread_may_wait_for_the_device(library, replays, monkeypatch, daemon):
+    (step, _), started, done = repeating(monkeypatch), threading.Event(), threading.Lock()
+
+    def synchronize():
+        started.set()
+        done.acquire()
+
+    with done:
+        threading.Thread(
+            target=synchronize if daemon else lambda: started.set() or done.acquire(), daemon=daemon
+        ).start()
+        started.wait()
+        for number in range(10):
+            step(number)
+    assert not any(replays)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
+def test_a_recorded_product_can_join_a_capture(replays, monkeypatch):
+    (step, launch), graph = repeating(monkeypatch), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            step(0)
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        result = launch(torch.cuda.current_stream().cuda_stream)
+    want = result.clone()
+    result.zero_()
+    graph.replay()
+    assert torch.equal(result, want) and replays[-2:] == [True, False]
 
 
 def test_unaligned_operands_go_through_pytorch(library):

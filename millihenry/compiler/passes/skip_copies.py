@@ -11,6 +11,7 @@ from millihenry.compiler.passes.producers import solve
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.index import dot, normal
 from millihenry.ir.program import Call, Nest, Operand, Program, Statement, Store, View
+from millihenry.ir.ranges import interval
 from millihenry.ir.values import Buffer, Load
 
 
@@ -54,7 +55,5 @@ def _copies(store: Store, source: Load, program: Program) -> bool:
     strides = program.strides
     if store.base is not None or store.guard or source.guard or source.buffer.place or store.buffer not in strides:
         return False
-    is_same = (
-        normal(dot(store.index, strides[store.buffer]) - dot(source.index, program.strides_of(source.buffer))) == 0
-    )
-    return is_same and solve(store, store.index) is not None
+    gap = normal(dot(store.index, strides[store.buffer]) - dot(source.index, program.strides_of(source.buffer)))
+    return interval(gap) == (0, 0) and solve(store, store.index) is not None
