@@ -70,6 +70,10 @@ def judge(case, path, shrink=False, keep_unusable=False):
     return "agreed"
 
 
+# CPython maps and unmaps memory whenever calls cross the end of a 16 KB chunk of its stack. A huge frame has room.
+judge.__code__ = judge.__code__.replace(co_stacksize=2**17)
+
+
 @dataclass
 class Campaign:
     seed: int
