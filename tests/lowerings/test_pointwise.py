@@ -82,6 +82,7 @@ def test_operators_with_more_operands():
     def fn(a, b, c):
         scaled = a.add(b, alpha=0.3), a.sub(b, alpha=2), torch.rsub(a, b, alpha=3), a.round(decimals=1)
         fused = a.addcmul(b, c, value=0.5), a.addcdiv(b, c, value=-2), a.lerp(b, c), a.lerp(b, 0.7)
+        fused += torch.xlogy(2, c), torch.special.xlog1py(a, 3)
         return scaled, fused, a.masked_fill(b > 0, -3), a.masked_fill(b > 0, c[0]), a.clamp(b, c), a.ldexp(c.round())
 
     check(fn, torch.randn(3, 9), torch.randn(3, 1), torch.rand(9) + 0.1, grad=True)

@@ -24,7 +24,7 @@ lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientze
     lambda build, *args, **kwargs: _filled(build, 0)
 )
 lowers(aten.ones, aten.ones_like, aten.new_ones)(lambda build, *args, **kwargs: _filled(build, 1))
-lowers(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)(
+lowers(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, prims.scalar_tensor)(
     lambda build, *args, **kwargs: _filled(build, args[-1])
 )
 
