@@ -77,10 +77,12 @@ class Emitter(MemoryWriter):
             text = f"{first} + {lanes}".removeprefix("0 + ")
         else:
             text = f"tl.full([], 0, {self.index_type})" if first == "0" else first
-        scope.lines.append(f"{axis.name} = {text}")
-        if (whole := self.spread(axis.name, [axis], axis.axes)) != axis.name:  # it has its extent's lanes too
-            scope.lines.append(f"{axis.name} = {whole}")
-        scope.names[axis], scope.names["first lane", axis] = axis.name, first
+        is_nested = scope.parent is not None and scope.parent.home(frozenset([axis])).axis is axis
+        name = self.fresh(f"{axis.name}_") if is_nested else axis.name  # the outer sweep still needs its own position
+        scope.lines.append(f"{name} = {text}")
+        if (whole := self.spread(name, [axis], axis.axes)) != name:  # it has its extent's lanes too
+            scope.lines.append(f"{name} = {whole}")
+        scope.names[axis], scope.names["first lane", axis] = name, first
 
     def position(self, axis: Axis) -> int:
         return list(self.lanes).index(axis)
