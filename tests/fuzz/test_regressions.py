@@ -90,3 +90,9 @@ def test_a_pass_that_runs_after_memory_is_planned():
         return [doubled.flip(0) + x]
 
     compare(program, [[data([40], f32, 0)]], target=TINY, passes="plan_memory inline")
+
+
+def test_a_sweep_inside_a_sweep_of_the_same_dimension():
+    calls = [[data(shape, f32, 0, tied=(1, 0))] for shape in ([4, 257], [5, 514])]
+    settings = {"grad": True, "dynamic": True, "target": Target(processors=2, block=64, row=256)}
+    compare(lambda x: [x.log_softmax(0).log_softmax(1)], calls, rounded=["output 0"], **settings)
