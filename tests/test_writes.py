@@ -12,7 +12,7 @@ def between_windows(x):
 
 
 def one_window(x):
-    windows = x.unfold(1, 3, 1)
+    windows = x.mul_(2).unfold(1, 3, 1)
     windows[:, 1].neg_()
     return windows + 1
 
@@ -55,6 +55,30 @@ def test_writes_to_inputs_at_any_offset(dynamic):
 def test_writes_to_computed_tensors_and_their_gradients():
     differentiable = [write for write in WRITES if write is not out_argument]
     check(lambda x: [write(x * 2) for write in differentiable], ramp(4, 7), grad=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_strided_view_that_was_taken_before_a_write(dynamic):
+    def program(x):
+        view = x.as_strided((3,), (2,), 3)
+        x.mul_(2)
+        return view, view + 1
+
+    check(program, ramp(12)[4:], dynamic=dynamic)
+
+
+def test_writes_to_a_reshaped_copy():
+    def program(x):
+        first, second = x.t().reshape(2, 14), x.t().reshape(14, 2)
+        second.t().cumsum_(1)
+        return between_windows(first), second.as_strided((3,), (2,), 9) + 1
+
+    check(program, ramp(4, 7), grad=True)
+
+
+def test_a_slice_of_a_written_tensor_still_fuses():
+    report = check(lambda x: (x * 2).relu_().as_strided((4,), (7,), 3) + 1, ramp(4, 7))
+    assert (len(report.kernels), report.temp_bytes) == (1, 0)
 
 
 def test_a_write_past_a_view_reaches_its_base():

@@ -82,7 +82,7 @@ class Draft:
         before = dict(self.variables), dict(self.inputs), list(self.lines)
         try:
             step(self)
-        except Rejected:
+        except (Rejected, RuntimeError):  # eager may also refuse what a step asks about a tensor
             self.variables, self.inputs, self.lines = before
             return False
         return True
@@ -187,6 +187,7 @@ class Draft:
         made = Variable(f"v{len(self.lines)}", self.run([text] * self.calls))
         operands = [self.variables[name] for name in names_in(re.sub(r"\w+\.(size|stride|shape|device)", "", text))]
         require(all(x.numel() <= self.most and x.ndim <= 5 for x in made.tensors))
+        require(all(min(size) >= 0 for size in made.shape))  # an empty `as_strided` lets a negative one by
         if made.kind == "f":
             require(made.finite or not self.grad)
             require(all((x.detach().nan_to_num(0, 0, 0).abs() <= LARGEST).all() for x in made.tensors))

@@ -100,7 +100,7 @@ def return_views_of_inputs(module: GraphModule) -> None:
     returned = escaping(graph) if moved else set()
     with graph.inserting_before(output):
         for node in [node for node in graph.nodes if node in returned and is_alias(node)]:
-            if node not in moved and node.all_input_nodes[0] in moved:
+            if node not in moved and node.all_input_nodes[0] in moved and node.target not in _READ_STORAGE:
                 moved[node] = graph.node_copy(node, lambda source: moved.get(source, source))
     output.args = map_arg(output.args, lambda node: moved.get(node, node))
 
@@ -114,7 +114,8 @@ def storage_keepers(graph: Graph) -> set[Node]:
     partial: set[Node] = set()  # may show only a part of their storage
     for node in (node for node in graph.nodes if node in observed):
         inherits = (is_alias(node) or node.target in _CLONE_STORAGE) and node.all_input_nodes[0] in partial
-        if inherits or node.op != "call_function" or (node.target in _CLONE_STORAGE and not _fills_storage(node)):
+        has_gaps = node.target in _CLONE_STORAGE and not fills_storage(node.meta["val"])
+        if inherits or has_gaps or node.op != "call_function":
             partial.add(node)
     reinterpreting = {node for node in observed if node.target is aten.view.dtype}
     return {node for node in partial if node.target in _CLONE_STORAGE} | reinterpreting
@@ -137,6 +138,5 @@ def written_back(view: Node, changed: Node) -> Node | None:
     return changed
 
 
-def _fills_storage(node: Node) -> bool:
-    eager = node.meta["val"]
+def fills_storage(eager: torch.Tensor) -> bool:
     return statically_known_true(eager.untyped_storage().nbytes() == eager.numel() * eager.element_size())

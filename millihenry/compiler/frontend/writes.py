@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.export_private import is_fake
 from millihenry.compiler.frontend.origins import name_of, origin_of
-from millihenry.compiler.frontend.storage import tensors_in
+from millihenry.compiler.frontend.storage import fills_storage, tensors_in
 from millihenry.compiler.frontend.tensor import with_item
 
 aten = torch.ops.aten
@@ -45,27 +45,46 @@ class _Lineage:
 
 
 def mend_writes(module: GraphModule) -> None:
-    lineages: dict[Node, _Lineage] = {}
-    writes: list[tuple[Node, Node]] = []  # an operator, and a tensor that it writes to
-    written, suspect = set(), set()  # of storages
-    for node in module.graph.nodes:
-        for target in _targets(node):
-            writes.append((node, target))
-            written |= _storages(target)
-            suspect |= _storages(target) if lineages[target].inexact else set()
-        if _name(node) in _READ_STORAGE:
-            suspect |= _storages(node.all_input_nodes[0]) & written
+    graph, lineages = module.graph, dict[Node, _Lineage]()
+    for node in graph.nodes:
         lineages[node] = _lineage(node, lineages)
-    inputs = [node for node in module.graph.find_nodes(op="placeholder") if _storages(node) & written]
-    holders = collections.Counter(storage for node in inputs for storage in _storages(node))
-    for node in inputs:
-        if any(holders[storage] > 1 for storage in _storages(node)):  # tracing makes them views of one input
-            torch_private.guard_offset(node)
+    writes = [(node, target) for node in graph.nodes for target in _targets(node)]
+    _guard_shared_inputs(graph, {storage for _, target in writes for storage in _storages(target)})
+    strided = [node.all_input_nodes[0] for node in graph.nodes if _name(node) in _READ_STORAGE]
+    strided += [target for _, target in writes if lineages[target].inexact]
+    addressed = {storage for node in strided for storage in _storages(node)}
+    owners = set()
     for node, target in reversed(writes):
-        if _storages(target) & suspect or _may_overlap(_value(lineages[target].owner)):
-            _redirect(node, target, lineages[target])
-    if suspect:
+        owner, inexact = lineages[target].owner, lineages[target].inexact
+        is_moved = _storages(target) & addressed and not _keeps_layout(owner, target)
+        if (inexact or is_moved or _may_overlap(_value(owner))) and _redirect(node, target, owner, inexact):
+            owners.add(owner)
+    for owner in owners:
+        if owner.op.startswith("call") and fills_storage(_value(owner)):
+            _copy_at_once(owner)
+    if owners:
         module.recompile()
+
+
+def _guard_shared_inputs(graph: Graph, written: set[torch.UntypedStorage]) -> None:
+    """Tracing makes inputs that share a written storage views of one input, at the offsets that it happened to see."""
+    inputs = graph.find_nodes(op="placeholder")
+    holders = collections.Counter(storage for node in inputs for storage in _storages(node) & written)
+    for node in inputs:
+        if any(holders[storage] > 1 for storage in _storages(node)):
+            torch_private.guard_offset(node)
+
+
+def _keeps_layout(owner: Node, target: Node) -> bool:
+    """Whether the new storage that tracing gives the owner is laid out as the old one was."""
+    return owner.op != "placeholder" and all(torch_private.is_known_contiguous(_value(x)) for x in (owner, target))
+
+
+def _copy_at_once(owner: Node) -> None:
+    """A new tensor may be a view of a hidden one, and PyTorch refuses to write through `as_strided` of a view."""
+    with owner.graph.inserting_after(owner):
+        copy = owner.graph.call_method("clone", (owner,))
+    owner.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def _value(node: Node) -> Any:
@@ -99,30 +118,31 @@ def _targets(node: Node) -> list[Node]:
     return [target for target in found if isinstance(_value(target), torch.Tensor) and _storages(target)]
 
 
-def _redirect(node: Node, target: Node, lineage: _Lineage) -> None:
-    graph, owner, whole, part = node.graph, lineage.owner, _value(lineage.owner), _value(target)
+def _redirect(node: Node, target: Node, owner: Node, inexact: frozenset[str]) -> bool:
+    """Has the node write through one `as_strided` of the owner. False if it is left as it was."""
+    graph, whole, part = node.graph, _value(owner), _value(target)
     if not (is_fake(part) and is_fake(whole)) or _kind(part) != _kind(whole):
-        if views := lineage.inexact - {"as_strided"}:  # PyTorch itself refuses that one beside any other view
+        if views := inexact - {"as_strided"}:  # PyTorch itself refuses that one beside any other view
             raise _refusal(node, f"writes through {min(views)}, after detach or a change of dtype or under torch.func")
-        return
+        return False
     is_slice = _name(node) == "setitem" and _is_basic(key := map_arg(node.args[1], _value))
     part = part[key] if is_slice else part
     if statically_known_true(part.numel() == 0):
-        return
+        return False
     is_partial = _name(node).startswith(_WRITE_SOME) and not is_slice
     if _may_overlap(whole):
-        if is_partial or lineage.inexact or not guard_or_false(part.numel() == whole.numel()):
+        if is_partial or inexact or not guard_or_false(part.numel() == whole.numel()):
             raise _refusal(node, "writes to a part of a tensor whose elements share memory")
-        return
+        return False
     if is_partial and _may_overlap(part):
         raise _refusal(node, "writes to chosen elements of a view whose elements share memory")
-    if "as_strided" in lineage.inexact and not _shows(whole, part):
+    if "as_strided" in inexact and not _shows(whole, part):
         raise _refusal(node, "writes through as_strided to memory that is outside the tensor that it was taken from")
     offset = None if statically_known_true(part.storage_offset() == whole.storage_offset()) else part.storage_offset()
     if "example_value" not in owner.meta:  # an export has no guards, and is traced again with other symbols
         if isinstance(offset, torch.SymInt) or (offset is not None and owner.op == "placeholder"):
             raise _refusal(node, "writes at an offset that an export cannot know")
-    elif owner.op == "placeholder" and (offset is not None or "as_strided" in lineage.inexact):
+    elif owner.op == "placeholder" and (offset is not None or "as_strided" in inexact):
         torch_private.guard_offset(owner)
 
     def ask(method: str, *args: Any) -> Node:
@@ -140,6 +160,7 @@ def _redirect(node: Node, target: Node, lineage: _Lineage) -> None:
         node.update_arg(0, map_arg(node.args[0], lambda each: direct if each is target else each))
     if is_slice:
         node.args = with_item(node.args, 1, ...)
+    return True
 
 
 def _kind(x: torch.Tensor) -> tuple[Any, ...]:
