@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from millihenry.codegen.outline import Dim, Outline, large_accesses
+from millihenry.codegen.outline import SHORT_RUN, Dim, Outline, large_accesses
 from millihenry.codegen.tiling import WARP, Tiling, can_chain, longest, must_hold, power_of_two
 from millihenry.codegen.traffic import access_bytes, step
 from millihenry.ir.atoms import estimate, indirects_of, varies
+from millihenry.ir.index import replace
 from millihenry.ir.ops import OPS
 from millihenry.ir.ranges import factor, interval
 from millihenry.ir.target import Target
@@ -19,6 +20,7 @@ from millihenry.ir.values import Apply, Load
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
 PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
+HEAVY = 40  # instructions for each element, past which a thread runs short of registers
 MOST_LANES = 2**20  # of a block, in Triton
 MEASURED_BLOCK = 1024  # the `Target.block` that the lane counts below are for
 
@@ -67,6 +69,10 @@ class _Planner:
             self.blocks[self.across] = _snug(self.across, min(8 * self.vector, max(target.block // 2, 1)))
         else:
             self.across = None
+        # The sides of a transposing tile.
+        sides = [dim for dim in self.spread if dim.contiguous]
+        self.sides = sides if len(sides) > 1 and not self.sweeps else []
+        self.is_sliver = any(estimate(dim.axis.extent) < SHORT_RUN for dim in self.sides)
         self.loops: list[Dim] = []
         self.choose_modes(may_assume)
 
@@ -108,6 +114,18 @@ class _Planner:
         return self.lanes_around(None)
 
     @property
+    def elements(self) -> int:
+        """In a row."""
+        return max(estimate(longest(dim)) for dim in self.sweeps)
+
+    @property
+    def instructions(self) -> int:
+        """About how many each element takes."""
+        every = {dim.axis for dim in self.outline.dims}
+        steps = (node.op for node in self.nest.nodes if isinstance(node, Apply) and node.axes >= every)
+        return sum(OPS[op].cost if op in OPS else 1 for op in steps)
+
+    @property
     def programs(self) -> int:
         return math.prod(-(-estimate(dim.axis.extent) // self.blocks[dim]) for dim in self.spread)
 
@@ -115,8 +133,9 @@ class _Planner:
     def aligned(self) -> bool:
         """Whether the largest access can move 16 bytes at a time."""
         address = self.large[0].index[0] if self.large else 0
-        along = (dim.axis for dim in self.outline.dims if step(address, dim.axis) == 1)
-        return all(factor(address - axis) % self.vector == 0 for axis in along)
+        along = {dim.axis for dim in self.outline.dims if step(address, dim.axis) == 1}
+        starts = replace(address, lambda atom: self.vector * atom if atom in along else atom)
+        return not along or factor(starts) % self.vector == 0
 
     @property
     def writes_as_it_goes(self) -> bool:
@@ -142,8 +161,8 @@ class _Planner:
 
     def share(self) -> _Share:
         if not self.sweeps:
-            if sum(dim.contiguous for dim in self.spread) > 1:
-                return _Share(16, 2 * self.vector if self.aligned else 16)  # a transposing tile
+            if self.sides:
+                return _Share(4, 8) if self.is_sliver else _Share(16, 2 * self.vector if self.aligned else 16)
             is_wide = estimate(self.spread[0].axis.extent) >= self.target.block if self.spread else False
             return _Share(4, self.vector * (2 if len(self.large) <= 3 or is_wide else 1))
         held = self.lanes if self.across is None else 1
@@ -158,7 +177,9 @@ class _Planner:
         if not self.loops and self.across is not None and self.programs < self.target.processors:
             return _Share(16, 4)
         if not self.loops:
-            return _Share(4, 4 * self.vector if self.lanes > 2 * self.vector else 16)
+            is_roomy = held > self.target.block and 8 * self.elements < 5 * held  # fewer warps skip more idle lanes
+            each = self.vector if self.instructions > HEAVY else 4 * self.vector if self.lanes > 2 * self.vector else 16
+            return _Share(2 if is_roomy else 4, each)
         if held > 1:
             totals = sum(len(fold.operands) for fold in self.nest.folds if fold.axis is self.loops[0].axis)
             return _Share(4 if totals > 2 and held <= 2 * self.target.block else 8, 16, stages=3)  # for the registers
@@ -169,6 +190,8 @@ class _Planner:
         totals = sum(len(fold.operands) for fold in self.nest.folds)
         if self.modes[dim] == "chain":  # look-back costs as much for a small tile as for a large one
             words = sum(-(-value.dtype.itemsize // 4) for scan in scans for value in scan.operands)
+            if self.across is not None:  # each lane across takes a share of the threads that look back
+                return _Share(16, max(32 // power_of_two(words), 4))
             return _Share(4 if dim.start == 0 else 2, max(64 // power_of_two(words), 4))
         if _is_jagged(dim):  # the longest row ends the kernel, so each gets many threads
             costs = (OPS[node.op].cost for node in self.nest.nodes if isinstance(node, Apply) and node.op in OPS)
@@ -180,7 +203,12 @@ class _Planner:
             if each_processor < 1:  # latency is all that counts: little code, and all loads at once
                 return _Share(16, 4)
             if not self.aligned:
-                return _Share(8, 16 if self.streams == 1 else 8, stages=3 if self.writes_as_it_goes else 1)
+                is_writing = self.writes_as_it_goes
+                return (
+                    _Share(4, 16, 3 if self.vector > 4 else 1)
+                    if is_writing
+                    else _Share(8, 16 if self.streams == 1 else 8)
+                )
             is_light = self.streams == 1 and (totals <= 2 or not varies(dim.axis.extent))  # in registers
             whole_lines = factor(self.across.axis.extent) % min(self.blocks[self.across], 32) == 0
             is_staged = whole_lines and (self.vector > 4 or self.writes_as_it_goes)  # staged loads bypass the L1 cache
@@ -211,15 +239,17 @@ class _Planner:
                 length = max(length // 64, room(dim) // 4, 1) if plenty and length > room(dim) else length
             blocks[dim] = min(length, room(dim))
         spread = self.spread
-        if not self.sweeps and sum(dim.contiguous for dim in spread) > 1:
+        if self.sides:
             blocks[spread[0]] = _snug(spread[0], power_of_two(math.sqrt(budget)))
-            spread = spread[1:] + spread[:1]
+            spread = [*self.sides[::-1], *spread[len(self.sides) :]]
         for dim in spread:
             filling = power_of_two(self.programs / target.processors + 1) // 2
             filling = max(filling, target.block // 8 * room(dim) // budget)
             waits = any(dim.axis in loop.axis.axes and _is_jagged(loop) for loop in self.loops)  # for its longest row
             if not waits or room(dim) > 4:
                 wanted = blocks[dim] * max(min(room(dim), filling), 1)
+                if self.is_sliver and not dim.contiguous:  # Triton deals threads to this before the tile's long side
+                    wanted = min(wanted, 8)
                 blocks[dim] = max(blocks[dim], _snug(dim, wanted))
         if self.lanes > budget:  # a held row
             warps = min(max(self.lanes // (WARP * 32), share.warps), 16)

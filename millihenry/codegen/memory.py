@@ -18,7 +18,7 @@ from millihenry.ir.index import ceildiv, floordiv, linear, normal
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Store
 from millihenry.ir.ranges import factor
-from millihenry.ir.values import Load, Node, Value, cast, const, index_value
+from millihenry.ir.values import Apply, Load, Node, Value, cast, const, index_value
 
 
 class MemoryWriter(Writer):
@@ -33,6 +33,10 @@ class MemoryWriter(Writer):
             points(each.axes) >= 2 * estimate(each.buffer.numel) and not each.guard
             for each in large_accesses(outline.nest)
             if isinstance(each, Load) and each.inputs
+        )
+        # An exact division takes a slow path for zeros, so idle lanes should not hold any.
+        self.divides = any(
+            isinstance(node, Apply) and node.op == "div" and node.axes >= {*self.dims} for node in outline.nest.nodes
         )
         self.checks: list[Check] = []  # those that report through `faults`, in the order of their slots
 
@@ -98,7 +102,8 @@ class MemoryWriter(Writer):
         pointers = self.pointers(node, node.axes, scope)
         policy = scope.names.get(("eviction", node))
         hint = f', eviction_policy="{policy}"' * bool(policy)
-        other = ", other=0" * bool(node.guard or not node.dtype.is_floating_point) + hint
+        is_zero = node.guard or not node.dtype.is_floating_point
+        other = (", other=0" if is_zero else ", other=1" * self.divides) + hint
         if mask is None:
             return self.assign(scope, f"tl.load({pointers}{hint})")
         outward = node.dtype.is_floating_point  # reading a few neighbours is harmless, as long as they are no indices

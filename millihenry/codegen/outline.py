@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from millihenry.codegen.traffic import Access, access_bytes, by_stride, row_axes, step
+from millihenry.codegen.traffic import Access, access_bytes, by_stride, points, row_axes, step
 from millihenry.ir.atoms import Axis, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index import Guard, dot, floordiv, guard, linear, mod, normal, prod, unflatten
 from millihenry.ir.program import Effect, Nest, Program, Store
@@ -19,6 +19,7 @@ from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value, walk
 
 VECTOR_BYTES = 16
+SHORT_RUN = 8  # contiguous elements that are too few for a side of a tile
 
 
 @dataclass(frozen=True)
@@ -139,10 +140,15 @@ def _row_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index], target
             runs[-1].append(inner)
         else:
             runs.append([inner])
+    is_short = len(runs) > 1 and not nest.folds and points(runs[-1]) < SHORT_RUN
+    has_sliver = is_short and addresses and step(addresses[0], runs[-1][-1]) == 1
+    if has_sliver:
+        runs[-2:] = [runs[-2] + runs[-1]]  # as a side of a tile, such a sliver would scatter the stores
     own = [run for run in runs if any(step(address, run[-1]) in (1, -1) for address in addresses)][-2:]
     if len(own) == 1 and not any(varies(axis.extent) for axis in (*nest.axes, *(fold.axis for fold in nest.folds))):
         width = prod(axis.extent for axis in own[0])
-        if factor(width) % 32 and estimate(width) < 2 * target.block:
+        is_awkward = factor(width) % 32 and not (nest.folds and 32 % max(estimate(width), 1) == 0)
+        if (has_sliver or is_awkward) and estimate(width) < 2 * target.block:
             own = []  # short rows of an awkward length would leave many lanes idle
     rest = [axis for run in runs if run not in own for axis in run]
     return [group for group in (rest, *own) if group]

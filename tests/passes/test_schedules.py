@@ -8,8 +8,10 @@ from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.chunks import column_chunks
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.merge_reductions import merge_reductions
+from millihenry.compiler.passes.order_folds import order_folds
 from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
 from millihenry.ir.printer import to_text
 from millihenry.ir.target import Target
@@ -110,6 +112,35 @@ def test_updates_of_one_address_are_combined_before_they_are_stored(updates, wid
     program = after([combine_runs], text, Target(processors=1, block=4, row=16), k=k)
     assert sum(bool(store.guard) for store in program.nests[-1].stores) > 1
     assert ("aten.sort" in to_text(program)) == sorts
+
+
+@pytest.mark.parametrize(("update", "rows", "copies"), [("+=", 2, 8), ("*=", 3, 4), ("+=", 50, None)])
+def test_many_updates_of_few_addresses_are_dealt_out_over_copies(update, rows, copies):
+    text = f"""
+        def program(table: i64[{rows}, 2], x: i64[601, 2], k: i64[601]):
+            y = i64[{rows}, 2](base=table)
+            for i, j in loops(601, 2):
+                y[indirect(k[i], below={rows}, wrap=True), j] {update} 2 * x[i, j] - 1
+                check(k[i], below={rows}, wrap=True)
+            return y
+    """
+    program = after([combine_runs, spread_scatters], text, Target(processors=1, block=4, row=16))
+    (scatter,) = (nest for nest in program.nests if nest.bases)
+    assert scatter.writes[0].shape == ((copies, rows, 2) if copies else (rows, 2))
+
+
+@pytest.mark.parametrize("position", ["r // 3, 3 * g + r % 3", "r % 40, 3 * g + r // 40"])
+def test_groups_of_channels_that_lie_side_by_side_are_reduced_as_columns(position):
+    text = f"""
+        def program(x: f32[40, 12]):
+            y = i64[4]
+            for g in loops(4):
+                peak, where_at = reduce(argmax, [(x[{position}], index(r)) for r in range(120)])
+                y[g] = where_at
+            return y
+    """
+    program = after([order_folds, split_reductions], text, Target(processors=4, block=16, row=64))
+    assert column_chunks(program.nests[0]).phases == 3
 
 
 @pytest.mark.parametrize(("half", "stores"), [(16, 2), (4, 1)])

@@ -12,6 +12,7 @@ from millihenry.compiler.passes.layouts import assign_layouts
 from millihenry.compiler.passes.memory import plan_memory
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.narrow_ranges import narrow_ranges
+from millihenry.compiler.passes.order_folds import order_folds
 from millihenry.compiler.passes.postpone_calls import postpone_calls
 from millihenry.compiler.passes.propagate_indices import propagate_indices
 from millihenry.compiler.passes.prove_bounds import prove_bounds
@@ -20,6 +21,7 @@ from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.skip_copies import skip_copies
 from millihenry.compiler.passes.split_axes import split_axes
 from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
 from millihenry.ir.program import Program
 
@@ -42,6 +44,7 @@ def default_passes() -> list[Pass]:
         split_axes,
         skip_copies,
         assign_layouts,
+        order_folds,
         fuse,
         inline,  # readers that now share a nest count once
         prove_bounds,  # checks that now share a nest can merge
@@ -49,6 +52,7 @@ def default_passes() -> list[Pass]:
         split_reductions,
         share_sweeps,
         combine_runs,
+        spread_scatters,
         unroll_pieces,
         batch_alike,
         postpone_calls,

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from millihenry.codegen.outline import vector_length
 from millihenry.codegen.tiling import power_of_two
 from millihenry.codegen.traffic import access_bytes, by_stride, points, row_axes, step
 from millihenry.compiler.passes.chunks import Chunks
-from millihenry.ir.atoms import Axis, Index, Indirect, estimate, varies
+from millihenry.ir.atoms import Axis, Index, Indirect, Mod, estimate, varies
 from millihenry.ir.folds import reduce
-from millihenry.ir.index import dot, normal, prod, unflatten
+from millihenry.ir.index import dot, linear, normal, prod, unflatten
 from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
 from millihenry.ir.ranges import factor
 from millihenry.ir.rewrite import Rewriter, Substitution
+from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer, Fold, Pick, Value, load
 
 COLUMN_LANES = 32  # the rows that one program takes when they, and not the folded axis, are contiguous
@@ -30,9 +31,19 @@ def main_address(nest: Nest, program: Program) -> Index:
     return 0 if largest is None else dot(largest.index, program.strides_of(largest.buffer))
 
 
+def _woven_run(fold: Fold, address: Index) -> int | None:
+    """How many elements the fold reads in a run, if that is a few and the next row's follow: a group's channels."""
+    for atoms, weight in linear(address).items():
+        match atoms:
+            case (Mod(left=left, right=int(run)),) if left is fold.axis and weight == 1 and run < 2 * COLUMN_LANES:
+                is_woven = any(step(address, row) == run for row in fold.axes) and factor(fold.axis.extent) % run == 0
+                return run if is_woven else None
+    return None
+
+
 def rows_per_program(nest: Nest, program: Program) -> int:
     address = main_address(nest, program)
-    across = any(step(address, axis) == 1 for axis in row_axes(nest))
+    across = any(step(address, axis) == 1 for axis in row_axes(nest)) or any(_woven_run(f, address) for f in nest.folds)
     return min(COLUMN_LANES, program.target.block // 4, max(points(row_axes(nest)), 1)) if across else 1
 
 
@@ -68,6 +79,7 @@ def split_reductions(program: Program) -> Program:
     names = fresh_names(program, "partial")
     # Rows that other nests fold over: `share_sweeps` wants a chunk of them for each of its programs.
     carriers = [nest for nest in program.nests if can_carry_columns(nest, program)]
+    carriers = [nest for nest in carriers if rows_per_program(nest, program) == 1]
     swept = {(b, prod(a.extent for a in row_axes(n))) for n in carriers for b in (*n.reads, *n.writes)}
     body: list[Statement] = []
     for statement in program.body:
@@ -91,12 +103,27 @@ def fresh_names(program: Program, stem: str) -> Iterator[str]:
 
 
 def _phases(fold: Fold, nest: Nest, program: Program) -> int:
-    """How many rows of an awkward length make whole vectors. Side by side they are read as one aligned row."""
-    stride, vector = step(main_address(nest, program), fold.axis), vector_length(nest)
+    """How many of the fold's positions to take side by side, so that with its rows they make one run of whole vectors."""
+    address, vector = main_address(nest, program), vector_length(nest)
+    if run := _woven_run(fold, address):
+        return run
+    stride = step(address, fold.axis)
     if type(stride) is not int or stride != prod(axis.extent for axis in fold.axes):
         return 1
     phases = vector // math.gcd(stride, vector)
     return phases if factor(fold.axis.extent) % phases == 0 else 1
+
+
+def _chunk_length(extent: int, rows: int, lanes: int, shared: bool, target: Target) -> int:
+    wanted, least = PROGRAMS_PER_PROCESSOR * target.processors, max(4 * target.block // lanes, 2)
+    if not shared or lanes == 1:
+        programs = -(-rows // (4 * lanes if lanes > 1 else 1))
+        return max(power_of_two(extent * programs / wanted), least)
+    if rows <= target.block:
+        return max(power_of_two(extent / wanted), least // 8, 2)
+    # Wide programs are few to a processor, and their partial results are large. So make fewer, in whole waves.
+    wanted //= min(power_of_two(rows / target.block), 4)
+    return max(-(-extent // (4 * wanted)) * 4, least // 8)
 
 
 def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[str]) -> list[Nest] | None:
@@ -106,12 +133,9 @@ def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[st
     folds = [fold for fold in long if (fold.height, fold.axis, fold.axes) == (first.height, first.axis, first.axes)]
     if any(varies(axis.extent) for axis in first.axes) or any(fold.at is not None for fold in nest.folds):
         return None
-    target, lanes = program.target, rows_per_program(nest, program)
+    lanes = rows_per_program(nest, program)
     rows = by_stride([axis for axis in nest.axes if axis in first.axes], [main_address(nest, program)])
-    programs = 1 if shared and lanes > 1 else -(-points(rows) // (4 * lanes if lanes > 1 else 1))
-    wanted = PROGRAMS_PER_PROCESSOR * target.processors / max(programs, 1)
-    least = max(4 * target.block // lanes // (8 if shared and lanes > 1 else 1), 2)
-    length = max(power_of_two(estimate(first.axis.extent) / wanted), least)
+    length = _chunk_length(estimate(first.axis.extent), max(points(rows), 1), lanes, shared, program.target)
     chunks = Chunks(length, _phases(first, nest, program) if lanes > 1 and not shared else 1)
     picking, (inner, position) = chunks.axes(first.axis.extent), chunks.within(first.axis.extent, "part")
     counts, restrict = [axis.extent for axis in picking], Substitution({first.axis: position})
@@ -121,16 +145,16 @@ def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[st
         buffer = Buffer(next(names), value.dtype, tuple(axis.extent for axis in axes), "")
         return Store(buffer, tuple(axes), tuple(axes), value)
 
-    def layout(chunk: Sequence[Index]) -> list[Index]:
-        return [*chunk, *rows] if lanes > 1 else [*rows, *chunk]
+    order = (
+        by_stride([*picking, *rows], [restrict.index(main_address(nest, program))]) if lanes > 1 else [*rows, *picking]
+    )
+    picked = dict(zip(picking, unflatten(over_chunks, counts), strict=True))
 
     partials, results, finish = [], [], Rewriter()
     for fold in folds:
-        stores = [
-            stored(v, layout(picking)) for v in reduce(fold.combine, inner, [*map(restrict.value, fold.operands)])
-        ]
+        stores = [stored(v, order) for v in reduce(fold.combine, inner, [*map(restrict.value, fold.operands)])]
         partials += stores
-        parts = [load(store.buffer, layout(unflatten(over_chunks, counts))) for store in stores]
+        parts = [load(store.buffer, [picked.get(axis, axis) for axis in order]) for store in stores]
         for slot, total in enumerate(reduce(fold.combine, over_chunks, parts)):
             if len(folds) < len(long):
                 results.append(stored(total, rows))

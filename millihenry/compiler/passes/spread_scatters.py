@@ -1,0 +1,58 @@
+"""Where many updates land on few addresses, deals them out over copies of the target, which a reduction then combines.
+
+Atomics on one address take turns. The copies are small enough to stay in the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from millihenry.codegen.tiling import WARP, power_of_two
+from millihenry.codegen.traffic import points
+from millihenry.compiler.passes.split_reductions import fresh_names
+from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
+from millihenry.ir.folds import reduce_by
+from millihenry.ir.index import floordiv, loops, mod
+from millihenry.ir.ops import HALVES
+from millihenry.ir.program import Nest, Program, Statement, Store
+from millihenry.ir.values import Buffer, apply, load, neutral
+
+UPDATES_PER_COPY = 32  # of an address, on average: what makes filling and reading a copy cheap beside them
+FEWEST_COPIES = 4
+MOST_COPIES = 512
+
+
+def spread_scatters(program: Program) -> Program:
+    names = fresh_names(program, "copies")
+    return program.with_body(
+        [new for old in program.body for new in (_spread(old, program, names) if isinstance(old, Nest) else [old])]
+    )
+
+
+def _spread(nest: Nest, program: Program, names: Iterator[str]) -> list[Statement]:
+    if len({*nest.writes}) != 1 or any(varies(axis.extent) for axis in nest.axes):
+        return [nest]
+    first, target = nest.stores[0], program.target
+    buffer, base, combine = first.buffer, first.base, first.combine
+    choosing = [axis for axis in first.axes if axis in axes_of(*indirects_of(*first.index))]
+    if base is None or combine is None or not choosing or buffer.dtype in (*HALVES, torch.bool) or not buffer.shape:
+        return [nest]
+    updates, size = sum(points(store.axes) for store in nest.stores), max(estimate(buffer.numel), 1)
+    room = min(updates // UPDATES_PER_COPY, 16 * target.processors * target.block) // size
+    count, start = min(power_of_two(room + 1) // 2, MOST_COPIES), neutral(combine, buffer.dtype)
+    if count < FEWEST_COPIES or updates < target.processors * target.block or start is None:
+        return [nest]
+
+    blank, copies = (Buffer(next(names), buffer.dtype, (count, *buffer.shape), "") for _ in range(2))
+    which = mod(floordiv(max(choosing, key=lambda axis: estimate(axis.extent)), WARP), count)
+    dealt = (
+        replace(each, buffer=copies, index=(which, *each.index), base=blank) if isinstance(each, Store) else each
+        for each in nest.effects
+    )
+    every, axes, copy = loops(blank.shape), loops(buffer.shape), Axis("copy", count)
+    total = apply(combine, load(base, axes), reduce_by(combine, copy, load(copies, (copy, *axes))))
+    steps = (Store(blank, every, every, start),), tuple(dealt), (Store(buffer, axes, axes, total),)
+    return [Nest(effects, nest.origins) for effects in steps]
