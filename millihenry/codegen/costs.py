@@ -103,6 +103,8 @@ class _Planner:
             long = estimate(dim.axis.extent) > 8 * target.block
             if long and 4 * self.programs < 3 * target.processors and can_chain(outline, dim):
                 self.modes[dim] = "chain"
+                if self.across is not None:  # each lane across takes a share of the threads that look back
+                    self.blocks[self.across] = min(self.blocks[self.across], 2 * self.vector)
 
     def lanes_around(self, dim: Dim | None) -> int:
         """The largest block that has this dimension. Sweeps that never meet do not multiply."""
@@ -182,7 +184,8 @@ class _Planner:
             return _Share(2 if is_roomy else 4, each)
         if held > 1:
             totals = sum(len(fold.operands) for fold in self.nest.folds if fold.axis is self.loops[0].axis)
-            return _Share(4 if totals > 2 and held <= 2 * self.target.block else 8, 16, stages=3)  # for the registers
+            warps = 4 if totals > 2 and held <= 2 * self.target.block else 8  # for the registers
+            return _Share(warps, 16, stages=1 if _is_jagged(self.loops[0]) else 3)
         return self.loop_share(self.loops[0])
 
     def loop_share(self, dim: Dim) -> _Share:
@@ -190,13 +193,9 @@ class _Planner:
         totals = sum(len(fold.operands) for fold in self.nest.folds)
         if self.modes[dim] == "chain":  # look-back costs as much for a small tile as for a large one
             words = sum(-(-value.dtype.itemsize // 4) for scan in scans for value in scan.operands)
-            if self.across is not None:  # each lane across takes a share of the threads that look back
-                return _Share(16, max(32 // power_of_two(words), 4))
-            return _Share(4 if dim.start == 0 else 2, max(64 // power_of_two(words), 4))
-        if _is_jagged(dim):  # the longest row ends the kernel, so each gets many threads
-            costs = (OPS[node.op].cost for node in self.nest.nodes if isinstance(node, Apply) and node.op in OPS)
-            stages = 3 if max(costs, default=0) > 2 else 6
-            return _Share(8, 2 * self.vector) if self.passes(dim) > 1 else _Share(4, 2 * self.vector, stages)
+            return _Share(8 if self.across else 4 if dim.start == 0 else 2, max(64 // power_of_two(words), 4))
+        if _is_jagged(dim):
+            return self.jagged_share(dim)
         if self.across is not None:
             if scans:  # one warp passes its carry on without a barrier
                 return _Share(1, 64 if self.streams == 1 else 16, 3) if each_processor > 2 else _Share(4, 16, 3)
@@ -221,6 +220,18 @@ class _Planner:
             return _Share(16, self.vector * (2 if each_processor < 4 else 1))
         return _Share(4, 4 * self.vector, stages=4)
 
+    def jagged_share(self, dim: Dim) -> _Share:
+        """A row's every stage is paid for, however short it is. Long rows get many threads: the longest ends last."""
+        length = estimate(dim.axis.extent)
+        if self.lanes < WARP and 2 * length * self.lanes <= MEASURED_BLOCK:  # several rows to a program
+            return _Share(2, 4 if self.lanes == 1 else 8)
+        if self.passes(dim) > 1:
+            return _Share(8, 2 * self.vector)
+        if length < 2 * WARP:
+            return _Share(2, 16, stages=3)
+        costs = (OPS[node.op].cost for node in self.nest.nodes if isinstance(node, Apply) and node.op in OPS)
+        return _Share(4, 2 * self.vector, stages=3 if max(costs, default=0) > 2 else 6)
+
     def tiling(self) -> Tiling:
         share, blocks, target = self.share(), self.blocks, self.target
         least = 2 * self.lanes if "chain" in self.modes.values() else 1
@@ -241,12 +252,12 @@ class _Planner:
         spread = self.spread
         if self.sides:
             blocks[spread[0]] = _snug(spread[0], power_of_two(math.sqrt(budget)))
-            spread = [*self.sides[::-1], *spread[len(self.sides) :]]
+            spread = [*self.sides[::-1], *spread[len(self.sides) :]] if self.is_sliver else spread[1:] + spread[:1]
         for dim in spread:
             filling = power_of_two(self.programs / target.processors + 1) // 2
             filling = max(filling, target.block // 8 * room(dim) // budget)
             waits = any(dim.axis in loop.axis.axes and _is_jagged(loop) for loop in self.loops)  # for its longest row
-            if not waits or room(dim) > 4:
+            if not waits or room(dim) >= (4 if share.warps <= 2 else 8):
                 wanted = blocks[dim] * max(min(room(dim), filling), 1)
                 if self.is_sliver and not dim.contiguous:  # Triton deals threads to this before the tile's long side
                     wanted = min(wanted, 8)

@@ -147,8 +147,7 @@ def _row_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index], target
     own = [run for run in runs if any(step(address, run[-1]) in (1, -1) for address in addresses)][-2:]
     if len(own) == 1 and not any(varies(axis.extent) for axis in (*nest.axes, *(fold.axis for fold in nest.folds))):
         width = prod(axis.extent for axis in own[0])
-        is_awkward = factor(width) % 32 and not (nest.folds and 32 % max(estimate(width), 1) == 0)
-        if (has_sliver or is_awkward) and estimate(width) < 2 * target.block:
+        if (has_sliver or factor(width) % 32) and estimate(width) < 2 * target.block:
             own = []  # short rows of an awkward length would leave many lanes idle
     rest = [axis for run in runs if run not in own for axis in run]
     return [group for group in (rest, *own) if group]

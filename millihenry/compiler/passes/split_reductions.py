@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from millihenry.codegen.outline import vector_length
+from millihenry.codegen.outline import SHORT_RUN, vector_length
 from millihenry.codegen.tiling import power_of_two
 from millihenry.codegen.traffic import access_bytes, by_stride, points, row_axes, step
 from millihenry.compiler.passes.chunks import Chunks
@@ -103,21 +103,23 @@ def fresh_names(program: Program, stem: str) -> Iterator[str]:
 
 
 def _phases(fold: Fold, nest: Nest, program: Program) -> int:
-    """How many of the fold's positions to take side by side, so that with its rows they make one run of whole vectors."""
+    """How many of the fold's positions to take side by side, so that with the rows they make whole vectors."""
     address, vector = main_address(nest, program), vector_length(nest)
     if run := _woven_run(fold, address):
         return run
     stride = step(address, fold.axis)
-    if type(stride) is not int or stride != prod(axis.extent for axis in fold.axes):
+    inner = [axis for axis in fold.axes if 0 < estimate(step(address, axis) or 0) < estimate(stride or 0)]
+    if type(stride) is not int or stride != prod(axis.extent for axis in inner):
         return 1
-    phases = vector // math.gcd(stride, vector)
-    return phases if factor(fold.axis.extent) % phases == 0 else 1
+    unit = COLUMN_LANES if stride < SHORT_RUN and points(fold.axes) > stride else vector
+    return math.gcd(unit // math.gcd(stride, unit), factor(fold.axis.extent))
 
 
 def _chunk_length(extent: int, rows: int, lanes: int, shared: bool, target: Target) -> int:
     wanted, least = PROGRAMS_PER_PROCESSOR * target.processors, max(4 * target.block // lanes, 2)
     if not shared or lanes == 1:
-        programs = -(-rows // (4 * lanes if lanes > 1 else 1))
+        # For each chunk. One program takes several chunks of a few columns.
+        programs = rows if lanes == 1 else 1 / 4 if rows < SHORT_RUN else math.ceil(rows / (4 * lanes))
         return max(power_of_two(extent * programs / wanted), least)
     if rows <= target.block:
         return max(power_of_two(extent / wanted), least // 8, 2)
