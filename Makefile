@@ -25,6 +25,9 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/workloads.py -k dense/ --backends millihenry --dynamic
 	$(RACE) benchmarks/workloads.py -k model/ --backends inductor,millihenry
 	$(RACE) benchmarks/workloads.py -k bert,decode --backends inductor-graphs,millihenry-graphs
+	$(RACE) benchmarks/workloads.py -k dense/ --backends inductor-tuned,millihenry
+	$(RACE) benchmarks/everyday.py --backends inductor,millihenry
+	$(BIN)/python benchmarks/workflows.py
 	$(RACE) benchmarks/jagged_variants.py --backends millihenry
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
 	$(BIN)/python benchmarks/charts.py bars build/kernels.json build/kernels.png

@@ -72,13 +72,13 @@ def _together(members: list[Variant]) -> Variant:
     def call(first: int, stop: int) -> list[str]:
         own = members[first].kernel.parameters
         names = [f"{name}_{first}" for name in ("program", *(parameter.name for parameter in own))]
-        functions.append(define(f"part{first}", ["program", *(each.name for each in own)], members[first].body[1:]))
+        functions.append(define(f"part{first}", ["program", *(each.name for each in own)], members[first].body))
 
         def select(n: int, _: int) -> list[str]:
             values = [f"program - {number(starts[n])}", *map(passed, members[n].arguments, own)]
             return [f"{', '.join(names)} = {', '.join(values)}"]
 
-        widened = members[first].body[0].replace("tl.program_id(0)", names[0]).partition(" = ")[2]
+        widened = f"{names[0]}.to({members[first].index_type})"
         return [*search(range(first, stop + 1), select), f"part{first}({', '.join([widened, *names[1:]])})"]
 
     body = ["program = tl.program_id(0)", *search([*itertools.accumulate(map(len, alike.values()), initial=0)], call)]

@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REGISTERS = 64 * 1024  # of a processor
-MOST_SPILLED = 64
+MOST_SPILLED = 64  # bytes of a thread
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
 

@@ -57,7 +57,7 @@ class Emitter(MemoryWriter):
         self.fenced = fenced
         # A program may wait only for those that have started, so a chain numbers them as they do.
         number = 'tl.atomic_add(scratch, 1, sem="relaxed")' if self.scratch else "tl.program_id(0)"
-        self.body.lines.append(f"program = {number}.to({self.index_type})")
+        self.numbering = f"program = {number}.to({self.index_type})"  # the line before the body
         self.body.names[self.program] = "program"
         for axis, mode in self.modes.items():
             if mode != "loop":

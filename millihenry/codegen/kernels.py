@@ -41,7 +41,8 @@ class Variant:
     scratch: Index = 0
     checks: tuple[Check, ...] = ()  # those that report through "faults"
     functions: tuple[str, ...] = ()  # that the kernel calls
-    body: tuple[str, ...] = ()  # its own lines; the first sets `program`
+    body: tuple[str, ...] = ()  # its own lines, which take `program` as given
+    index_type: str = "tl.int32"
 
 
 def kernel_name(origins: tuple[Origin, ...]) -> str:
@@ -132,12 +133,14 @@ def variants(
         for size, parameter in emitter.sizes.items():
             arguments[Parameter(parameter, scalars.signature_name(emitter.index_dtype))] = restore(size)
         functions, body = tuple(text for _, text in emitter.functions.values()), tuple(emitter.body.lines)
-        source = module([*functions, define(name, (parameter.name for parameter in arguments), body)])
+        source = module(
+            [*functions, define(name, (parameter.name for parameter in arguments), [emitter.numbering, *body])]
+        )
         has_asserts = asserts and not all(isinstance(effect, Store) for effect in effects)
         kernel = Kernel(name, source, tuple(arguments), chosen.warps, has_asserts, rare=multiples is None)
         programs, scratch = restore(emitter.programs), restore(emitter.scratch)
         values, checks = tuple(arguments.values()), tuple(emitter.checks)
-        return Variant(kernel, guard(*assumes), programs, values, scratch, checks, functions, body)
+        return Variant(kernel, guard(*assumes), programs, values, scratch, checks, functions, body, emitter.index_type)
 
     multiples = _Multiples(nest, target)
     flat = outline(nest.rebuilt(multiples) if multiples.units else nest, target)

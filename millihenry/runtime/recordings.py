@@ -66,8 +66,9 @@ class Recordings:
             return
         begin = functools.partial(driver.cuStreamBeginCapture_v2, self.stream, _RELAXED)
         end = functools.partial(driver.cuStreamEndCapture, self.stream, byref(captured))
+        calls: list[Callable[[], int]] = [begin, self.launch, end]
         # No Python runs between the three, so neither another thread nor Ctrl-C can come between them.
-        statuses = [*map(operator.call, (begin, self.launch, end))]
+        statuses = [*map(operator.call, calls)]
         if not any(statuses) and not driver.cuGraphInstantiateWithFlags(byref(graph), captured, c_ulonglong(0)):
             self.graphs[key] = graph
             weakref.finalize(self, _unused.append, graph)

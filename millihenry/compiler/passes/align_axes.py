@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from millihenry.codegen.traffic import Access, access_bytes
-from millihenry.compiler.passes.split_axes import moved, split, unused_names
+from millihenry.compiler.passes.names import unused_names
+from millihenry.compiler.passes.split_axes import moved, split
 from millihenry.ir.atoms import Axis, Index, estimate, varies
 from millihenry.ir.index import dot, exact_quotient, linear, normal
 from millihenry.ir.program import Nest, Program

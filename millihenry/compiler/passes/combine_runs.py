@@ -13,8 +13,8 @@ from dataclasses import replace
 import torch
 
 from millihenry.codegen.traffic import points
-from millihenry.compiler.passes.split_axes import moved, unused_names
-from millihenry.compiler.passes.split_reductions import fresh_names
+from millihenry.compiler.passes.names import fresh_names, unused_names
+from millihenry.compiler.passes.split_axes import moved
 from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index import Guard, ceildiv, guard, minimum, normal, prod, unflatten
 from millihenry.ir.program import Call, Effect, Nest, Origin, Program, Statement, Store

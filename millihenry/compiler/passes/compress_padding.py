@@ -14,9 +14,8 @@ from collections.abc import Iterator
 import torch
 
 from millihenry.compiler.passes.inline import inline
+from millihenry.compiler.passes.names import fresh_names, unused_names
 from millihenry.compiler.passes.narrow_ranges import where_failed
-from millihenry.compiler.passes.split_axes import unused_names
-from millihenry.compiler.passes.split_reductions import fresh_names
 from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
 from millihenry.ir.folds import reduce
 from millihenry.ir.index import exact_quotient, guard, minimum, normal

@@ -10,8 +10,8 @@ from millihenry.codegen.traffic import bytes_moved, footprints, moving_rows, poi
 from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.merging import Score, bytes_saved, merge_nests
 from millihenry.compiler.passes.producers import Inliner, joined, solve
+from millihenry.compiler.passes.rows import can_carry_columns, rows_per_program, too_few_rows
 from millihenry.compiler.passes.split_axes import moved
-from millihenry.compiler.passes.split_reductions import can_carry_columns, rows_per_program, too_few_rows
 from millihenry.ir.atoms import Axis, estimate, varies
 from millihenry.ir.index import prod
 from millihenry.ir.program import Nest, Program

@@ -11,7 +11,7 @@ and both right-hand sums have a one-sweep combine function.
 from __future__ import annotations
 
 from millihenry.codegen.traffic import row_axes
-from millihenry.compiler.passes.split_reductions import rows_per_program, too_few_rows
+from millihenry.compiler.passes.rows import rows_per_program, too_few_rows
 from millihenry.ir.atoms import estimate, varies
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
 from millihenry.ir.index import guard

@@ -5,7 +5,7 @@ Lowerings follow eager's strides, but inlining a copy can put another layout ben
 
 from __future__ import annotations
 
-from millihenry.compiler.passes.split_reductions import main_address
+from millihenry.compiler.passes.rows import main_address
 from millihenry.ir.atoms import Axis, FloorDiv, Index, varies
 from millihenry.ir.folds import reduce
 from millihenry.ir.index import exact_quotient, linear, unflatten

@@ -13,9 +13,10 @@ from millihenry.compiler.passes.align_axes import aligned
 from millihenry.compiler.passes.chunks import Chunks, chunk_axes, column_chunks
 from millihenry.compiler.passes.fuse import MOST_NODES, join
 from millihenry.compiler.passes.merging import bytes_saved, merge_nests
+from millihenry.compiler.passes.names import unused_names
 from millihenry.compiler.passes.producers import Inliner, solve
-from millihenry.compiler.passes.split_axes import moved, unused_names
-from millihenry.compiler.passes.split_reductions import can_carry_columns, main_address
+from millihenry.compiler.passes.rows import can_carry_columns, main_address
+from millihenry.compiler.passes.split_axes import moved
 from millihenry.ir.atoms import Axis, axes_of
 from millihenry.ir.index import prod, unflatten
 from millihenry.ir.program import Nest, Program

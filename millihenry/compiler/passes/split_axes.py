@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 
+from millihenry.compiler.passes.names import unused_names
 from millihenry.ir.atoms import Axis, FloorDiv, Index, Mod, atoms_of, varies
 from millihenry.ir.index import exact_quotient, linear
 from millihenry.ir.program import Nest, Program
@@ -29,11 +29,6 @@ def _cuts(nest: Nest) -> Iterator[tuple[Axis, Index]]:
             for atoms, weight in linear(numerator).items():
                 if len(atoms) == 1 and atoms[0] in nest.axes and (cut := exact_quotient(unit, weight)) is not None:
                     yield atoms[0], cut  # type: ignore[misc]
-
-
-def unused_names(*nests: Nest) -> Iterator[str]:
-    taken = {axis.name for nest in nests for axis in nest.axes}
-    return (name for n in itertools.count() if (name := f"i{n}") not in taken)
 
 
 def split(nest: Nest, axis: Axis, unit: Index) -> Nest | None:

@@ -12,7 +12,7 @@ import torch
 
 from millihenry.codegen.tiling import WARP, power_of_two
 from millihenry.codegen.traffic import points
-from millihenry.compiler.passes.split_reductions import fresh_names
+from millihenry.compiler.passes.names import fresh_names
 from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.folds import reduce_by
 from millihenry.ir.index import floordiv, loops, mod
