@@ -90,6 +90,10 @@ def test_a_write_past_a_view_reaches_its_base():
     check(program, ramp(4, 7))
 
 
+def test_a_write_to_no_element():
+    check(lambda x: x[1:].as_strided((0, 2), (3, 1)).add_(1).sum() + x, ramp(4, 7))
+
+
 def test_a_write_to_a_strided_slice_of_an_input_with_gaps():
     check(lambda x: x.as_strided((3, 2), (14, 4)).neg_() + 1, ramp(4, 14)[:, ::2])
 

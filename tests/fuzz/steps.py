@@ -234,9 +234,9 @@ def gather(d):
             d.let(f"{x}.take({an_index(d, flat, 0, some)})")
 
 
-def a_scatter(d, x):
+def a_scatter(d, x, count=None):
     """A method's name, its arguments, and whether the result is rounded."""
-    dim, count = d.random.randrange(x.ndim), d.choice(d.size(), d.size(), d.fixed(1), d.fixed(40))
+    dim, count = d.random.randrange(x.ndim), count or d.choice(d.size(), d.size(), d.fixed(1), d.fixed(40))
     name = d.choice(
         "index_add", "index_add", "index_put", "scatter_add", "scatter_reduce", "scatter", "index_copy", "index_fill"
     )
@@ -265,6 +265,14 @@ def scatter(d):
     x = d.pick("ffffiib")
     x = d.let(f"torch.zeros_like({x})") if d.chance(0.2) else x
     name, arguments, rounded = a_scatter(d, x)
+    d.let(f"{x}.{name}({arguments})", rounded)
+
+
+@step(1)
+def crowded_scatter(d):
+    """Hundreds of updates for each address."""
+    x = d.fresh([d.fixed(d.choice(1, 2, 2, 3)) for _ in range(d.choice(1, 1, 2))], d.choice(*FLOATS, *INTEGERS[::2]))
+    name, arguments, rounded = a_scatter(d, x, d.fixed(d.choice(129, 256, 290, 449, 1031)))
     d.let(f"{x}.{name}({arguments})", rounded)
 
 
@@ -330,6 +338,18 @@ def reduction(d):
     total = d.let(*reduced(d, x))
     if total.ndim == x.ndim and d.chance(0.7):
         d.let(f"{x} - {total}")
+
+
+@step(1)
+def channel_groups(d):
+    """A reduction over groups of channels that lie side by side in memory."""
+    groups, length = d.choice(2, 3, 4), d.choice(d.size(), d.fixed(24), d.fixed(40), d.fixed(130))
+    shape = [d.fixed(d.choice(1, 2)), d.fixed(groups * d.choice(2, 3, 4)), length]
+    x = d.input("data", shape, d.choice(*FLOATS), order=[0, 2, 1])
+    if d.chance(0.4):
+        return d.let(f"F.group_norm({x}, {groups}, eps=1.0)", rounded=True)
+    grouped = d.let(d.choice(f"{x}.reshape({x}.size(0), {groups}, -1)", f"{x}.unflatten(1, ({groups}, -1)).flatten(2)"))
+    d.let(*reduced(d, grouped))
 
 
 @step(6)

@@ -127,18 +127,18 @@ def _redirect(node: Node, target: Node, owner: Node, inexact: frozenset[str]) ->
         return False
     is_slice = _name(node) == "setitem" and _is_basic(key := map_arg(node.args[1], _value))
     part = part[key] if is_slice else part
-    if statically_known_true(part.numel() == 0):
-        return False
     is_partial = _name(node).startswith(_WRITE_SOME) and not is_slice
+    is_empty = guard_or_false(part.numel() == 0)
     if _may_overlap(whole):
-        if is_partial or inexact or not guard_or_false(part.numel() == whole.numel()):
+        if not is_empty and (is_partial or inexact or not guard_or_false(part.numel() == whole.numel())):
             raise _refusal(node, "writes to a part of a tensor whose elements share memory")
         return False
     if is_partial and _may_overlap(part):
         raise _refusal(node, "writes to chosen elements of a view whose elements share memory")
-    if "as_strided" in inexact and not _shows(whole, part):
+    if "as_strided" in inexact and not is_empty and not _shows(whole, part):
         raise _refusal(node, "writes through as_strided to memory that is outside the tensor that it was taken from")
-    offset = None if statically_known_true(part.storage_offset() == whole.storage_offset()) else part.storage_offset()
+    is_level = is_empty or statically_known_true(part.storage_offset() == whole.storage_offset())
+    offset = None if is_level else part.storage_offset()
     if "example_value" not in owner.meta:  # an export has no guards, and is traced again with other symbols
         if isinstance(offset, torch.SymInt) or (offset is not None and owner.op == "placeholder"):
             raise _refusal(node, "writes at an offset that an export cannot know")
