@@ -100,7 +100,7 @@ class _Planner:
                 if self.programs >= plenty and 2 * self.blocks[self.across] <= widest:
                     self.blocks[self.across] = _snug(self.across, 2 * self.blocks[self.across])
         for dim in self.loops:
-            long = estimate(dim.axis.extent) > 8 * target.block
+            long = estimate(dim.axis.extent) > (8 if self.across is None else 2) * target.block
             if long and 4 * self.programs < 3 * target.processors and can_chain(outline, dim):
                 self.modes[dim] = "chain"
                 if self.across is not None:  # each lane across takes a share of the threads that look back
@@ -198,7 +198,8 @@ class _Planner:
             return self.jagged_share(dim)
         if self.across is not None:
             if scans:  # one warp passes its carry on without a barrier
-                return _Share(1, 64 if self.streams == 1 else 16, 3) if each_processor > 2 else _Share(4, 16, 3)
+                alone = _Share(1, 64 if self.streams == 1 else 16, stages=3 if self.vector == 4 else 4)
+                return alone if each_processor > 2 else _Share(4, 16, stages=3)
             if each_processor < 1:  # latency is all that counts: little code, and all loads at once
                 return _Share(16, 4)
             if not self.aligned:
@@ -225,10 +226,12 @@ class _Planner:
         length = estimate(dim.axis.extent)
         if self.lanes < WARP and 2 * length * self.lanes <= MEASURED_BLOCK:  # several rows to a program
             return _Share(2, 4 if self.lanes == 1 else 8)
-        if self.passes(dim) > 1:
-            return _Share(8, 2 * self.vector)
         if length < 2 * WARP:
             return _Share(2, 16, stages=3)
+        if self.passes(dim) > 1:
+            return _Share(8, 8) if self.vector == 4 else _Share(4, 16, stages=3)
+        if dim.contiguous:  # staging is slow for loads that are not whole vectors
+            return _Share(4, 2 * self.vector)
         costs = (OPS[node.op].cost for node in self.nest.nodes if isinstance(node, Apply) and node.op in OPS)
         return _Share(4, 2 * self.vector, stages=3 if max(costs, default=0) > 2 else 6)
 
