@@ -27,6 +27,7 @@ from millihenry.compiler.frontend.lowerings import (
     pooling,
     random,
     reductions,
+    resampling,
     scans,
     scatters,
     search,

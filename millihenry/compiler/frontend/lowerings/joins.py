@@ -12,7 +12,7 @@ from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.dtypes import working
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, with_item
 from millihenry.ir.atoms import Index
-from millihenry.ir.index import between, guard, loops, maximum, minimum
+from millihenry.ir.index import Guard, between, guard, loops, maximum, minimum
 from millihenry.ir.values import Value, cast, holds, where
 
 aten = torch.ops.aten
@@ -87,13 +87,30 @@ def _pad(border: Border, build: Builder, x: Tensor, padding: Sequence[Index]) ->
     return x.reindex(build.result.shape, functools.partial(_source, border, x, padding))
 
 
-def _pad_backward(border: Border, build: Builder, grad: Tensor, x: Tensor, padding: Sequence[Index]) -> Tensor:
+@lowers(aten.reflection_pad1d_backward, aten.reflection_pad2d_backward, aten.reflection_pad3d_backward)
+def reflection_backward(build: Builder, grad: Tensor, x: Tensor, padding: Sequence[Index]) -> Tensor:
+    """Each element gathers from its own place, and from its mirror images."""
+    dtype = working(x.dtype)
+
+    def total(at: At, inside: Guard, dim: int, pads: Sequence[Index]) -> Value:
+        if not pads:
+            return cast(grad.guarded(at, inside, 0), dtype)
+        i, last, before = at[dim], x.shape[dim] - 1, pads[0]
+        own, left, right = (
+            total(with_item(at, dim, j), guard(*inside, differs, *between(0, j, grad.shape[dim])), dim - 1, pads[2:])
+            for j, differs in [(before + i, 0), (before - i, i - 1), (before + 2 * last - i, last - 1 - i)]
+        )
+        return own + left + right
+
+    return Tensor(x.shape, dtype, lambda at: total(at, (), x.ndim - 1, padding))
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def replication_backward(build: Builder, grad: Tensor, x: Tensor, padding: Sequence[Index]) -> Tensor:
     axes, dtype = loops(grad.shape), working(x.dtype)
     zeros = Tensor.full(x.shape, 0, dtype)
-    return build.scatter(zeros, axes, _source(border, x, padding, axes), cast(grad[axes], dtype), combine="add")
+    return build.scatter(zeros, axes, _source(_replicate, x, padding, axes), cast(grad[axes], dtype), combine="add")
 
 
-for _name, _border in (("reflection", _reflect), ("replication", _replicate)):
-    for _rank in (1, 2, 3):
-        lowers(getattr(aten, f"{_name}_pad{_rank}d"))(functools.partial(_pad, _border))
-        lowers(getattr(aten, f"{_name}_pad{_rank}d_backward"))(functools.partial(_pad_backward, _border))
+lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(functools.partial(_pad, _reflect))
+lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(functools.partial(_pad, _replicate))

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
@@ -36,6 +36,15 @@ from millihenry.ir.values import Combine, Value, apply, cast, holds, index_value
 aten = torch.ops.aten
 
 _MOST_UNROLLED = 16
+
+
+class Window(Protocol):
+    """Along one dimension: where each tap of the window at `i` lies, and the guard under which there is such a tap."""
+
+    @property
+    def taps(self) -> Index: ...
+
+    def tap(self, i: Index, k: Index, /) -> tuple[Index, Guard]: ...
 
 
 @dataclass(frozen=True)
@@ -110,8 +119,8 @@ class Adaptive:
 Windows: TypeAlias = Sequence[Sliding | Adaptive]  # one for each of the last dimensions
 
 
-def _over_window(
-    windows: Sequence[Sliding | Covering | Adaptive], at: At, combine: Combine, read: Callable[[At, Guard], list[Value]]
+def over_window(
+    windows: Sequence[Window], at: At, combine: Combine, read: Callable[[At, Guard], list[Value]]
 ) -> list[Value]:
     """Combines `read(index, guard)` over the taps of the window at `at`."""
     batch, counts = at[: -len(windows)], [window.taps for window in windows]
@@ -147,15 +156,15 @@ def _max_pool(x: Tensor, shape: At, windows: Windows) -> tuple[Tensor, Tensor]:
         return [item, where(holds(inside), rank, torch.iinfo(torch.int64).max)]
 
     def position(at: At) -> Value:
-        return apply("abs", _over_window(windows, at, arg_extreme(dtype, True), candidate)[1])
+        return apply("abs", over_window(windows, at, arg_extreme(dtype, True), candidate)[1])
 
-    values = Tensor(shape, dtype, lambda at: _over_window(windows, at, largest, value)[0])
+    values = Tensor(shape, dtype, lambda at: over_window(windows, at, largest, value)[0])
     return values, Tensor(shape, torch.int64, position)
 
 
-def _window_sums(x: Tensor, shape: At, windows: Sequence[Sliding | Covering | Adaptive]) -> Tensor:
+def _window_sums(x: Tensor, shape: At, windows: Sequence[Window]) -> Tensor:
     add = simple("add", x.dtype)
-    return Tensor(shape, x.dtype, lambda at: _over_window(windows, at, add, lambda i, g: [x.guarded(i, g, 0)])[0])
+    return Tensor(shape, x.dtype, lambda at: over_window(windows, at, add, lambda i, g: [x.guarded(i, g, 0)])[0])
 
 
 def _averaged(x: Tensor, windows: Windows, divisor: Index | None) -> Tensor:
@@ -185,7 +194,7 @@ def _max_pool_backward(grad: Tensor, positions: Tensor, shape: At, windows: Wind
             chosen = holds(inside) & apply("eq", positions.guarded(window, inside), _in_plane(at, windows))
             return [where(chosen, cast(grad.guarded(window, inside), dtype), 0)]
 
-        return _over_window(covering, at, simple("add", dtype), share)[0]
+        return over_window(covering, at, simple("add", dtype), share)[0]
 
     return Tensor(shape, dtype, element)
 
