@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from millihenry.compiler.frontend import alignment
+from millihenry.compiler.frontend import alignment, channels_last
 from millihenry.compiler.frontend.lowerings import libraries
 from millihenry.ir.program import Call, buffers_in
 from tests.support import DEVICE, check, compiled, to_device
@@ -35,6 +35,7 @@ def test_products_attention_and_linear_algebra_are_externs():
 @pytest.fixture
 def gpu_rules(monkeypatch):
     monkeypatch.setattr(libraries, "is_for_gpu", lambda build: True)
+    monkeypatch.setattr(channels_last, "is_on_gpu", lambda x: True)
 
 
 def convolutions(x, first, bias, second):
@@ -62,6 +63,39 @@ def test_convolutions_run_channels_last_without_their_bias(gpu_rules):
     for call, program in planar:
         assert call.args[2] is None
         assert all(program.strides[each][1] == 1 for each in buffers_in((call.args, call.results)))
+
+
+def network(x, first, bias, second, gain):
+    y = F.max_pool2d((F.conv2d(x, first, bias, padding=1) * gain).relu(), 2, 1)
+    z = F.conv_transpose2d(y, second, groups=2)
+    return z + 1, (z * z).as_strided((3, 2), (5, 1)).square()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_training_in_half_precision_stays_channels_last_from_the_forward_to_the_backward(gpu_rules, dynamic):
+    arguments = [*convolution_arguments(torch.float16), whole_numbers(4, 1, 1, dtype=torch.float16)]
+    check(network, *(x / 4 for x in arguments), grad=True, dynamic=dynamic)
+    function = compiled(network, dynamic)
+    function(*(x.requires_grad_() for x in to_device(arguments)))[0].sum().backward()
+    (last, backward), _ = calls = calls_of(function, "aten.convolution_backward.default")
+    assert all(backward.strides[each][1] == 1 for call, _ in calls for each in buffers_in((call.args, call.results)))
+    assert last.args[1] in backward.inputs, "the saved image was copied"
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("whole", [False, True], ids=["recorded", "served"])
+def test_hooks_may_bring_saved_tensors_back_with_other_strides(gpu_rules, dynamic, whole):
+    def fn(x, weight):
+        return F.conv2d(x.mT * x[0, 0, 0, 0], weight).square()
+
+    torch.compiler.reset()
+    function = torch.compile(fn, backend="millihenry", dynamic=dynamic) if whole else compiled(fn, dynamic)
+    for height in 4, 4, 5:
+        args = [whole_numbers(*shape, dtype=torch.half) for shape in [(2, 3, height, 3), (2, 3, 2, 2)]]
+        args = [x.requires_grad_() for x in to_device([x.sign() for x in args])]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+            got, want = (each(*args).sum() for each in (function, fn))
+        torch.testing.assert_close(torch.autograd.grad(got, args), torch.autograd.grad(want, args), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

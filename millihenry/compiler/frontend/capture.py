@@ -11,14 +11,15 @@ from torch.fx import GraphModule
 from millihenry.compiler.frontend import decompositions, torch_private
 from millihenry.compiler.frontend.alignment import pad_products
 from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_masks
+from millihenry.compiler.frontend.channels_last import save_channels_last
 from millihenry.compiler.frontend.draws import seed_repeated_draws
+from millihenry.compiler.frontend.handover import Handover
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS, recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.storage import return_views_of_inputs, used_once
 from millihenry.compiler.frontend.symbols import bound_narrow_ranges
 from millihenry.compiler.frontend.traced import DONATED, Traced
-from millihenry.compiler.frontend.wiring import sparing
 from millihenry.compiler.frontend.writes import mend_writes
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
@@ -43,16 +44,24 @@ def capture(
 
     `serve` gets each graph and a function that compiles it, and may answer from a cache instead.
     """
+    handover = Handover()
 
-    def compile_graph(graph: GraphModule, inputs: Sequence[Any], inference: bool = False) -> Runner:
+    def runner(traced: Traced) -> Runner:
         torch_private.allow_retained_graphs()
-        traced = Traced(graph, inference)
         with torch_private.real_tensors():
-            run = serve(traced, lambda: compile_program(*lower(graph, options, inference)))
-        return torch_private.boxed(sparing(run, traced.donated))
+            return serve(traced, lambda: compile_program(*lower(traced.module, options, traced.inference)))
+
+    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+        traced = Traced(graph, inference=False)
+        return torch_private.boxed(handover.giving(runner(traced), traced.saved))
+
+    def compile_backward(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+        traced = Traced(graph, inference=False)
+        return torch_private.boxed(handover.taking(runner(traced), traced.donated))
 
     def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
-        return compile_graph(_rewritten(graph, [*JOINT_REWRITES, return_views_of_inputs]), inputs, inference=True)
+        graph = _rewritten(graph, [*JOINT_REWRITES, return_views_of_inputs])
+        return torch_private.boxed(runner(Traced(graph, inference=True)))
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         joint = _rewritten(joint, JOINT_REWRITES)
@@ -60,13 +69,14 @@ def capture(
         spare = used_once(forward.graph, kwargs["num_fwd_outputs"])
         for node in backward.graph.find_nodes(op="placeholder"):
             node.meta = node.meta | ({DONATED: True} if node.name in spare else {})
+        save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
         return forward, backward
 
     return torch_private.aot_compile(
         _rewritten(module, REWRITES),
         example_inputs,
-        fw_compiler=compile_graph,
-        bw_compiler=compile_graph,
+        fw_compiler=compile_forward,
+        bw_compiler=compile_backward,
         inference_compiler=compile_inference,
         partition_fn=partition,
         decompositions=decompositions.table(),

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend import calls, draws, torch_private
 from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.channels_last import CHANNELS_LAST, SAVED_CHANNELS_LAST
 from millihenry.compiler.frontend.lowerings import lowering_for
 from millihenry.compiler.frontend.origins import origin_of
 from millihenry.compiler.frontend.storage import device_of, escaping, is_alias, storage_keepers, tensors_in
@@ -22,7 +23,7 @@ from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
 from millihenry.compiler.frontend.traced import DONATED
 from millihenry.compiler.options import Options
 from millihenry.ir.atoms import Index
-from millihenry.ir.index import equal, loops
+from millihenry.ir.index import dense_strides, equal, loops
 from millihenry.ir.ops import DTYPES
 from millihenry.ir.program import Opaque, Operand, Origin, Program, View
 from millihenry.ir.values import Buffer
@@ -86,10 +87,12 @@ class Lowering:
 
     def program(self) -> Program:
         build = self.build
-        inputs = [self.receive(node.name, node.meta.get("val")) for node in self.placeholders]
+        inputs = [self.receive(n.name, n.meta.get("val"), SAVED_CHANNELS_LAST in n.meta) for n in self.placeholders]
         outputs = self.evaluate(inputs)
         build.origin = Origin("copy")
-        results = tuple(map(self.output, outputs))
+        returned = self.module.graph.output_node().args[0]
+        sources = returned if isinstance(returned, list | tuple) else [returned]
+        results = tuple(map(self.output, outputs, sources))
         operands: Operand = tuple(x.buffer if isinstance(x, Tensor) else x for x in inputs)
         donated = frozenset(x for x, node in zip(operands, self.placeholders, strict=True) if DONATED in node.meta)
         body = tuple(build.body)
@@ -130,13 +133,16 @@ class Lowering:
             return self.symbols.index(eager)
         return eager if isinstance(eager, bool | int | float | None) else Opaque(self.build.name("object"))
 
-    def receive(self, name: str, eager: Any) -> Any:
+    def receive(self, name: str, eager: Any, channels_last: bool = False) -> Any:
         """An input or a constant."""
         build, meta = self.build, self.describe(eager)
         if isinstance(meta, Meta):
             buffer = Buffer(build.name(name), meta.dtype, meta.shape, meta.place)
             build.strides[buffer] = build.eager[buffer] = meta.strides
-            build.borrowed.add(buffer)
+            if channels_last:  # it is the forward's own, with nothing around it
+                build.strides[buffer] = dense_strides(meta.shape, CHANNELS_LAST)
+            else:
+                build.borrowed.add(buffer)
             self.taken.add(buffer)
             return Tensor.of(buffer, meta.strides)
         return meta if isinstance(eager, torch.SymInt) or type(eager) is int else Opaque(build.name(name))
@@ -151,9 +157,11 @@ class Lowering:
         self.build.constants[tensor.buffer] = value
         return tensor
 
-    def output(self, value: Any) -> Operand:
+    def output(self, value: Any, source: Any) -> Operand:
         if not isinstance(value, Tensor):
             return self.build.operand(value)
+        if SAVED_CHANNELS_LAST in source.meta and source.op != "placeholder":
+            return self.build.require(value, dense_strides(value.shape, CHANNELS_LAST))
         alias = self.build.alias(value)
         if isinstance(alias, View):
             return replace(alias, buffer=self.updated.get(alias.buffer, alias.buffer))

@@ -41,9 +41,11 @@ def interpolate(
     stock = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     given, made = input.shape[2:], stock.shape[2:]
     scales = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(given)
+    if torch_private.active_transforms() or torch_private.is_wrapper_subclass(input) or mode == "area":
+        return stock
+    stock = stock.contiguous(memory_format=torch_private.suggested_format(input))  # as in eager
     is_static = all(isinstance(number, int | float | None) for number in (*given, *made, *scales))
-    is_plain = not torch_private.active_transforms() and not torch_private.is_wrapper_subclass(input)
-    if not (is_static and is_plain and input.is_floating_point()) or antialias:
+    if not (is_static and input.is_floating_point()) or antialias:
         return stock
     if not all(scale is None or n * scale == m for n, m, scale in zip(given, made, scales, strict=True)):
         return stock

@@ -96,6 +96,10 @@ def guard_offset(placeholder: Node) -> None:
         install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def allow_retained_graphs() -> None:
     """Stops AOTAutograd from refusing to run a backward twice, for fear that it wrote over what was saved for it."""
     context = torch._guards.TracingContext.try_get()

@@ -11,23 +11,10 @@ from typing import Any
 
 import torch
 
-from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.handover import Handover
 from millihenry.compiler.frontend.traced import Traced
 from millihenry.runtime.layouts import conform
 from millihenry.runtime.replay import Runner
-
-
-def sparing(backward: Runner, donated: Sequence[int]) -> Runner:
-    """A backward that writes over its `donated` arguments, made safe for `retain_graph=True`."""
-
-    def run(args: list[Any]) -> Any:
-        if torch_private.keeps_graph():
-            for n in donated:
-                whole = args[n].untyped_storage().clone()
-                args[n] = args[n].new_empty(0).set_(whole, args[n].storage_offset(), args[n].shape, args[n].stride())
-        return backward(args)
-
-    return run if donated else backward
 
 
 @dataclass(frozen=True)
@@ -35,6 +22,7 @@ class Wiring:
     tangents: Sequence[Sequence[int] | None]  # for each output, the strides that its gradient must have, if it has one
     unused: Sequence[int]  # the inputs that get no gradient
     donated: Sequence[int]
+    saved: int
 
     @classmethod
     def of(cls, differentiable: list[bool], inputs: int, forward: Traced, backward: Traced | None) -> Wiring | None:
@@ -43,7 +31,7 @@ class Wiring:
         if len(given) != inputs or len(results) != len(differentiable) + forward.saved:
             return None
         if backward is None:
-            return cls([], [], [])
+            return cls([], [], [], 0)
         saved, (taken, gradients) = results[len(differentiable) :], _ends(backward)
         if (
             [node.name for node in taken[: len(saved)]] != [node.name for node in saved]
@@ -53,17 +41,20 @@ class Wiring:
             return None
         strides = (node.meta["val"].stride() for node in taken[len(saved) :])
         unused = [n for n, gradient in enumerate(gradients) if gradient is None]
-        return cls([next(strides) if each else None for each in differentiable], unused, backward.donated)
+        return cls(
+            [next(strides) if each else None for each in differentiable], unused, backward.donated, forward.saved
+        )
 
     def join(self, forward: Runner, backward: Runner | None = None) -> Callable[..., Any]:
         if backward is None:
             return lambda *args: forward(list(args))
-        count, run_backward = len(self.tangents), sparing(backward, self.donated)
+        count, handover = len(self.tangents), Handover()
+        run_forward, run_backward = handover.giving(forward, self.saved), handover.taking(backward, self.donated)
 
         class CompiledFunction(torch.autograd.Function):
             @staticmethod
             def forward(ctx: Any, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                results = forward(list(args))
+                results = run_forward(list(args))
                 # A view of an output would keep its own graph alive.
                 ctx.save_for_backward(*(x.detach() if x._is_view() else x for x in results[count:]))
                 ctx.mark_non_differentiable(*(results[n] for n in range(count) if self.tangents[n] is None))

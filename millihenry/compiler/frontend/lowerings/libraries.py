@@ -8,7 +8,9 @@ import torch
 from torch.fx import Node
 
 from millihenry.compiler.frontend.builder import Builder
+from millihenry.compiler.frontend.channels_last import CHANNELS_LAST
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.reductions import Rows
 from millihenry.compiler.frontend.storage import is_alias
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor
 from millihenry.ir.atoms import Index, estimate
@@ -19,7 +21,6 @@ from millihenry.ir.values import Value
 aten = torch.ops.aten
 
 SMALL_PRODUCT = 2**30  # multiplications: below this, the call takes longer than the arithmetic
-CHANNELS_LAST = (0, 2, 3, 1)
 CHANNEL_TILE = 32  # tensor cores take this many channels a step, however few there are
 FEWEST_TAPS = 16  # of a window that is worth folding into the channels
 
@@ -54,13 +55,31 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
         return NotImplemented
     operands: list[Any] = [x, weight]
     meta = build.result
-    if x.ndim == 4 and build.inference:  # a backward would need these tensors as eager lays them out
+    if x.ndim == 4 and (build.inference or x.dtype in HALVES):
         if _is_thin(weight, *settings):
             operands, settings = _width_as_channels(x, weight, meta.shape[3], *settings)
         operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in operands]
         meta = Meta.dense(meta.shape, meta.dtype, CHANNELS_LAST)
     result = build.call(aten.convolution.default, *operands, None, *settings, result=meta)
     return result if bias is None else Tensor(meta.shape, meta.dtype, lambda at: result[at] + bias[at[1:2]])
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> Any:
+    """Channels-last like the forward. The bias's gradient is a nest, which can share the sweep that makes `grad`."""
+    if not is_for_gpu(build) or {grad.ndim, x.ndim, weight.ndim} != {4} or x.dtype not in HALVES:
+        return NotImplemented
+    *settings, (*wanted, wants_bias) = rest
+    gradients = [None, None]
+    if any(wanted):
+        operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in (grad, x, weight)]
+        metas = [
+            Meta.dense(of.shape, of.dtype, CHANNELS_LAST) if on else None
+            for of, on in zip((x, weight), wanted, strict=True)
+        ]
+        call = aten.convolution_backward.default, *operands, None, *settings, (*wanted, False)
+        *gradients, _ = build.call(*call, result=(*metas, None))
+    return *gradients, Rows(grad, (0, 2, 3), keepdim=False).fold("add", grad.dtype) if wants_bias else None
 
 
 def _is_thin(weight: Tensor, stride: At, padding: At, dilation: At, transposed: bool, extra: At, groups: Index) -> bool:
