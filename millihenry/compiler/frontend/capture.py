@@ -14,6 +14,7 @@ from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_ma
 from millihenry.compiler.frontend.channels_last import save_channels_last
 from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.handover import Handover
+from millihenry.compiler.frontend.interpolation import reroute_interpolation
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS, recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
@@ -28,7 +29,7 @@ Runner = Callable[[list[Any]], Any]  # takes the arguments in a list, which it m
 Rewrite = Callable[[GraphModule], None]
 
 # Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [reroute_scans, move_row_masks, mend_writes, bound_narrow_ranges]
+REWRITES: list[Rewrite] = [reroute_scans, reroute_interpolation, move_row_masks, mend_writes, bound_narrow_ranges]
 # Of the ATen graph, before it is split into a forward and a backward.
 JOINT_REWRITES: list[Rewrite] = [drop_plain_masks, pad_products, recompute_padded, seed_repeated_draws]
 
