@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import millihenry
 from tests.support import check, compiled, ramp, to_device
 
 
@@ -105,6 +106,14 @@ def test_overlapping_inputs_at_other_offsets():
 
     whole = ramp(12)
     check(program, whole[0:5], whole[2:7], also=[(whole[3:8], whole[1:6])], recompiles=True)
+
+
+def test_an_export_is_mended_too():
+    def program(x):
+        return between_windows(x * 2), between_windows(x) + 1
+
+    model = millihenry.export(program, to_device((ramp(4, 7),)))
+    torch.testing.assert_close(model(to_device(ramp(4, 7))), program(to_device(ramp(4, 7))))
 
 
 REFUSED = {

@@ -26,6 +26,6 @@ def test_results_that_take_a_memory_format_and_not_the_order_of_their_input(orde
         norms = [F.batch_norm(x, mean.detach().clone(), mean.detach() + 1, weight, weight, t) for t in (True, False)]
         noise = torch.normal(x.detach(), 0.0)
         shuffled = F.channel_shuffle(x, 2) if x.is_cpu else None  # on CUDA, eager refuses some strides
-        return norms, noise, shuffled, F.logsigmoid(x), x.roll(1, 2), x.roll(1)
+        return norms, noise, shuffled, F.logsigmoid(x), x.roll(1, 2), x.roll(0, 2), x.roll(1)
 
     check(fn, laid_out(order), torch.rand(4), torch.rand(4), grad=True)

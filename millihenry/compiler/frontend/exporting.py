@@ -19,6 +19,7 @@ from millihenry.compiler.frontend.export_attention import keep_attention_whole
 from millihenry.compiler.frontend.observed import lower
 from millihenry.compiler.frontend.tensor import stride_order
 from millihenry.compiler.frontend.torch_private import pytree
+from millihenry.compiler.frontend.writes import mend_writes
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import everywhere
 from millihenry.ir.atoms import leaves_of
@@ -100,6 +101,7 @@ def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exporte
     assert signature is not None
     numbered, real_names = export_private.with_plain_names(exported)
     unlifted = numbered.module()
+    mend_writes(unlifted)  # now, while its nodes have their values
     values = [node.meta.get("val") for node in unlifted.graph.find_nodes(op="placeholder")]
     varies = [isinstance(x, torch.Tensor | torch.SymInt) for x in values]
     module, state = _lifted(unlifted, real_names)

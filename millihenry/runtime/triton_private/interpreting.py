@@ -1,5 +1,6 @@
 """Runs a kernel in Triton's interpreter, mended so that it computes what a GPU would."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -147,8 +148,8 @@ def _over_blocks(input: Any, combine_fn: Any, apply: Callable[..., list[np.ndarr
     dtypes = [x.dtype for x in tensors]
 
     def combine(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
-        if combine_fn.fn in _NUMPY_COMBINES and not dtypes[0].is_bf16():
-            return [_NUMPY_COMBINES[combine_fn.fn](*left, *right)]
+        if (quick := _NUMPY_COMBINES.get(getattr(combine_fn, "fn", None))) and not dtypes[0].is_bf16():
+            return [quick(*left, *right)]
         results = combine_fn(*map(_tensor, left + right, dtypes * 2))
         results = [results] if isinstance(results, tl.tensor) else results
         if [x.dtype for x in results] != dtypes:
@@ -255,12 +256,11 @@ def _interpreter_patches() -> list[Patch]:
 @functools.lru_cache(maxsize=1024)
 def _load(kernel: Kernel) -> tuple[Callable[..., None], list[Any]]:
     """The kernel as a Python function, and the types of its parameters."""
+    # What `_as_python` does, without reading and parsing each function's source several times over.
+    tree = interpreter.ASTTransformer().visit(ast.parse(kernel.source.replace("\n@triton.jit\n", "\n\n")))
     with LOCK:
-        namespace = execute(kernel.source, "kernel", {"range": _range})
-        # Rewritten now, while the lines are sure to be in linecache.
-        jitted = {name: value for name, value in namespace.items() if isinstance(value, triton.JITFunction)}
-        functions = {name: _as_python(jit.fn) for name, jit in jitted.items()}
-    return functions[kernel.name], [tl.str_to_ty(parameter.type, None) for parameter in kernel.parameters]
+        namespace = execute(kernel.source, "kernel", {"range": _range, "interpreter_semantic": _SEMANTIC}, tree)
+    return namespace[kernel.name], [tl.str_to_ty(parameter.type, None) for parameter in kernel.parameters]
 
 
 @contextlib.contextmanager

@@ -48,6 +48,13 @@ def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: An
     return _memory_format(x) if x.is_cpu or suits_cudnn else None
 
 
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Order | None:
+    """It is a `cat`, which keeps a memory format only if both pieces have it."""
+    if not dims:
+        return None
+    return _memory_format(x) if all(map(torch_private.hint, shifts)) else _contiguous(x)
+
+
 def _on_cpu(rule: Rule) -> Rule:
     return lambda x, *args: rule(x, *args) if x.is_cpu else None
 
@@ -62,7 +69,7 @@ _RULES: dict[Rule, str] = {
         _batch_norm_with_update_functional.default""",
     _on_cpu(_contiguous): "log_sigmoid_forward.default",
     _on_cpu(_memory_format): "channel_shuffle.default max_unpool2d.default",
-    _on_cpu(lambda x, shifts, dims=(): _memory_format(x) if dims else None): "roll.default",
+    _on_cpu(_roll): "roll.default",
 }
 
 

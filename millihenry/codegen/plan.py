@@ -1,0 +1,81 @@
+"""A tiling in the making, with the facts about its outline that the cost model goes by."""
+
+from __future__ import annotations
+
+import math
+
+from millihenry.codegen.outline import SHORT_RUN, Dim, Outline, large_accesses
+from millihenry.codegen.traffic import step
+from millihenry.ir.atoms import estimate, indirects_of
+from millihenry.ir.index import replace
+from millihenry.ir.ranges import factor
+from millihenry.ir.target import Target
+from millihenry.ir.values import Load
+
+MEASURED_BLOCK = 1024  # the `Target.block` that the cost model's counts of lanes are for
+
+
+def is_jagged(dim: Dim) -> bool:
+    return bool(indirects_of(dim.axis.extent))
+
+
+class Plan:
+    """It starts with blocks of one lane, and a loop for every sweep."""
+
+    def __init__(self, outline: Outline, target: Target) -> None:
+        self.outline, self.nest, self.target, self.vector = outline, outline.nest, target, outline.vector
+        self.modes = {dim: "grid" if dim.spread else "loop" for dim in outline.dims}
+        self.blocks = dict.fromkeys(outline.dims, 1)
+        self.sweeps = [dim for dim in reversed(outline.dims) if not dim.spread]
+        self.spread = [dim for dim in reversed(outline.dims) if dim.spread]
+        self.large = large_accesses(self.nest)
+        self.streams = sum(isinstance(access, Load) for access in self.large)  # the large loads
+        # The sets of dimensions that share a block.
+        domains = [*(effect.axes for effect in self.nest.effects), *({*f.axes, f.axis} for f in self.nest.folds)]
+        self.groups = {frozenset(dim for dim in outline.dims if dim.spread or dim.axis in axes) for axes in domains}
+        contiguous = [dim for dim in self.spread if dim.contiguous]
+        # Lanes run across the rows, where those and not the sweep are contiguous.
+        is_across = contiguous and self.sweeps and not any(dim.contiguous for dim in self.sweeps)
+        self.across = contiguous[0] if is_across else None
+        self.sides = contiguous if len(contiguous) > 1 and not self.sweeps else []  # of a transposing tile
+        self.is_sliver = any(estimate(dim.axis.extent) < SHORT_RUN for dim in self.sides)
+
+    @property
+    def loops(self) -> list[Dim]:
+        """The sweeps that take more than one block, innermost first."""
+        return [dim for dim in self.sweeps if self.modes[dim] != "held"]
+
+    def lanes_around(self, dim: Dim | None) -> int:
+        """The largest block that has this dimension. Sweeps that never meet do not multiply."""
+        groups = (group for group in self.groups if dim is None or dim in group)
+        return max((math.prod(self.blocks[each] for each in group) for group in groups), default=1)
+
+    @property
+    def lanes(self) -> int:
+        return self.lanes_around(None)
+
+    @property
+    def programs(self) -> int:
+        return math.prod(-(-estimate(dim.axis.extent) // self.blocks[dim]) for dim in self.spread)
+
+    @property
+    def crowding(self) -> float:
+        """Programs for each processor."""
+        return self.programs / self.target.processors
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the largest access can move 16 bytes at a time."""
+        address = self.large[0].index[0] if self.large else 0
+        along = {dim.axis for dim in self.outline.dims if step(address, dim.axis) == 1}
+        starts = replace(address, lambda atom: self.vector * atom if atom in along else atom)
+        return not along or factor(starts) % self.vector == 0
+
+    def passes(self, dim: Dim) -> int:
+        reductions = {fold.height for fold in self.nest.folds if fold.axis is dim.axis and fold.at is None}
+        return max(len(reductions) + bool(self.outline.later_stores(dim)), 1)
+
+    @property
+    def writes_as_it_goes(self) -> bool:
+        """Whether a loop stores each step in the one pass that it makes."""
+        return any(self.passes(dim) == 1 and dim.axis in store.axes for dim in self.loops for store in self.nest.stores)
