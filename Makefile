@@ -4,8 +4,9 @@ PYTHON ?= python3
 BIN = $(VENV)/bin
 RACE = $(BIN)/python benchmarks/race.py $(BENCH)
 FUZZ ?= --count 10000
+SANITIZED ?= indexing scans associative_scan jagged
 
-.PHONY: test lint demo bench fuzz conformance architectures
+.PHONY: test lint demo bench fuzz sanitize conformance architectures
 
 test: | $(BIN)/pytest
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
@@ -41,6 +42,12 @@ bench: | $(BIN)/pytest
 
 fuzz: | $(BIN)/pytest
 	$(BIN)/python -m tests.fuzz $(FUZZ)
+
+# Without PyTorch's caching, each tensor is an allocation of its own, whose ends the sanitizer knows.
+sanitize: | $(BIN)/pytest
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		--target-processes application-only --kernel-name kns=fused \
+		$(BIN)/python -m pytest $(addprefix tests/lowerings/test_,$(addsuffix .py,$(SANITIZED)))
 
 conformance: | $(BIN)/pytest
 	$(BIN)/python -m tests.conformance.operators --results build/operators.jsonl $(CONFORMANCE)

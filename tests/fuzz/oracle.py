@@ -126,12 +126,12 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
         raise Refused(error) from error
     bad = bad if bad is not None and _refuses(program, copy.deepcopy(bad)) else None
 
-    def agrees(function, falls_back):
+    def agrees(function, bad_device):
         for args, want in zip(calls, expected, strict=True):
             tolerance = functools.cache(functools.partial(_tolerance, program, args, grad))
             _assert_same(_observe(function, args, grad), want, rounded, tolerance)
-        if bad is not None and not (DEVICE.type == "cuda" and falls_back()):  # ATen's own assert ends the context
-            assert _refuses(function, _prepared(bad, grad)), "a bad index went unreported"
+        if bad is not None and (device := bad_device()):
+            assert _refuses(function, _prepared(bad, grad, device)), "a bad index went unreported"
 
     if passes is not None:
         options["passes"] = [{step.__name__: step for step in default_passes()}[name] for name in passes.split()]
@@ -144,7 +144,8 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
         options["bounds"] = "raise"
     function = compiled(program, dynamic, fallback="allow", **options)
     try:
-        agrees(function, lambda: function.report().fallbacks)
+        # On a GPU, ATen's own assert ends the context. So its operators never meet the bad index there.
+        agrees(function, lambda: None if DEVICE.type == "cuda" and function.report().fallbacks else DEVICE)
     except Exception as fault:
         if isinstance(getattr(fault, "inner_exception", None), UntraceableWriteError):
             raise Declined(fault) from None
@@ -154,7 +155,7 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
             torch.compiler.reset()
             backend = functools.partial(_as_traced, rewrites)
             try:
-                agrees(torch.compile(program, backend=backend, fullgraph=True, dynamic=dynamic), lambda: True)
+                agrees(torch.compile(program, backend=backend, fullgraph=True, dynamic=dynamic), lambda: "cpu")
             except Exception as error:
                 reason = error
             else:
@@ -203,8 +204,9 @@ def _as_traced(rewrites, module, example_inputs):
     return aot_compile(module, example_inputs, fw_compiler=run, keep_inference_input_mutations=True)
 
 
-def _prepared(args, grad):
-    return [x.requires_grad_(grad and x.is_floating_point()) for x in to_device(args)]
+def _prepared(args, grad, device=DEVICE):
+    copies = copy.deepcopy(args) if device == "cpu" else to_device(args)
+    return [x.requires_grad_(grad and x.is_floating_point()) for x in copies]
 
 
 def _refuses(function, args):
