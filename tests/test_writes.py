@@ -131,3 +131,22 @@ def test_a_write_that_no_graph_can_express_is_refused(program, x, message):
     with pytest.raises(RuntimeError, match=f"(?s){message}.*test_writes.py"):
         compiled(program)(given)
     assert torch.equal(given.cpu(), x)
+
+
+def test_slices_of_one_cache_compile_again_only_if_they_overlap():
+    def program(keys, values):
+        keys[1] = 7
+        return keys + values
+
+    cache = ramp(3, 2, 4)
+    check(program, *cache[0], also=[tuple(cache[1]), tuple(cache[2])])
+    check(program, *cache[0], also=[(cache[1, 0], cache.flatten()[7:11])], recompiles=True)
+
+
+def test_a_write_to_wide_rows_whose_number_depends_on_data():
+    def program(x, mask):
+        picked = x[:, mask] * 2
+        picked[:, :, 0] = 1
+        return picked
+
+    check(program, ramp(2, 3, 1100), torch.tensor([True, False, True]))

@@ -12,6 +12,7 @@ from unittest import mock
 import sympy
 import torch
 import torch._dynamo
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._dynamo.backends.common import aot_autograd
@@ -27,9 +28,9 @@ from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._prims_common import clone_preserve_strides, is_contiguous_or_false, suggest_memory_format
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import CallMethodKey
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, has_free_symbols
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
@@ -96,6 +97,19 @@ def guard_offset(placeholder: Node) -> None:
         install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def guard_apart(placeholders: Sequence[Node]) -> bool:
+    """Whether these inputs of one storage have static layouts that do not overlap. If so, Dynamo will see to that."""
+    tensors = [node.meta.get("example_value") for node in placeholders]
+    sources: list[Any] = [getattr(node, "_dynamo_source", None) for node in placeholders]
+    plain: list[Any] = [x for x in tensors if type(x) is FakeTensor and not has_free_symbols(x)]
+    if len(plain) < len(tensors) or None in sources or compute_overlapping_tensors(plain, symbolic=False):
+        return False
+    torch._guards.TracingContext.get().guards_context.aotautograd_guards.append(
+        torch._guards.StorageOverlap([], sources)
+    )
+    return True
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
@@ -111,6 +125,14 @@ def triton_kernel(kernel_number: int, constants_number: int) -> tuple[Any, dict[
     """A user's kernel, and those of its arguments that a graph cannot hold."""
     table = triton_kernel_wrap.kernel_side_table
     return table.get_kernel(kernel_number), table.get_constant_args(constants_number)
+
+
+def typical(number: Any) -> int:
+    """Like `hint`, but each data-dependent size in it counts as a large one, so that strides keep their order."""
+    if isinstance(number, int):
+        return number
+    known = sympy.sympify(number.node.expr.xreplace(number.node.shape_env.backed_var_to_val))
+    return int(known.xreplace(dict.fromkeys(known.free_symbols, sympy.Integer(2**20))))
 
 
 def hint(number: int | torch.SymInt) -> int:

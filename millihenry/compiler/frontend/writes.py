@@ -32,6 +32,7 @@ _INEXACT_VIEWS = {"as_strided", "unfold", "expand", "expand_as", "broadcast_to",
 _READ_STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter"}
 _AUGMENTED = re.compile("i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)")
 _WRITE_SOME = ("index", "scatter", "put", "masked", "setitem", "fill_diagonal", "tri")  # how their names start
+_MOST_COMPARED = 8  # inputs in one storage: a guard that they lie apart compares each pair at each call
 
 
 class UntraceableWriteError(RuntimeError):
@@ -46,8 +47,9 @@ class _Lineage:
 
 def mend_writes(module: GraphModule) -> None:
     graph, lineages = module.graph, dict[Node, _Lineage]()
+    storages = {node: _storages(node) for node in graph.nodes}  # once each: a foreach operator has hundreds
     for node in graph.nodes:
-        lineages[node] = _lineage(node, lineages)
+        lineages[node] = _lineage(node, lineages, storages)
     writes = [(node, target) for node in graph.nodes for target in _targets(node)]
     _guard_shared_inputs(graph, {storage for _, target in writes for storage in _storages(target)})
     strided = [node.all_input_nodes[0] for node in graph.nodes if _name(node) in _READ_STORAGE]
@@ -67,12 +69,15 @@ def mend_writes(module: GraphModule) -> None:
 
 
 def _guard_shared_inputs(graph: Graph, written: set[torch.UntypedStorage]) -> None:
-    """Tracing makes inputs that share a written storage views of one input, at the offsets that it happened to see."""
-    inputs = graph.find_nodes(op="placeholder")
-    holders = collections.Counter(storage for node in inputs for storage in _storages(node) & written)
-    for node in inputs:
-        if any(holders[storage] > 1 for storage in _storages(node)):
-            torch_private.guard_offset(node)
+    """Tracing makes inputs that overlap in a written storage views of one input, at the offsets that it saw."""
+    holders = collections.defaultdict(list)
+    for node in graph.find_nodes(op="placeholder"):
+        for storage in _storages(node) & written:
+            holders[storage].append(node)
+    for nodes in holders.values():
+        if len(nodes) > 1 and not (len(nodes) <= _MOST_COMPARED and torch_private.guard_apart(nodes)):
+            for node in nodes:
+                torch_private.guard_offset(node)
 
 
 def _keeps_layout(owner: Node, target: Node) -> bool:
@@ -100,10 +105,9 @@ def _storages(node: Node) -> set[torch.UntypedStorage]:
     return {x.untyped_storage() for x in tensors if is_fake(x) and x.layout == torch.strided}
 
 
-def _lineage(node: Node, lineages: dict[Node, _Lineage]) -> _Lineage:
-    own = _storages(node)
-    for source in node.all_input_nodes if own else ():
-        if own & _storages(source) and isinstance(_value(lineages[source].owner), torch.Tensor):
+def _lineage(node: Node, lineages: dict[Node, _Lineage], storages: dict[Node, set[torch.UntypedStorage]]) -> _Lineage:
+    for source in node.all_input_nodes:
+        if storages[node] & storages[source] and isinstance(_value(lineages[source].owner), torch.Tensor):
             return _Lineage(lineages[source].owner, lineages[source].inexact | {_name(node)} & _INEXACT_VIEWS)
     return _Lineage(node)
 
@@ -184,7 +188,7 @@ def _is_basic(key: Any) -> bool:
 def _steps(x: torch.Tensor) -> list[tuple[Any, Any]]:
     """The stride and the size of each dimension that has more than one element, from the innermost."""
     pairs = [(stride, size) for stride, size in zip(x.stride(), x.shape, strict=True) if not guard_or_false(size < 2)]
-    return sorted(pairs, key=lambda pair: torch_private.hint(pair[0]))
+    return sorted(pairs, key=lambda pair: torch_private.typical(pair[0]))
 
 
 def _may_overlap(x: torch.Tensor) -> bool:
