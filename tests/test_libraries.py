@@ -214,3 +214,17 @@ def test_a_copy_between_library_calls_is_skipped_only_if_it_moves_nothing():
 
     report = check(chain, whole_numbers(4, 4))
     assert sum(kernel.bytes_moved for kernel in report.kernels) == 2 * 4 * 4 * 4
+
+
+def test_hooks_beside_a_checkpoint_that_saves_the_generator_state(gpu_rules):
+    def noisy(y):
+        return y * torch.randint_like(y, 1, 2) * y.flip(1)
+
+    def fn(x, weight):
+        return torch.utils.checkpoint.checkpoint(noisy, F.conv2d(-x, weight), use_reentrant=False)
+
+    args = [whole_numbers(*shape, dtype=torch.half).sign() for shape in [(2, 3, 4, 3), (2, 3, 2, 2)]]
+    args = [x.requires_grad_() for x in to_device(args)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        got, want = (each(*args).sum() for each in (compiled(fn, fallback="allow"), fn))
+    torch.testing.assert_close(torch.autograd.grad(got, args), torch.autograd.grad(want, args), rtol=0, atol=0)

@@ -20,7 +20,7 @@ from millihenry.compiler.frontend.recomputation import CHEAP, VIEWS, recompute_p
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.storage import return_views_of_inputs, used_once
 from millihenry.compiler.frontend.symbols import bound_narrow_ranges
-from millihenry.compiler.frontend.traced import DONATED, Traced
+from millihenry.compiler.frontend.traced import DONATED, SAVED, Traced
 from millihenry.compiler.frontend.writes import mend_writes
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
@@ -67,6 +67,8 @@ def capture(
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         joint = _rewritten(joint, JOINT_REWRITES)
         forward, backward = torch_private.min_cut(joint, *args, cheap=CHEAP, views=VIEWS, **kwargs)
+        output: Any = forward.graph.output_node()
+        output.meta[SAVED] = len(output.args[0]) - kwargs["num_fwd_outputs"]
         spare = used_once(forward.graph, kwargs["num_fwd_outputs"])
         for node in backward.graph.find_nodes(op="placeholder"):
             node.meta = node.meta | ({DONATED: True} if node.name in spare else {})
