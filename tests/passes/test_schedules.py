@@ -13,9 +13,11 @@ from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
+from millihenry.ir.index import replace
 from millihenry.ir.printer import to_text
 from millihenry.ir.target import Target
-from tests.passes.harness import after
+from tests.passes.harness import after, read, runners
+from tests.support import TINY, check, to_device
 
 STATISTIC = """
     def program(x: f32[16, {n}]):
@@ -127,6 +129,31 @@ def test_many_updates_of_few_addresses_are_dealt_out_over_copies(update, rows, c
     program = after([combine_runs, spread_scatters], text, Target(processors=1, block=4, row=16))
     (scatter,) = (nest for nest in program.nests if nest.bases)
     assert scatter.writes[0].shape == ((copies, rows, 2) if copies else (rows, 2))
+
+
+@pytest.mark.parametrize(("rows", "copies"), [(2, 16), (20, 3), (100, 1)])
+def test_a_target_that_outgrows_its_hint_gets_fewer_copies(rows, copies):
+    text = """
+        n = size(low=0, hint=1)
+        def program(table: i64[n], k: i64[601]):
+            y = i64[n](base=table)
+            for i in loops(601):
+                y[indirect(k[i], below=n, wrap=True)] += 1
+                check(k[i], below=n, wrap=True)
+            return y
+    """
+    program = spread_scatters(read(text, Target(processors=1, block=4, row=16)))
+    (count, size), table, k = program.nests[0].writes[0].shape, torch.arange(rows), torch.arange(601) % rows
+    assert replace(count, lambda atom: rows if atom == size else atom) == copies
+    for run in runners(program):
+        assert run(to_device([table, k]))[0].tolist() == (table + k.bincount()).tolist()
+
+
+def test_sums_of_rows_and_of_columns_share_a_sweep_of_dynamic_width():
+    def sums(x):
+        return x.sum(1), x.sum(0), (x * x).sum(0)
+
+    check(sums, torch.randn(200, 6), also=[(torch.randn(90, 7),)], dynamic=True, target=TINY)
 
 
 @pytest.mark.parametrize("position", ["r // 3, 3 * g + r % 3", "r % 40, 3 * g + r // 40"])

@@ -49,7 +49,9 @@ def column_chunks(nest: Nest) -> Chunks | None:
         return None
     for fold in nest.folds:
         if set(picking) < fold.axes <= set(nest.axes) and any(fold in store.value.inputs for store in nest.stores):
-            return Chunks(int(interval(fold.axis.extent)[1]), *(int(phase.extent) for phase in picking[1:]))
+            length = interval(fold.axis.extent)[1]
+            if length < math.inf:  # or else it runs along a row of dynamic width, which shares the sweep
+                return Chunks(int(length), *(int(phase.extent) for phase in picking[1:]))
     return None
 
 

@@ -15,7 +15,7 @@ from millihenry.codegen.traffic import points
 from millihenry.compiler.passes.names import fresh_names
 from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.index import floordiv, loops, mod
+from millihenry.ir.index import floordiv, loops, maximum, minimum, mod
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Nest, Program, Statement, Store
 from millihenry.ir.values import Buffer, apply, load, neutral
@@ -41,10 +41,12 @@ def _spread(nest: Nest, program: Program, names: Iterator[str]) -> list[Statemen
     if base is None or combine is None or not choosing or buffer.dtype in (*HALVES, torch.bool) or not buffer.shape:
         return [nest]
     updates, size = sum(points(store.axes) for store in nest.stores), max(estimate(buffer.numel), 1)
-    room = min(updates // UPDATES_PER_COPY, 16 * target.processors * target.block) // size
-    count, start = min(power_of_two(room + 1) // 2, MOST_COPIES), neutral(combine, buffer.dtype)
-    if count < FEWEST_COPIES or updates < target.processors * target.block or start is None:
+    cached = 16 * target.processors * target.block  # elements
+    room = min(updates // UPDATES_PER_COPY, cached) // size
+    wanted, start = min(power_of_two(room + 1) // 2, MOST_COPIES), neutral(combine, buffer.dtype)
+    if wanted < FEWEST_COPIES or updates < target.processors * target.block or start is None:
         return [nest]
+    count = maximum(minimum(wanted, floordiv(cached, maximum(buffer.numel, 1))), 1)  # a size may far exceed its hint
 
     blank, copies = (Buffer(next(names), buffer.dtype, (count, *buffer.shape), "") for _ in range(2))
     which = mod(floordiv(max(choosing, key=lambda axis: estimate(axis.extent)), WARP), count)
