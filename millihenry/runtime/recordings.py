@@ -6,6 +6,7 @@ recordings serve it for good.
 
 import ctypes
 import functools
+import gc
 import operator
 import sys
 import threading
@@ -32,8 +33,9 @@ def _driver(keeps_gil: bool) -> Any:
 def _is_alone() -> bool:
     """CUDA refuses to synchronise a device while any of its streams captures, so no other thread may be about to."""
     others = {*threading.enumerate()} - {threading.current_thread()}
-    waiting = any(frame.f_code.co_name == "synchronize" for frame in sys._current_frames().values())
-    return not waiting and all(thread.daemon for thread in others)
+    return all(thread.daemon for thread in others) and not any(
+        frame.f_code.co_name == "synchronize" for frame in sys._current_frames().values()
+    )
 
 
 class Recordings:
@@ -55,8 +57,16 @@ class Recordings:
             self.seen.clear()
         self.seen[key] += 1
         is_due = self.seen[key] % SIGHTINGS == 0 and key not in self.graphs and len(self.graphs) < MOST_KEYS
-        if is_due and not is_capturing() and _is_alone():
-            self._record(key)
+        if not is_due or is_capturing():
+            return
+        collecting = gc.isenabled()
+        gc.disable()  # it would run finalisers in the capture, and can deadlock `_current_frames` before Python 3.11.9
+        try:
+            if _is_alone():
+                self._record(key)
+        finally:
+            if collecting:
+                gc.enable()
 
     def _record(self, key: Hashable) -> None:
         driver, captured, graph = _driver(True), c_void_p(), c_void_p()

@@ -1,6 +1,7 @@
 """Small matrix products through cuBLASLt. Without a GPU, a stand-in follows its documentation on CPU memory."""
 
 import ctypes
+import gc
 import itertools
 import threading
 
@@ -124,6 +125,14 @@ def test_a_launch_that_repeats_is_replayed_on_new_values(library, replays, monke
     for number in range(10):
         step(number)
     assert replays == [False] * 6 + [True] * 4
+
+
+def test_the_collector_rests_only_while_a_launch_is_recorded(library, monkeypatch):
+    (step, _), collecting = repeating(monkeypatch), []
+    monkeypatch.setattr(recordings, "_is_alone", lambda: collecting.append(gc.isenabled()))
+    for _ in range(recordings.SIGHTINGS):
+        step(0)
+    assert collecting == [False] and gc.isenabled()
 
 
 @pytest.mark.parametrize("daemon", [False, True])
