@@ -19,7 +19,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REGISTERS = 64 * 1024  # of a processor
-MOST_SPILLED = 64  # bytes of a thread
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
 
@@ -41,7 +40,7 @@ def inspect(wanted: Build) -> Inspection:
     half = REGISTERS // (2 * WARP * wanted.kernel.warps)
     if 64 <= half < free.registers and not free.spill_bytes:
         capped = _assemble(wanted, free.ptx.replace("\n.reqntid", f"\n.maxnreg {half}\n.reqntid"), shared_bytes)
-        return capped if capped.spill_bytes <= MOST_SPILLED else free
+        return free if capped.spill_bytes else capped
     return free
 
 

@@ -17,6 +17,7 @@ from millihenry.ir.target import Target
 from millihenry.ir.values import Load
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight; the smallest GPU that we build for has 99 KB
+MOST_UNROLLED = 4096  # operations in one thread's code: building takes more than linear time in them
 MOST_LANES = 2**20  # of a block, in Triton
 
 
@@ -33,6 +34,8 @@ def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
         warps = min(max(plan.lanes // (WARP * 32), share.warps), 16)
     else:
         warps = min(max(plan.lanes // (WARP * min(share.each, plan.vector)), 1), share.warps)
+    while warps < 16 and plan.lanes // (WARP * warps) * len(plan.nest.nodes) > MOST_UNROLLED:
+        warps *= 2
     return Tiling(tuple(plan.blocks.values()), tuple(plan.modes.values()), warps, _stages(plan, share.stages))
 
 

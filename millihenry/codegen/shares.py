@@ -90,7 +90,7 @@ def _jagged_rows(plan: Plan, dim: Dim) -> Share:
     length = estimate(dim.axis.extent)
     if plan.lanes < WARP and 2 * length * plan.lanes <= MEASURED_BLOCK:  # several rows to a program
         return Share(2, 4 if plan.lanes == 1 else 8)
-    if length < 2 * WARP:
+    if length < (2 * WARP if plan.nest.folds else WARP):
         return Share(2, 16, stages=3)
     if plan.passes(dim) > 1:
         return Share(8, 8) if plan.vector == 4 else Share(4, 16, stages=3)

@@ -1,12 +1,16 @@
 """Faults that the fuzzer, or reading the code, once found."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from millihenry import Target, jagged
+from millihenry.codegen.build import inspect
+from millihenry.runtime.artifact import Build
 from tests.fuzz.oracle import compare, data, indices, offsets
-from tests.support import TINY, compiled, to_device
+from tests.support import TINY, check, compiled, ramp, to_device
 
 f32 = torch.float32
 
@@ -96,3 +100,23 @@ def test_a_sweep_inside_a_sweep_of_the_same_dimension():
     calls = [[data(shape, f32, 0, tied=(1, 0))] for shape in ([4, 257], [5, 514])]
     settings = {"grad": True, "dynamic": True, "target": Target(processors=2, block=64, row=256)}
     compare(lambda x: [x.log_softmax(0).log_softmax(1)], calls, rounded=["output 0"], **settings)
+
+
+def test_equal_operators_with_several_results_give_outputs_of_their_own():
+    def program(x):
+        return x.max(0)[1], x.max(0)[1][1:], x.max(0)[0], x.max(0)[0]
+
+    check(program, ramp(3, 4), grad=True)
+
+
+def test_small_index_arithmetic_is_not_packed_for_an_assembler_that_drops_its_constant():
+    def program(x, ends):
+        return jagged.from_padded(torch.stack([x, x + 1]), ends, 20)
+
+    def wide(outline, usual):
+        return replace(usual, blocks=(16, 32), warps=4)
+
+    arguments = ramp(13, 1, 3).half(), torch.tensor([0, 13, 20], dtype=torch.int32)
+    (launch,) = check(program, *arguments, tiling=wide, bounds="raise").kernels
+    ptx = inspect(Build(launch.kernel, 90, aligned=True)).ptx
+    assert "s16x2" not in ptx and "u16x2" not in ptx  # Triton 3.6 packs this kernel's

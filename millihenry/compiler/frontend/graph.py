@@ -173,7 +173,7 @@ class Lowering:
         args, kwargs = given
         if target is operator.getitem and isinstance(args[0], list | tuple | dict):
             self.chains[node] = self.chains.get(node.all_input_nodes[0], 0)
-            return args[0][args[1]]
+            return self.unshared(node, args[0][args[1]])
         unbacked = torch_private.unbacked_symbols(node)
         if isinstance(eager, torch.SymInt) and not unbacked and (known := self.symbols.find(eager)) is not None:
             return known
@@ -194,6 +194,17 @@ class Lowering:
             else:
                 build.demand(equal(actual, promised), "a data-dependent size is not the one that later operators need")
         return self.settle(node, result, self.describe(eager) if unbacked else expected)
+
+    def unshared(self, node: Node, member: Any) -> Any:
+        """The partitioner merges equal operators that have several results, though eager stores each one's apart."""
+        eager, source = node.meta.get("val"), node.all_input_nodes[0]
+        if node not in self.escaping or is_alias(node) or not isinstance(member, Tensor):
+            return member
+        first = next(user for user in source.users if user.args[1:] == node.args[1:])
+        if not isinstance(eager, torch.Tensor) or first.meta["val"].untyped_storage() is eager.untyped_storage():
+            return member
+        self.build.node, self.build.origin = node, origin_of(source)
+        return self.settle(node, member, self.describe(eager))
 
     def dispatch(self, node: Node, args: Any, kwargs: Any) -> Any:
         build, target = self.build, node.target
