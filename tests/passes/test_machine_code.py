@@ -127,3 +127,11 @@ def test_a_scan_beside_lanes_that_it_does_not_use():
     assert torch.equal(function(a, b), a.cumsum(0)[:, None] * b)
     (kernel,) = function.report().kernels
     assert re.search(r"tl.associative_scan\(tl.reshape\(\w+, \[8\]\), 0,", kernel.source)
+
+
+def test_a_long_body_gets_more_warps_so_that_each_thread_has_less_code_to_build():
+    def warps(taps):
+        terms = " + ".join(f"exp(f32(x[i, r]) * {n + 2})" for n in range(taps))
+        return [each.warps for each in kernels(rows("bf16", 4096, 925, f"reduce(add, [{terms} for r in range(925)])"))]
+
+    assert (warps(1), warps(40)) == ([1], [2])
