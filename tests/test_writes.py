@@ -150,3 +150,12 @@ def test_a_write_to_wide_rows_whose_number_depends_on_data():
         return picked
 
     check(program, ramp(2, 3, 1100), torch.tensor([True, False, True]))
+
+
+def test_a_write_at_an_offset_that_is_a_product_of_dynamic_sizes():
+    def program(x):
+        rows = x.as_strided([x.size(0) // 2, x.size(1) - 1], [x.stride(0) * 2, x.stride(1)])
+        rows[-1, 1:].fill_(3)
+        return x + 1, rows[:, 1:]
+
+    check(program, ramp(6, 13)[:, 1::3].t(), also=[(ramp(8, 19)[:, 1::3].t(),)], dynamic=True, recompiles=True)

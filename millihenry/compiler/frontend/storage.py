@@ -90,7 +90,10 @@ def _is_fresh(node: Node) -> bool:
 
 
 def return_views_of_inputs(module: GraphModule) -> None:
-    """Makes a returned view of an input's new value a view of the input itself, so that the value is stored once."""
+    """Makes a returned view of an input's new value a view of the input itself, so that the value is stored once.
+
+    AOTAutograd also takes the view's offset from it, and versions differ on one that lies in another storage.
+    """
     graph, output = module.graph, module.graph.output_node()
     moved: dict[Any, Node] = {
         node.args[1]: node
@@ -98,10 +101,14 @@ def return_views_of_inputs(module: GraphModule) -> None:
         if statically_known_true(sym_eq(*(each.meta["val"].stride() for each in node.args[:2])))
     }
     returned = escaping(graph) if moved else set()
+    # Only the input has the storage that `as_strided` addresses, so that starts from the input as it was given.
+    given: dict[Any, Any] = {value: update.args[0] for value, update in moved.items()}
     with graph.inserting_before(output):
         for node in [node for node in graph.nodes if node in returned and is_alias(node)]:
-            if node not in moved and node.all_input_nodes[0] in moved and node.target not in _READ_STORAGE:
-                moved[node] = graph.node_copy(node, lambda source: moved.get(source, source))
+            if node not in moved and (base := node.all_input_nodes[0]) in moved:
+                given[node] = moved[node] = graph.node_copy(node, lambda source: given.get(source, source))
+                if node.target not in _READ_STORAGE and moved[base] is not given[base]:
+                    moved[node] = graph.node_copy(node, lambda source: moved.get(source, source))
     output.args = map_arg(output.args, lambda node: moved.get(node, node))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -125,6 +126,15 @@ def triton_kernel(kernel_number: int, constants_number: int) -> tuple[Any, dict[
     """A user's kernel, and those of its arguments that a graph cannot hold."""
     table = triton_kernel_wrap.kernel_side_table
     return table.get_kernel(kernel_number), table.get_constant_args(constants_number)
+
+
+def arithmetic_of(number: Any) -> tuple[Callable[[Any, Any], Any] | None, list[Any]]:
+    """The operator and the operands of a symbolic sum or product. For anything else, None."""
+    if not isinstance(number, torch.SymInt) or not isinstance(expression := number.node.expr, sympy.Add | sympy.Mul):
+        return None, []
+    shape_env: Any = number.node.shape_env
+    operands = [shape_env.create_symintnode(each, hint=None) for each in expression.args]
+    return operator.add if expression.is_Add else operator.mul, operands
 
 
 def typical(number: Any) -> int:

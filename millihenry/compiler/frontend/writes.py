@@ -9,6 +9,7 @@ the tensor that owns the storage, which shows just the elements that are written
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import re
 from collections.abc import Iterator
@@ -154,8 +155,9 @@ def _redirect(node: Node, target: Node, owner: Node, inexact: frozenset[str]) ->
 
     with graph.inserting_before(node):
         view = graph.call_function(operator.getitem, node.args[:2]) if is_slice else target
+        start = _spelled_out(graph, offset)  # the view cannot be asked for it: tracing forgets offsets after a write
         direct = ask("as_strided", owner, ask("size", view), ask("stride", view), None)
-    direct.update_arg(3, offset)  # the view cannot be asked for it: tracing forgets offsets after a write
+    direct.update_arg(3, start)
     if _storages(node) == _storages(target) and is_fake(_value(node)):
         node.replace_all_uses_with(target)
     if node.kwargs.get("out"):
@@ -165,6 +167,20 @@ def _redirect(node: Node, target: Node, owner: Node, inexact: frozenset[str]) ->
     if is_slice:
         node.args = with_item(node.args, 1, ...)
     return True
+
+
+def _spelled_out(graph: Graph, number: Any) -> Any:
+    """Its sums and products as nodes of two operands each: tracing cannot rebuild a longer product by itself."""
+    function, operands = torch_private.arithmetic_of(number)
+    if function is None:
+        return number
+
+    def combined(*pair: Any) -> Node:
+        node = graph.call_function(function, (0, 0))
+        node.args = pair  # past the check that warns of symbolic constants
+        return node
+
+    return functools.reduce(combined, [_spelled_out(graph, operand) for operand in operands])
 
 
 def _kind(x: torch.Tensor) -> tuple[Any, ...]:
