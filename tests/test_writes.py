@@ -159,3 +159,14 @@ def test_a_write_at_an_offset_that_is_a_product_of_dynamic_sizes():
         return x + 1, rows[:, 1:]
 
     check(program, ramp(6, 13)[:, 1::3].t(), also=[(ramp(8, 19)[:, 1::3].t(),)], dynamic=True, recompiles=True)
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_forward_returns_views_of_a_written_input_where_they_lie(strided):
+    def program(x, weight):
+        base = x.as_strided([x.size(0) // 2, x.size(1)], [x.stride(0) * 2, x.stride(1)]) if strided else x
+        part = base[:, x.size(1) // 2 :]
+        part[-1].fill_(3)
+        return part, (weight * part).sin()
+
+    check(program, ramp(5, 6)[1:], ramp(3).requires_grad_(), dynamic=True)

@@ -67,6 +67,7 @@ def capture(
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         joint = _rewritten(joint, JOINT_REWRITES)
         forward, backward = torch_private.min_cut(joint, *args, cheap=CHEAP, views=VIEWS, **kwargs)
+        return_views_of_inputs(forward, kwargs["num_fwd_outputs"])
         output: Any = forward.graph.output_node()
         output.meta[SAVED] = len(output.args[0]) - kwargs["num_fwd_outputs"]
         spare = used_once(forward.graph, kwargs["num_fwd_outputs"])

@@ -89,10 +89,11 @@ def _is_fresh(node: Node) -> bool:
     return is_built_in and not maker._schema.is_mutable and isinstance(node.meta.get("val"), torch.Tensor)
 
 
-def return_views_of_inputs(module: GraphModule) -> None:
+def return_views_of_inputs(module: GraphModule, visible: int | None = None) -> None:
     """Makes a returned view of an input's new value a view of the input itself, so that the value is stored once.
 
-    AOTAutograd also takes the view's offset from it, and versions differ on one that lies in another storage.
+    AOTAutograd also takes the view's offset from it, and versions differ on one that lies in another storage. Of a
+    forward's outputs, only views among the `visible` ones move: the backward's tensors stay its own.
     """
     graph, output = module.graph, module.graph.output_node()
     moved: dict[Any, Node] = {
@@ -109,7 +110,12 @@ def return_views_of_inputs(module: GraphModule) -> None:
                 given[node] = moved[node] = graph.node_copy(node, lambda source: given.get(source, source))
                 if node.target not in _READ_STORAGE and moved[base] is not given[base]:
                     moved[node] = graph.node_copy(node, lambda source: moved.get(source, source))
-    output.args = map_arg(output.args, lambda node: moved.get(node, node))
+    if visible is not None:
+        results: Any = output.args[0]
+        views = (moved.get(node, node) if node in returned and is_alias(node) else node for node in results[:visible])
+        output.args = ((*views, *results[visible:]),) if moved else output.args
+    else:
+        output.args = map_arg(output.args, lambda node: moved.get(node, node))
 
 
 def storage_keepers(graph: Graph) -> set[Node]:
