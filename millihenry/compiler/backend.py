@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from millihenry.compiler import pipeline, serving
-from millihenry.compiler.frontend.capture import capture
+import torch
+
+from millihenry.compiler import serving
 from millihenry.compiler.options import Options
 
 
@@ -16,8 +17,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `Options` describes the options; a mode is shorthand for some of them."""
     chosen = Options.parse(options, mode)
-    compile_program = functools.partial(pipeline.compile_program, options=chosen)
-    server = serving.Server(gm, example_inputs, chosen)
+    if torch.are_deterministic_algorithms_enabled():  # timings differ from run to run, and tilings add in other orders
+        chosen = dataclasses.replace(chosen, autotune=False)
     with serving.patient_collector():
-        cached = server.without_tracing()
-        return cached or server.shortened(capture(gm, example_inputs, chosen, compile_program, server.serve))
+        return serving.serve(gm, example_inputs, chosen)

@@ -12,11 +12,11 @@ import torch
 from millihenry.compiler import pipeline, serving
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.capture import capture
+from millihenry.compiler.frontend.lowered import Lowered
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import Compiled
 from millihenry.compiler.report import Report
 from millihenry.compiler.timing import Timing, time_kernels
-from millihenry.ir.program import Program
 from millihenry.runtime.artifact import Kernel
 from millihenry.runtime.replay import Replayer, Runner
 
@@ -53,18 +53,22 @@ class Recorder:
         self.graphs: dict[int, Compiled] = {}
         self.replayers: dict[int, Replayer] = {}
         self.timings: dict[Kernel, Timing] = {}
+        self.left_to_eager: list[str] = []
 
     def __call__(self, gm: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return capture(gm, example_inputs, self.options, self._compile)
+        captured = capture(gm, example_inputs, self.options, self._compile)
+        self.left_to_eager += [captured.left_to_eager] if captured.left_to_eager else []
+        return captured.run
 
-    def _compile(self, program: Program, device: torch.device) -> Runner:
-        compiled = pipeline.compile_program(program, device, self.options)
+    def _compile(self, graph: Lowered) -> Runner:
+        with torch_private.real_tensors():
+            compiled = pipeline.compile_program(graph.program(), graph.device, self.options)
         served = serving.with_modes(compiled, self.options)
 
         def run(args: list[Any]) -> Any:
             is_first = id(compiled) not in self.graphs
             self.graphs[id(compiled)] = compiled
-            if is_first and self.timed and device.type == "cuda":
+            if is_first and self.timed and graph.device.type == "cuda":
                 self.timings |= time_kernels(compiled, args)
             if is_first and isinstance(served, Replayer):
                 self.replayers[id(compiled)] = served
@@ -75,8 +79,8 @@ class Recorder:
 
     def report(self, graph_breaks: Sequence[str] = ()) -> Report:
         captures = [f"not captured: {s.obstacle}" if s.obstacle else "captured" for s in self.replayers.values()]
-        graphs = list(self.graphs.values())
-        return Report.of(graphs, graph_breaks=list(graph_breaks), cuda_graphs=captures, timings=self.timings)
+        graphs, breaks = list(self.graphs.values()), [*graph_breaks, *self.left_to_eager]
+        return Report.of(graphs, graph_breaks=breaks, cuda_graphs=captures, timings=self.timings)
 
 
 def _with_own_code(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +15,12 @@ import torch
 from millihenry.codegen import cache
 from millihenry.codegen.build import build
 from millihenry.codegen.host import Generated, generate
+from millihenry.compiler import pipeline, shortcut
 from millihenry.compiler.autotune import Tuner, Tuning
-from millihenry.compiler.frontend.traced import Fingerprint, Traced, takes_plain_tensors, untraced_fingerprint
-from millihenry.compiler.frontend.wiring import Wiring
+from millihenry.compiler.frontend.capture import capture
+from millihenry.compiler.frontend.eager import keeping_tangents
+from millihenry.compiler.frontend.lowered import Lowered
+from millihenry.compiler.frontend.torch_private import real_tensors
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import Compiled, add_binaries
 from millihenry.compiler.replayability import usage_of
@@ -24,82 +28,46 @@ from millihenry.runtime.artifact import Artifact
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.replay import Replayer, Runner, Usage
 
+Keep = Callable[[Artifact, Usage], None]
 
-class Server:
-    """Serves one of Dynamo's graphs, from the earliest stage at which the cache has it.
+log = logging.getLogger("millihenry")
 
-    Each traced graph (an inference graph, or a forward and its backward) has an entry. Once all are known, an entry for
-    Dynamo's graph itself names them, so that a later process skips the tracing too.
-    """
 
-    def __init__(self, module: Any, inputs: Sequence[Any], options: Options) -> None:
-        self.options, self.inputs = options, len(inputs)
-        # Nothing can tell whether a user's function is the one that it was.
-        self.caching = bool(cache.limit()) and not options.experimental
-        text = untraced_fingerprint(module, inputs) if self.caching else None
-        self.key = text and self._key(text)
-        self.is_plain = takes_plain_tensors(module, inputs)
-        self.parts: list[tuple[Traced, Runner]] = []
-        self.entries: list[tuple[str, int, list[torch.Tensor]]] = []  # for each part: its key, `saved` and constants
-        self.direct: Callable[..., Any] | None = None
-        self.differentiable: list[bool] | None = None
+def serve(module: Any, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    """What runs one of Dynamo's graphs, from the earliest stage at which the cache has it."""
+    # Nothing can tell whether a user's pass or hook is the one that it was.
+    caching = bool(cache.limit()) and not options.experimental
+    compile = functools.partial(_cached if caching else _compiled, options=options)
+    text = shortcut.describe(module, inputs) if caching else None
+    key = text and _key(options, text)
+    if key and (plain := shortcut.load(key)):
+        return keeping_tangents(plain.joined(compile), module)
+    captured = capture(module, inputs, options, compile)
+    if captured.left_to_eager:
+        log.warning("millihenry leaves a graph to eager PyTorch: %s", captured.left_to_eager)
+    if key and captured.plain:
+        shortcut.store(key, captured.plain)
+    return captured.run
 
-    def _key(self, text: str) -> str:
-        return cache.key(f"{dataclasses.replace(self.options, cuda_graphs=False)} {text}")
 
-    def without_tracing(self) -> Callable[..., Any] | None:
-        if not self.key or (entry := cache.load(self.key)) is None:
-            return None
-        stored, details = entry
-        runners: list[Any] = []
-        for key, saved, constants in details["parts"]:
-            runners.append(self._load(key, [stored.constants[name].to(device) for name, device in constants], saved))
-        return Wiring(**details["wiring"]).join(*runners) if all(runners) else None
+def _key(options: Options, text: str) -> str:
+    return cache.key(f"{dataclasses.replace(options, cuda_graphs=False)} {text}")
 
-    def shortened(self, traced: Callable[..., Any]) -> Callable[..., Any]:
-        """`traced` until every part is compiled, and then the parts alone, which cost less host time."""
-        return lambda *args: (self.direct or traced)(*args)
 
-    def serve(self, graph: Traced, compile: Callable[[], Compiled]) -> Runner:
-        """What runs `graph`. It calls `compile` unless the cache has the result."""
-        with patient_collector():
-            found = graph.fingerprint() if self.caching else None
-            if found is None:
-                self.key, run = None, with_modes(compile(), self.options, graph.saved)
-            else:
-                key = self._key(f"{list(map(_machine, found.devices))} {found.text}")
-                keep = functools.partial(_keep, key, found)
-                run = self._load(key, found.constants, graph.saved) or with_modes(
-                    compile(), self.options, graph.saved, keep
-                )
-                self.entries.append((key, graph.saved, found.constants))
-        if self.is_plain:
-            self._note(graph, run)
-        return run
+def _compiled(graph: Lowered, options: Options, keep: Keep = lambda *_: None) -> Runner:
+    with patient_collector(), real_tensors():
+        return with_modes(pipeline.compile_program(graph.program(), graph.device, options), options, graph.saved, keep)
 
-    def _load(self, key: str, constants: Sequence[torch.Tensor], saved: int) -> Runner | None:
-        if (entry := cache.load(key)) is None:
-            return None
-        artifact, details = entry
-        device = torch.device(details["device"])
-        if details["machine"] != _machine(device):
-            return None
-        artifact.constants = {name: constants[number] for name, number in details["constants"].items()}
-        run = Executable(artifact, device, build)
-        return Replayer(run, device, Usage(**details["usage"]), saved) if self.options.cuda_graphs else run
 
-    def _note(self, graph: Traced, run: Runner) -> None:
-        self.differentiable = self.differentiable if self.parts else graph.differentiable
-        self.parts.append((graph, run))
-        if self.differentiable is None or not (graph.inference or len(self.parts) == 2):
-            return
-        wiring = Wiring.of(self.differentiable, self.inputs, self.parts[0][0], None if graph.inference else graph)
-        self.direct = wiring.join(*(run for _, run in self.parts)) if wiring else None
-        if wiring and self.key:
-            tensors = {str(id(x)): x for _, _, constants in self.entries for x in constants}
-            parts = [(key, saved, [(str(id(x)), str(x.device)) for x in xs]) for key, saved, xs in self.entries]
-            cache.store({self.key: (Artifact("", (), tensors), {"wiring": dataclasses.asdict(wiring), "parts": parts})})
-        self.is_plain, self.parts = False, []
+def _cached(graph: Lowered, options: Options) -> Runner:
+    """The key is the program itself. Passes and code generation read nothing else, so no entry can be stale."""
+    key = _key(options, f"{graph.device} {_machine(graph.device)}\n{graph.text()}")
+    if (entry := cache.load(key)) is None:
+        return _compiled(graph, options, functools.partial(_keep, key, graph))
+    artifact, details = entry
+    artifact.constants = {name: graph.constants[number] for name, number in details["constants"].items()}
+    run = Executable(artifact, graph.device, build)
+    return Replayer(run, graph.device, Usage(**details["usage"]), graph.saved) if options.cuda_graphs else run
 
 
 @contextlib.contextmanager
@@ -113,25 +81,20 @@ def patient_collector() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def with_modes(
-    compiled: Compiled,
-    options: Options,
-    saved: int = 0,
-    keep: Callable[[Artifact, torch.device, Usage], None] = lambda *_: None,
-) -> Runner:
+def with_modes(compiled: Compiled, options: Options, saved: int = 0, keep: Keep = lambda *_: None) -> Runner:
     """`compiled.run`, tuned and replayed as the options ask. `keep` is given the final artifact."""
     run, program, device = compiled.run, compiled.optimised, compiled.device
     usage = usage_of(program, device, raises=options.bounds == "raise")
 
     def keep_tuned(tuned: Generated) -> None:
         add_binaries(tuned.artifact, device)
-        keep(tuned.artifact, device, usage)
+        keep(tuned.artifact, usage)
 
     if options.autotune and _can_measure(device):
         write = functools.partial(generate, program, device.type == "cuda" and options.bounds == "assert")
         run = Tuning(device, Tuner(program.target, options.tiling), write, keep_tuned)
     else:
-        keep(compiled.artifact, device, usage)
+        keep(compiled.artifact, usage)
     return Replayer(run, device, usage, saved) if options.cuda_graphs else run
 
 
@@ -146,11 +109,8 @@ def _machine(device: torch.device) -> str:
     return f"{gpu.name} {gpu.major}.{gpu.minor} {gpu.multi_processor_count}"
 
 
-def _keep(key: str, graph: Fingerprint, artifact: Artifact, device: torch.device, usage: Usage) -> None:
-    """Constants are kept as their places in the graph. An artifact that has others, such as closures, is not kept."""
+def _keep(key: str, graph: Lowered, artifact: Artifact, usage: Usage) -> None:
+    """Constants are kept as their places in the program, since each process brings its own."""
     places = {id(x): number for number, x in enumerate(graph.constants)}
-    constants = {name: places.get(id(x)) for name, x in artifact.constants.items()}
-    if None not in constants.values():
-        details = {"constants": constants, "device": str(device), "machine": _machine(device)}
-        details["usage"] = dataclasses.asdict(usage)
-        cache.store({key: (dataclasses.replace(artifact, constants={}), details)})
+    details = {"constants": {name: places[id(x)] for name, x in artifact.constants.items()}}
+    cache.store({key: (dataclasses.replace(artifact, constants={}), details | {"usage": dataclasses.asdict(usage)})})

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from millihenry.codegen.build import build
 from millihenry.codegen.host import generate
 from millihenry.codegen.tiling import assumptions, longest, power_of_two
+from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.torch_private import aot_compile, hint
-from millihenry.compiler.frontend.writes import UntraceableWriteError, mend_writes
+from millihenry.compiler.frontend.writes import Writes
 from millihenry.compiler.passes import default_passes
 from millihenry.ir.atoms import estimate
 from millihenry.ir.parser import parse
@@ -148,11 +149,11 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
         # On a GPU, ATen's own assert ends the context. So its operators never meet the bad index there.
         agrees(function, lambda: None if DEVICE.type == "cuda" and function.report().fallbacks else DEVICE)
     except Exception as fault:
-        if isinstance(getattr(fault, "inner_exception", None), UntraceableWriteError):
+        if isinstance(getattr(fault, "inner_exception", None), UntraceableError):
             raise Declined(fault) from None
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()  # raises if our kernel has ended the context
-        for rewrites in ([], [mend_writes]):
+        for rewrites in ([], [Writes().watch]):
             torch.compiler.reset()
             backend = functools.partial(_as_traced, rewrites)
             try:

@@ -1,86 +1,164 @@
-"""From Dynamo's graph to functional forward and backward graphs of ATen operators, through AOTAutograd."""
+"""From Dynamo's graph to a program for inference, or to a forward and a backward, through AOTAutograd."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from millihenry.compiler.frontend import decompositions, torch_private
 from millihenry.compiler.frontend.alignment import pad_products
 from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_masks
 from millihenry.compiler.frontend.draws import seed_repeated_draws
-from millihenry.compiler.frontend.handover import Handover
+from millihenry.compiler.frontend.eager import UntraceableError, eagerly, keeping_tangents, refuse_streams
+from millihenry.compiler.frontend.handover import Aliases, Handover, Tangents
 from millihenry.compiler.frontend.interpolation import reroute_interpolation
+from millihenry.compiler.frontend.lowered import Compile, Lowered
 from millihenry.compiler.frontend.observed import Rewriting, lower
-from millihenry.compiler.frontend.partition import saves_an_output, split
+from millihenry.compiler.frontend.overlaps import guard_overlaps, may_be_merged
+from millihenry.compiler.frontend.partition import split
 from millihenry.compiler.frontend.recomputation import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.storage import return_views_of_inputs
 from millihenry.compiler.frontend.symbols import bound_narrow_ranges
-from millihenry.compiler.frontend.traced import Traced
-from millihenry.compiler.frontend.writes import mend_writes
+from millihenry.compiler.frontend.wiring import Wiring
+from millihenry.compiler.frontend.writes import Writes, restore_scatters
 from millihenry.compiler.options import Options
-from millihenry.ir.program import Program
 from millihenry.runtime.replay import Runner
 
 Rewrite = Callable[[GraphModule], None]
 
 # Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [reroute_scans, reroute_interpolation, move_row_masks, mend_writes, bound_narrow_ranges]
+REWRITES: list[Rewrite] = [reroute_scans, reroute_interpolation, move_row_masks, bound_narrow_ranges]
 # Of the ATen graph, before it is split into a forward and a backward.
-JOINT_REWRITES: list[Rewrite] = [drop_plain_masks, pad_products, recompute_padded, seed_repeated_draws]
+JOINT_REWRITES: list[Rewrite] = [
+    restore_scatters,
+    drop_plain_masks,
+    pad_products,
+    recompute_padded,
+    seed_repeated_draws,
+]
 
 
-def capture(
-    module: GraphModule,
-    example_inputs: Sequence[Any],
-    options: Options,
-    compile_program: Callable[[Program, torch.device], Any],
-    serve: Callable[[Traced, Callable[[], Any]], Runner] = lambda graph, compile: compile(),
-) -> Callable[..., Any]:
-    """A replacement for `module`. The backward may be compiled only when it is first needed.
+@dataclass(frozen=True)
+class Plain:
+    """All that tracing gave, for a graph that needs none of AOTAutograd's work at each call."""
 
-    `serve` gets each graph and a function that compiles it, and may answer from a cache instead.
-    """
-    if any(type(x) is torch.Tensor and forward_ad.unpack_dual(x).tangent is not None for x in example_inputs):
-        raise NotImplementedError("a dual tensor would lose its tangent: call torch.func.jvp inside the function")
-    handover, rewriting = Handover(), Rewriting(module, example_inputs)
+    wiring: Wiring
+    forward: Lowered
+    aliases: Aliases
+    backward: Lowered | None = None
+    tangents: Tangents | None = None
 
-    def runner(traced: Traced) -> Runner:
-        torch_private.allow_retained_graphs()
+    def joined(self, compile: Compile) -> Callable[..., Any]:
+        handover = Handover(compile)
+        forward = handover.forward(self.forward, self.aliases)
+        if self.backward is None or self.tangents is None:
+            return self.wiring.join(forward)
+        return self.wiring.join(forward, handover.backward(self.backward, self.tangents))
+
+
+@dataclass(frozen=True)
+class Captured:
+    run: Callable[..., Any]  # in place of the module
+    plain: Plain | None = None
+    left_to_eager: str | None = None  # where and why
+
+
+def capture(module: GraphModule, example_inputs: Sequence[Any], options: Options, compile: Compile) -> Captured:
+    """Both programs are lowered now, under the flags that Dynamo guards. The backward is compiled when it is needed."""
+    tracing = _Tracing(module, example_inputs, options, compile)
+    original = tracing.rewriting.original
+    try:
+        refuse_streams(module)
+        run, plain = tracing.run()
+    except UntraceableError as error:
+        if options.fallback == "error":
+            raise
+        return Captured(eagerly(original), left_to_eager=error.reason)
+    return Captured(keeping_tangents(run, original), plain)
+
+
+def takes_plain_tensors(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether the graph is Dynamo's, and takes no size, number or tensor subclass."""
+    examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
+    return is_plain and all(isinstance(x, torch.Tensor) for x in examples)
+
+
+class _Tracing:
+    """AOTAutograd calls the methods below with its graphs. Nothing is compiled until it has returned."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options, compile: Compile) -> None:
+        self.module, self.inputs, self.options, self.compile = module, inputs, options, compile
+        self.rewriting, self.handover = Rewriting(module, inputs), Handover(compile)
+        self.visible: int | None = None  # how many outputs the forward has beside those that it saves
+        self.backward_graph: Any = None
+        self.backward: tuple[Any, ...] = ()
+
+    def run(self) -> tuple[Callable[..., Any], Plain | None]:
+        module, writes = self.rewriting(self.module, REWRITES), Writes()
+        writes.watch(module)
+        traced = torch_private.aot_compile(
+            module,
+            self.inputs,
+            replays_views=not may_be_merged(module),
+            fw_compiler=self.take_forward,
+            bw_compiler=self.take_backward,
+            inference_compiler=lambda graph, inputs: self.take_forward(self.rewritten(graph), inputs),
+            partition_fn=self.partition,
+            decompositions=decompositions.table(),
+            keep_inference_input_mutations=True,
+        )
+        guard_overlaps(module, self.inputs, writes)
+        if plain := self.plain():
+            return plain.joined(self.compile), plain
+        if self.backward_graph is not None:
+            torch_private.pass_absent_tangents(self.metadata)
+        self.run_forward = self.handover.forward(*self.forward)
+        return traced, None
+
+    def plain(self) -> Plain | None:
+        differentiable = torch_private.plain_outputs(self.metadata)
+        if differentiable is None or not takes_plain_tensors(self.module, self.inputs):
+            return None
+        wiring = Wiring.of(differentiable, len(self.inputs), self.forward_graph, self.backward_graph)
+        is_whole = self.backward or self.backward_graph is None
+        return Plain(wiring, *self.forward, *self.backward) if wiring and is_whole else None
+
+    def rewritten(self, graph: GraphModule) -> GraphModule:
+        return self.rewriting(graph, [return_views_of_inputs, *JOINT_REWRITES])
+
+    def partition(self, joint: GraphModule, _: Any, *, num_fwd_outputs: int, **given: Any) -> tuple[GraphModule, ...]:
+        self.visible = num_fwd_outputs  # nested regions come first
+        self.rewritten(joint)
+        with self.rewriting.stage("splitting off the backward", joint):
+            return split(joint, num_fwd_outputs, given.get("static_lifetime_input_indices") or ())
+
+    def lowered(self, graph: GraphModule, saved: int = 0) -> Lowered:
         with torch_private.real_tensors():
-            return serve(traced, lambda: compile_program(*lower(traced.module, options, traced.inference)))
+            return Lowered.of(*lower(graph, self.options, inference=self.visible is None), saved)
 
-    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
-        traced = Traced(graph, inference=False)
-        if saves_an_output(graph.graph, traced.saved):
-            torch_private.keep_output_versions()
-        return torch_private.boxed(handover.giving(runner(traced), traced.saved))
+    def take_forward(self, graph: GraphModule, _: Sequence[Any]) -> Runner:
+        outputs: Any = graph.graph.output_node().args[0]
+        saved = 0 if self.visible is None else len(outputs) - self.visible
+        self.metadata, self.forward_graph = torch_private.traced_metadata(), graph.graph
+        self.forward = self.lowered(graph, saved), Aliases.of(graph.graph, saved)
+        torch_private.keep_output_versions()
+        return torch_private.boxed(lambda args: self.run_forward(args))
 
-    def compile_backward(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
-        traced = Traced(graph, inference=False)
-        return torch_private.boxed(handover.taking(runner(traced), traced.donated))
+    def take_backward(self, graph: GraphModule, _: Sequence[Any]) -> Runner:
+        self.backward_graph = graph.graph
+        torch_private.allow_retained_graphs()
+        try:
+            self.backward = self.lowered(graph), Tangents.of(graph.graph)
+        except Exception as error:  # the backward may never be wanted
 
-    def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Runner:
-        graph = rewriting(graph, [return_views_of_inputs, *JOINT_REWRITES])
-        return torch_private.boxed(runner(Traced(graph, inference=True)))
+            def refuse(args: list[Any], error: Exception = error) -> NoReturn:
+                raise error
 
-    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        joint = rewriting(joint, [return_views_of_inputs, *JOINT_REWRITES])
-        with rewriting.stage("splitting off the backward", joint):
-            return split(joint, *args, **kwargs)
-
-    return torch_private.aot_compile(
-        rewriting(module, REWRITES),
-        example_inputs,
-        fw_compiler=compile_forward,
-        bw_compiler=compile_backward,
-        inference_compiler=compile_inference,
-        partition_fn=partition,
-        decompositions=decompositions.table(),
-        keep_inference_input_mutations=True,
-    )
+            return torch_private.boxed(refuse)
+        return torch_private.boxed(self.handover.backward(*self.backward))

@@ -19,7 +19,7 @@ from millihenry.compiler.frontend.export_attention import keep_attention_whole
 from millihenry.compiler.frontend.observed import Rewriting, lower
 from millihenry.compiler.frontend.tensor import stride_order
 from millihenry.compiler.frontend.torch_private import pytree
-from millihenry.compiler.frontend.writes import mend_writes
+from millihenry.compiler.frontend.writes import Writes
 from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import everywhere
 from millihenry.ir.atoms import leaves_of
@@ -101,7 +101,6 @@ def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exporte
     assert signature is not None
     numbered, real_names = export_private.with_plain_names(exported)
     unlifted = numbered.module()
-    mend_writes(unlifted)  # now, while its nodes have their values
     values = [node.meta.get("val") for node in unlifted.graph.find_nodes(op="placeholder")]
     varies = [isinstance(x, torch.Tensor | torch.SymInt) for x in values]
     module, state = _lifted(unlifted, real_names)
@@ -185,9 +184,9 @@ def _lowered(
         return torch_private.boxed(lambda args: None)
 
     rewriting = Rewriting(module, inputs)
-    rewriting(module, capture.REWRITES)
+    Writes().watch(rewriting(module, capture.REWRITES))
     with torch.no_grad(), export_private.without_cpu_libraries(), export_private.keeping_triton_operators():
-        settings = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
+        settings: dict[str, Any] = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
         torch_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
     (graph,) = graphs
     _drop_tokens(graph.graph, len(inputs))

@@ -17,10 +17,9 @@ from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.channels_last import CHANNELS_LAST, SAVED_CHANNELS_LAST
 from millihenry.compiler.frontend.lowerings import lowering_for
 from millihenry.compiler.frontend.origins import origin_of
-from millihenry.compiler.frontend.storage import device_of, escaping, is_alias, storage_keepers, tensors_in
+from millihenry.compiler.frontend.storage import DONATED, device_of, escaping, is_alias, storage_keepers, tensors_in
 from millihenry.compiler.frontend.symbols import Symbols
 from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
-from millihenry.compiler.frontend.traced import DONATED
 from millihenry.compiler.options import Options
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import dense_strides, equal, loops
@@ -80,6 +79,7 @@ class Lowering:
         self.taken: set[Buffer] = set()  # each stands for one of eager's storages
         self.updates: dict[Buffer, Buffer] = {}
         self.updated: dict[Buffer, Buffer] = {}  # the inverse
+        self.returned: dict[Buffer, Node] = {}  # the output that is the buffer itself
         self.chains: dict[Node, int] = {}  # how many views deep a node is
         self.escaping, self.keepers = escaping(module.graph), storage_keepers(module.graph)
         targets = (node.target for node in module.graph.nodes)
@@ -163,6 +163,8 @@ class Lowering:
         if SAVED_CHANNELS_LAST in source.meta and source.op != "placeholder":
             return self.build.require(value, dense_strides(value.shape, CHANNELS_LAST))
         alias = self.build.alias(value)
+        if isinstance(alias, Buffer) and self.returned.setdefault(alias, source) is not source:
+            alias = View(alias, alias.shape, self.build.strides[alias], 0)  # in eager it is another object
         if isinstance(alias, View):
             return replace(alias, buffer=self.updated.get(alias.buffer, alias.buffer))
         return self.updated.get(alias, alias)
@@ -173,7 +175,7 @@ class Lowering:
         args, kwargs = given
         if target is operator.getitem and isinstance(args[0], list | tuple | dict):
             self.chains[node] = self.chains.get(node.all_input_nodes[0], 0)
-            return self.unshared(node, args[0][args[1]])
+            return args[0][args[1]]
         unbacked = torch_private.unbacked_symbols(node)
         if isinstance(eager, torch.SymInt) and not unbacked and (known := self.symbols.find(eager)) is not None:
             return known
@@ -196,17 +198,6 @@ class Lowering:
             else:
                 build.demand(equal(actual, promised), "a data-dependent size is not the one that later operators need")
         return self.settle(node, result, self.describe(eager) if unbacked else expected)
-
-    def unshared(self, node: Node, member: Any) -> Any:
-        """The partitioner merges equal operators that have several results, though eager stores each one's apart."""
-        eager, source = node.meta.get("val"), node.all_input_nodes[0]
-        if node not in self.escaping or is_alias(node) or not isinstance(member, Tensor):
-            return member
-        first = next(user for user in source.users if user.args[1:] == node.args[1:])
-        if not isinstance(eager, torch.Tensor) or first.meta["val"].untyped_storage() is eager.untyped_storage():
-            return member
-        self.build.node, self.build.origin = node, origin_of(source)
-        return self.settle(node, member, self.describe(eager))
 
     def dispatch(self, node: Node, args: Any, kwargs: Any) -> Any:
         build, target = self.build, node.target

@@ -1,76 +1,160 @@
-"""Sees that a backward gets the saved tensors as its forward left them."""
+"""Runs a forward and its backward so that autograd, and the hooks on it, see what they would in eager."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import threading
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 
-from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend import partition_private, torch_private
+from millihenry.compiler.frontend.absent_tangents import without_tangents
+from millihenry.compiler.frontend.lowered import Compile, Lowered
+from millihenry.compiler.frontend.storage import DONATED, owner
+from millihenry.ir.program import Program
 from millihenry.runtime.layouts import conform
 from millihenry.runtime.replay import Runner
 
 
-class Handover:
-    """The caller may write to an output whose storage was saved, and hooks on saved tensors, such as those that offload
-    them, may bring them back with other strides.
+@dataclass(frozen=True)
+class Aliases:
+    """The results of a forward that lie in the storage of an earlier result, or are saved views of an input.
+
+    Each shares that tensor's version counter, as a view does in eager, so that autograd notices a write to either.
     """
 
-    def __init__(self) -> None:
-        self.saved = 0
-        self.shared: dict[int, int] | None = None  # from a saved result to an output in the same storage
-        self.strides: dict[Hashable, list[tuple[int, ...]]] = {}  # by the sizes of each call that had hooks
+    of_results: Sequence[Sequence[int]]  # pairs of positions: the alias, and its source
+    of_inputs: Sequence[Sequence[int]]
 
-    def giving(self, forward: Runner, saved: int) -> Runner:
-        """The forward, whose last `saved` results are the backward's first arguments."""
-        self.saved = saved
+    @staticmethod
+    def of(graph: Graph, saved: int) -> Aliases:
+        inputs = {node: n for n, node in enumerate(graph.find_nodes(op="placeholder"))}
+        outputs: Any = graph.output_node().args[0]
+        first, of_results, of_inputs = dict[Node, int](), [], []
+        for n, node in enumerate(outputs):
+            if not isinstance(node, Node) or not isinstance(node.meta.get("val"), torch.Tensor) or node in inputs:
+                continue
+            if (base := owner(node)) in inputs:  # AOTAutograd itself makes the views that the caller gets
+                of_inputs += [(n, inputs[base])] * (n >= len(outputs) - saved)
+            elif outputs[first.setdefault(base, n)] is not node and first[base] < len(outputs) - saved:
+                of_results.append((n, first[base]))
+        return Aliases(of_results, of_inputs)
 
+    def tied(self, forward: Runner) -> Runner:
         def run(args: list[Any]) -> Any:
-            results = self._tied(forward, args) if saved else forward(args)
-            if saved and torch_private.has_saved_tensor_hooks():
-                tensors, sizes = _sorted_out(results[-saved:])
-                self.strides[sizes] = [x.stride() for x in tensors.values()]
+            sources = [(n, args[position]) for n, position in self.of_inputs]
+            results = list(forward(args))
+            for n, source in (*sources, *((n, results[position]) for n, position in self.of_results)):
+                if not (source.is_inference() or results[n].is_inference()):
+                    alias = source.detach()
+                    alias.data = results[n]
+                    results[n] = alias
             return results
 
-        return run
+        return run if self.of_results or self.of_inputs else forward
 
-    def taking(self, backward: Runner, donated: Sequence[int]) -> Runner:
-        """The backward, which writes over its `donated` arguments, made safe for hooks and for `retain_graph=True`."""
+
+@dataclass(frozen=True)
+class Tangents:
+    """Where a backward takes its gradients and the saved tensors that it may write over, by position."""
+
+    positions: Sequence[int]
+    sources: Sequence[Sequence[int]]  # for each result, the tangents that it depends on
+    donated: Sequence[int]
+
+    @staticmethod
+    def of(graph: Graph) -> Tangents:
+        inputs = graph.find_nodes(op="placeholder")
+        found = {node: frozenset([n]) for n, node in enumerate(inputs) if partition_private.is_tangent(node)}
+        positions = [n for n, node in enumerate(inputs) if node in found and "token" not in node.name]
+        for node in graph.nodes:
+            found.setdefault(node, frozenset().union(*map(found.__getitem__, node.all_input_nodes)))
+        results: Any = graph.output_node().args[0]
+        sources = [sorted(found[node]) if isinstance(node, Node) else [] for node in results]
+        return Tangents(positions, sources, [n for n, node in enumerate(inputs) if DONATED in node.meta])
+
+
+class Handover:
+    """A backward is compiled when it is first needed, and again for each set of outputs that get no gradient."""
+
+    def __init__(self, compile: Compile) -> None:
+        self.compile, self.saved, self.lock = compile, 0, threading.Lock()
+        # Hooks on saved tensors may bring them back otherwise, or go on reading them on another stream.
+        self.layouts: dict[Hashable, list[tuple[torch.dtype, tuple[int, ...]]]] = {}  # by the sizes of a hooked call
+
+    def forward(self, lowered: Lowered, aliases: Aliases) -> Runner:
+        forward, self.saved = aliases.tied(self.compile(lowered)), lowered.saved
 
         def run(args: list[Any]) -> Any:
-            if self.strides:
-                self._restore_strides(args)
-            for n in donated if donated and torch_private.keeps_graph() else ():
-                whole = args[n].untyped_storage().clone()
-                args[n] = args[n].new_empty(0).set_(whole, args[n].storage_offset(), args[n].shape, args[n].stride())
-            return backward(args)
+            results = forward(args)
+            if torch_private.has_saved_tensor_hooks():
+                tensors, sizes = _sorted_out(results[-self.saved :])
+                self.layouts[sizes] = [(x.dtype, x.stride()) for x in tensors.values()]
+            return results
+
+        return run if self.saved else forward
+
+    def backward(self, lowered: Lowered, tangents: Tangents) -> Runner:
+        @functools.cache
+        def variant(absent: tuple[int, ...], donates: bool) -> Runner:
+            wanted = lowered if donates else lowered.changed(_without_donations)
+            if absent:
+                present = [n for n in tangents.positions if n not in absent]
+                unreached = [n for n, sources in enumerate(tangents.sources) if sources and {*sources} <= {*absent}]
+                wanted = wanted.changed(without_tangents, present, absent, unreached, lowered.device)
+            with self.lock:
+                return self.compile(wanted)
+
+        def run(args: list[Any]) -> Any:
+            if torch.is_grad_enabled():
+                return _Final.apply(run, torch.empty(0, requires_grad=True), *args)
+            absent = tuple(n for n in tangents.positions if args[n] is None)
+            for n in tangents.positions:
+                args[n] = args[n] if args[n] is None else _in_memory(args[n])
+            if self.layouts:
+                self._restore_layouts(args)
+            elif tangents.donated and torch_private.keeps_graph():
+                for n in tangents.donated:
+                    x = args[n]
+                    args[n] = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+            for n in reversed(absent):
+                del args[n]
+            return variant(absent, not (self.layouts and tangents.donated))(args)
 
         return run
 
-    def _tied(self, forward: Runner, args: list[Any]) -> Any:
-        """Its results, with saved aliases of outputs as real views of them, so that autograd notices a write."""
-        given = _storages(args) if self.shared is None else {}  # an input is watched as it is
-        results = forward(args)
-        if self.shared is None:
-            storages, first = _storages(results), len(results) - self.saved
-            outputs = {storage: n for n, storage in storages.items() if n < first and storage not in given.values()}
-            self.shared = {n: outputs[storage] for n, storage in storages.items() if n >= first and storage in outputs}
-        results = list(results) if self.shared else results
-        for n, slot in self.shared.items():
-            x, output = results[n], results[slot]
-            if x is not output and x.dtype == output.dtype and x.untyped_storage() is output.untyped_storage():
-                results[n] = output.as_strided(x.shape, x.stride(), x.storage_offset())
-        return results
-
-    def _restore_strides(self, args: list[Any]) -> None:
+    def _restore_layouts(self, args: list[Any]) -> None:
         tensors, sizes = _sorted_out(args[: self.saved])
-        for (n, x), strides in zip(tensors.items(), self.strides.get(sizes, ()), strict=False):
-            args[n] = conform(x, strides)
+        for (n, x), (dtype, strides) in zip(tensors.items(), self.layouts.get(sizes, ()), strict=False):
+            args[n] = conform(x.to(dtype), strides)
 
 
-def _storages(values: Sequence[Any]) -> dict[int, torch.UntypedStorage]:
-    return {n: x.untyped_storage() for n, x in _sorted_out(values)[0].items()}
+class _Final(torch.autograd.Function):
+    """A backward whose own backward is an error, even if nothing that was saved for it requires a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Runner, requires_grad: torch.Tensor, *args: torch.Tensor) -> Any:
+        return backward(list(args))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise RuntimeError("torch.compile does not support double backward")
+
+
+def _without_donations(program: Program) -> Program:
+    return dataclasses.replace(program, donated=frozenset())
+
+
+def _in_memory(x: torch.Tensor) -> torch.Tensor:
+    """Autograd may negate or conjugate a gradient by a flag alone, or give one of zeros that has no memory."""
+    if x.is_neg() or x.is_conj() or x._is_zerotensor():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
+    return x
 
 
 def _sorted_out(saved: Sequence[Any]) -> tuple[dict[int, torch.Tensor], Hashable]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +15,8 @@ from torch.fx import GraphModule, Node
 from millihenry.compiler import dumps, faults
 from millihenry.compiler.frontend import graph, torch_private
 from millihenry.compiler.frontend.calls import FallbackError
+from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.origins import origin_of
-from millihenry.compiler.frontend.writes import UntraceableWriteError
 from millihenry.compiler.options import Options
 from millihenry.ir.program import Program
 
@@ -47,7 +48,7 @@ with {modes}:
 def _blaming(stage: str, module: GraphModule, script: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except (FallbackError, UntraceableWriteError, MemoryError, torch.OutOfMemoryError):
+    except (FallbackError, UntraceableError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         nodes = [each for each in faults.suspects(error) if isinstance(each, Node) and each.op.startswith("call")]
@@ -59,11 +60,11 @@ class Rewriting:
     """Rewrites a graph, and those that are traced from it."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        with contextlib.suppress(Exception):  # it matters only to the report of a fault
-            self.script = as_script(module, inputs)  # now, since rewrites change the graph
+        self.original = torch_private.copy_of(module)  # rewrites change the module itself
+        self.script = functools.partial(as_script, self.original, inputs)
 
     def stage(self, name: str, module: GraphModule) -> contextlib.AbstractContextManager[None]:
-        return _blaming(name, module, lambda: self.script)
+        return _blaming(name, module, self.script)
 
     def __call__(self, module: GraphModule, rewrites: Sequence[Callable[[GraphModule], None]]) -> GraphModule:
         for rewrite in rewrites:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -10,31 +11,59 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 import millihenry.jagged  # noqa: F401  (defines the operators)
+from millihenry.compiler.frontend import torch_private
 
 aten = torch.ops.aten
 
-# The partitioner's own lists assume another table. These too cost little or nothing to compute again in the backward.
-VIEWS = (aten.detach, aten.transpose, aten._unsafe_view, aten.split_with_sizes, aten.unbind, aten.unfold, aten.diagonal)
-CHEAP = (
-    *(torch.ops.prims.exp, aten.masked_fill, aten.all, aten.amin, aten.flip, aten.roll, aten.repeat, aten.tril),
-    *(aten.ones_like, aten.new_ones, aten.new_full, aten.fill, aten.floor_divide, aten.constant_pad_nd),
-    *(aten.nll_loss_forward, aten.nll_loss_backward, aten.nll_loss2d_forward, aten.nll_loss2d_backward),
-    *(aten.empty_strided, aten.eye, aten.linspace, aten.logspace, aten.max_pool3d_with_indices_backward),
-)
-
+# Beside views and pointwise operators, these fuse into a kernel at little or no cost.
+_CHEAP = """_to_copy _unsafe_view all amax amin any arange argmax constant_pad_nd empty empty_like empty_strided eye
+    fill flip floor_divide full full_like gather gelu index lift_fresh_copy linspace logspace masked_fill max
+    max_pool3d_with_indices_backward mean min new_full new_ones new_zeros nll_loss2d_backward nll_loss2d_forward
+    nll_loss_backward nll_loss_forward ones ones_like repeat roll rsub scalar_tensor std sum tril triu var var_mean
+    zeros zeros_like"""
+_CHEAP_OPERATORS = {getattr(aten, name) for name in _CHEAP.split()}
+_BUILT_IN = ("aten", "prims", "millihenry")
+_FUSED_DRAWS = (aten.native_dropout, aten.rand_like, aten.randn_like)
 _PADS = (aten._jagged_to_padded_dense_forward.default, torch.ops.millihenry.to_padded.default)
-_CHEAP_IF_PADDED = (aten._to_copy, aten._unsafe_view, aten.sum, aten.mean, aten.amax, aten.amin, aten.masked_fill)
+
+
+def is_built_in(node: Node) -> bool:
+    """Whether it is an operator of PyTorch's or of ours, and so does only what its schema says."""
+    return isinstance(node.target, torch_private.OpOverload) and node.target.namespace in _BUILT_IN
+
+
+def is_draw(node: Node) -> bool:
+    """Whether it takes numbers from a generator. Attention does so only for its dropout."""
+    target: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+        return False
+    names = [argument.name for argument in target._schema.arguments]
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return "dropout_p" not in names or bool(given.get("dropout_p", 0) != 0)
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether a kernel can compute it again for next to nothing."""
+    target: Any = node.target
+    if not isinstance(target, torch_private.OpOverload):  # Python's arithmetic on sizes, or a member of a tuple
+        return getattr(target, "__module__", None) in ("_operator", "math", "torch")
+    is_elementwise = torch.Tag.pointwise in target.tags or target.namespace == "prims"
+    return (is_elementwise or target.is_view or target.overloadpacket in _CHEAP_OPERATORS) and not is_draw(node)
+
+
+def is_fusible(node: Node) -> bool:
+    return is_cheap(node) or getattr(node.target, "overloadpacket", None) in _FUSED_DRAWS
 
 
 def recompute_padded(joint: GraphModule) -> None:
-    """The partitioner weighs a tensor by its shape and never recomputes an operator that it does not know, so it would
-    store the padding of jagged rows, which the passes otherwise never visit.
+    """The partitioner weighs a tensor by its shape, so it would store the padding of jagged rows, which the passes
+    otherwise never visit.
     """
     lengths: dict[Node, list[Any]] = {}  # the padded sizes that a node's result still has
     for node in joint.graph.nodes:
         if node.target in _PADS:
             lengths[node] = list(node.meta["val"].shape[1 : 1 + len(node.args[1])])
-        elif _is_cheap(node):
+        elif is_cheap(node) and isinstance(node.meta.get("val"), torch.Tensor) and node.target is not operator.getitem:
             inherited = [length for source in node.all_input_nodes for length in lengths.get(source, ())]
             kept = [size for size in node.meta["val"].shape if any(statically_known_true(size == n) for n in inherited)]
             if kept:
@@ -42,12 +71,3 @@ def recompute_padded(joint: GraphModule) -> None:
     for node in lengths:
         if "recompute" not in node.meta and node.meta.get("partitioner_tag") != "is_backward":
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
-
-
-def _is_cheap(node: Node) -> bool:
-    target: Any = node.target
-    if not hasattr(target, "overloadpacket") or not isinstance(node.meta.get("val"), torch.Tensor):
-        return False
-    is_elementwise = torch.Tag.pointwise in target.tags or target.namespace == "prims"
-    is_random = torch.Tag.nondeterministic_seeded in target.tags
-    return (is_elementwise or target.is_view or target.overloadpacket in _CHEAP_IF_PADDED) and not is_random

@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 # Marks a view that stands in for a tensor with a storage of its own, whose strides its `meta["val"]` has.
 STANDS_ALONE = "millihenry_stands_alone"
+DONATED = "millihenry_donated"  # marks a saved tensor that the backward may write over
 
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 # These clone their first argument's whole storage, and keep its strides and offset.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import operator
+import copy
+import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -17,9 +18,9 @@ from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.associative_scan import associative_scan_op
@@ -30,10 +31,13 @@ from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._prims_common import clone_preserve_strides, is_contiguous_or_false, suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import CallMethodKey, has_free_symbols
 from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
 
@@ -43,6 +47,7 @@ OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether this backward has retain_graph
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+clone_storage = clone_preserve_strides
 is_known_contiguous = is_contiguous_or_false
 suggested_format = suggest_memory_format  # channels-last if the strides are in that order, else contiguous
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
@@ -51,9 +56,9 @@ associative_scan, scan, cond, map_slices = associative_scan_op, scan_op, cond_op
 while_loop, while_loop_stack_output = while_loop_op, while_loop_stack_output_op
 bypass_dynamo = dynamo_bypassing_wrapper  # (wrapper, function): runs wrapper(function's graph)(*all that it uses)
 call_through_dynamo = _maybe_compile_and_run_fn  # (function, *args): also in an export, unlike torch.compile
+triton_kernel_mutation = triton_kernel_wrap.triton_kernel_wrapper_mutation
 triton_kernel_call = triton_kernel_wrap.triton_kernel_wrapper_functional
 
-MERGES_INPUTS = "millihenry_merges_inputs"  # marks a module some of whose inputs overlap in a written storage
 SizePath = tuple[tuple[int, ...], int | None]  # the way into nested results, then a dimension or None for a number
 
 
@@ -61,48 +66,30 @@ def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Callable[..., An
     return dict(get_decompositions(operators))
 
 
-def min_cut(
-    joint: GraphModule,
-    *args: Any,
-    cheap: Sequence[Any],
-    views: Sequence[Any],
-    instead: Callable[[Node], list[Node]],
-    **kwargs: Any,
-) -> tuple[GraphModule, GraphModule]:
-    """PyTorch's partitioner, told of more operators that it may fuse and recompute. It has no argument for them.
+def aot_compile(
+    module: GraphModule, example_inputs: Sequence[Any], replays_views: bool = True, **settings: Any
+) -> Callable[..., Any]:
+    """Has AOTAutograd trace the module, and call its compilers before it returns.
 
-    `instead` gives what to save for each node that it picks.
+    It makes a returned view of an input by replaying the view's operators, or else from its strides.
     """
-    kinds = partitioners.get_default_op_list()
-    kinds.view_ops.update(views)
-    kinds.recomputable_ops.update([*cheap, *views])
-    kinds.fusible_ops.update([*cheap, *views])
-    solve: Any = partitioners.solve_min_cut
-
-    def is_cheap_output(node: Node) -> bool:
-        """PyTorch always keeps an output, though reading it back may cost more than computing it again."""
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and kinds.is_recomputable(node)
-        must_save = node.meta.get("recompute") is not None
-        return is_pointwise and not must_save and all(u.op == "output" or kinds.is_fusible(u) for u in node.users)
-
-    def solve_freely(graph: Graph, info: Any, settings: Any, dont_ban: Any = None) -> Any:
-        outputs = filter(is_cheap_output, graph.output_node().all_input_nodes)
-        picked, banned = solve(graph, info, settings, {*(dont_ban or ()), *outputs})
-        return list(dict.fromkeys(each for node in picked for each in instead(node))), banned
-
-    # Merging two equal operators whose sizes depend on data would leave the sizes of one of them undefined.
-    merging = torch._functorch.config.patch(cse=not any(n.meta.get("unbacked_bindings") for n in joint.graph.nodes))
-    with merging, mock.patch.multiple(partitioners, get_default_op_list=lambda: kinds, solve_min_cut=solve_freely):
-        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-
-def aot_compile(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    # PyTorch's rule for tracing checks the view against its argument's size, where eager takes the storage's.
-    scatter = mock.patch.object(torch._prims, "as_strided_scatter", lambda x, *_: clone_preserve_strides(x))
-    # It would take a returned view of a merged input again from their common base, as if that were the input.
-    replay = {"view_replay_for_aliased_outputs": False} if MERGES_INPUTS in module.meta else {}
-    with scatter, torch._functorch.config.patch(replay):
+    config: Any = torch._functorch.config
+    changes: dict[str, Any] = {"force_non_lazy_backward_lowering": True}
+    if config.backward_pass_autocast == "same_as_forward":  # eager's backward runs outside the forward's autocast
+        changes["backward_pass_autocast"] = "off"
+    if not replays_views:
+        changes["view_replay_for_aliased_outputs"] = False
+    with config.patch(changes):
         return aot_autograd(**settings)(module, example_inputs)
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    """With graphs of its own, nested ones too. Their Python is written only if they are called."""
+    twin = _LazyGraphModule(module, copy.deepcopy(module.graph))
+    for name, child in twin.named_children():
+        if isinstance(child, GraphModule):
+            setattr(twin, name, copy_of(child))
+    return twin
 
 
 def written_outside(graph: Graph) -> dict[Node, Node]:
@@ -134,30 +121,66 @@ def guard_offset(placeholder: Node) -> None:
         install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-def guard_apart(placeholders: Sequence[Node]) -> bool:
-    """Whether these inputs of one storage have static layouts that do not overlap. If so, Dynamo will see to that."""
-    tensors = [node.meta.get("example_value") for node in placeholders]
-    sources: list[Any] = [getattr(node, "_dynamo_source", None) for node in placeholders]
-    plain: list[Any] = [x for x in tensors if type(x) is FakeTensor and not has_free_symbols(x)]
-    if len(plain) < len(tensors) or None in sources or compute_overlapping_tensors(plain, symbolic=False):
-        return False
-    torch._guards.TracingContext.get().guards_context.aotautograd_guards.append(
-        torch._guards.StorageOverlap([], sources)
-    )
-    return True
+def guard_by(placeholders: Sequence[Node], test: Callable[..., bool], name: str) -> None:
+    """Has Dynamo compile again unless `test(*those inputs)` holds. Its log of recompiles shows `name`."""
+
+    def build(builder: Any, guard: Any) -> None:
+        code = f"___test({', '.join(builder.arg_ref(source.name) for source in sources)})"
+        builder.add_python_lambda_leaf_guard_to_root([code], [name], {**_get_closure_vars(), "___test": test})
+
+    sources: list[Any] = [node._dynamo_source for node in placeholders]  # type: ignore[attr-defined]
+    install_guard(sources[0].make_guard(build))
 
 
-def guard_aliasing(first: Node, second: Node, shared: bool) -> None:
-    """Has Dynamo compile again unless two inputs share a storage, or else do not, as they do now."""
+def can_be_guarded(placeholder: Node) -> bool:
+    """Whether it is a tensor that Dynamo's guards can fetch, and not one that stands for a Python number."""
+    argument = placeholder.meta.get("grapharg")
+    is_tensor = isinstance(placeholder.meta.get("example_value"), torch.Tensor)
+    return is_tensor and hasattr(placeholder, "_dynamo_source") and not (argument and argument.pass_arg_as_tensor)
 
-    def aliasing(builder: Any, guard: Any) -> None:
-        code = [f"torch._C._is_alias_of({builder.arg_ref(guard)}, {builder.arg_ref(other)}) is {shared}"]
-        builder.add_python_lambda_leaf_guard_to_root(code, code)
 
-    sources: list[Any] = [getattr(node, "_dynamo_source", None) for node in (first, second)]
-    if None not in sources:
-        own, other = (source.make_guard(aliasing) for source in sources)
-        install_guard(own)
+def may_overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether AOTAutograd cannot tell these fake tensors of one storage apart."""
+    return has_free_symbols(tensors) or bool(compute_overlapping_tensors(list(tensors), symbolic=False))
+
+
+def inner_tensors(x: Any) -> list[torch.Tensor]:
+    """The strided tensors that hold a tensor's data: itself, or those that a subclass wraps."""
+    if is_wrapper_subclass(x):
+        inner = (getattr(x, name) for name in x.__tensor_flatten__()[0])
+        return [leaf for each in inner for leaf in inner_tensors(each)]
+    return [x] if isinstance(x, torch.Tensor) and x.layout == torch.strided else []
+
+
+def is_dual_level_open() -> bool:
+    """Whether forward-mode tangents may be about."""
+    return forward_ad._current_level >= 0
+
+
+def stream_of(node: Node) -> Any:
+    """The stream whose `with` block a node of Dynamo's graph is in, if any. Ask while the graph runs."""
+    number = node.meta.get("custom", {}).get("stream")
+    return None if number is None else get_external_object_by_index(number)
+
+
+def pass_absent_tangents(metadata: Any) -> None:
+    """Has AOTAutograd's function for this graph give its backward None for an output that has no gradient."""
+    if torch._dynamo.config.compiled_autograd or any(hasattr(x, "attrs") for x in metadata.subclass_tangent_meta):
+        return  # it can neither trace nor flatten None
+    functions: list[Any] = torch.autograd.Function.__subclasses__()
+    (function,) = (each for each in functions if getattr(each, "metadata", None) is metadata)
+    usual = function.forward
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return usual(ctx, *args)
+
+    function.forward = staticmethod(forward)
+
+
+def traced_metadata() -> Any:
+    """What AOTAutograd knows of the graph that it is handing to a compiler."""
+    return torch._guards.TracingContext.get().fw_metadata
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -173,22 +196,13 @@ def allow_retained_graphs() -> None:
 
 def keep_output_versions() -> None:
     """Stops AOTAutograd from disguising returned views, which would hide later writes to them from autograd."""
-    torch._guards.TracingContext.get().fw_metadata.unsafe_view_out_indices = []  # type: ignore[union-attr]
+    traced_metadata().unsafe_view_out_indices = []
 
 
 def triton_kernel(kernel_number: int, constants_number: int) -> tuple[Any, dict[str, Any]]:
     """A user's kernel, and those of its arguments that a graph cannot hold."""
     table = triton_kernel_wrap.kernel_side_table
     return table.get_kernel(kernel_number), table.get_constant_args(constants_number)
-
-
-def arithmetic_of(number: Any) -> tuple[Callable[[Any, Any], Any] | None, list[Any]]:
-    """The operator and the operands of a symbolic sum or product. For anything else, None."""
-    if not isinstance(number, torch.SymInt) or not isinstance(expression := number.node.expr, sympy.Add | sympy.Mul):
-        return None, []
-    shape_env: Any = number.node.shape_env
-    operands = [shape_env.create_symintnode(each, hint=None) for each in expression.args]
-    return operator.add if expression.is_Add else operator.mul, operands
 
 
 def typical(number: Any) -> int:
@@ -311,10 +325,9 @@ def active_transforms() -> set[str]:
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
-def plain_outputs() -> list[bool] | None:
+def plain_outputs(metadata: Any) -> list[bool] | None:
     """Whether each output has a gradient, if AOTAutograd has no mutation, alias or effect to see to for this graph."""
-    metadata = torch._guards.TracingContext.get().fw_metadata
-    if metadata is None or metadata.tokens or metadata.grad_enabled_mutation is not None or metadata.dynamic_outputs:
+    if metadata.tokens or metadata.grad_enabled_mutation is not None or metadata.dynamic_outputs:
         return None
     mutates = any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in metadata.input_info)
     aliases = any(x.output_type.name not in ("non_alias", "unsafe_view_alias") for x in metadata.output_info)
@@ -323,16 +336,28 @@ def plain_outputs() -> list[bool] | None:
     return [x.requires_grad for x in metadata.output_info]
 
 
+def has_plain_dispatch() -> bool:
+    """Whether no mode, transform or hook of the user's stands between a call and its operator."""
+    modes = [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
+    is_intercepted = modes or torch._C._len_torch_dispatch_stack() or active_transforms()
+    return not (is_intercepted or has_saved_tensor_hooks() or is_dual_level_open() or torch.is_anomaly_enabled())
+
+
 def tracing_settings() -> list[Any]:
-    """The state, beside a graph and its inputs, that decides which ATen operators tracing gives."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    attention = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled, cuda.cudnn_sdp_enabled
+    """The flags that PyTorch's own operators, and tracing itself, may read."""
+    flags = """cudnn_enabled mkldnn_enabled onednn_allow_tf32 flash_sdp_enabled mem_efficient_sdp_enabled
+        math_sdp_enabled cudnn_sdp_enabled math_sdp_allow_fp16_bf16_reduction sdp_priority_order cudnn_deterministic
+        deterministic_fill_uninitialized_memory blas_preferred_backend linalg_preferred_backend qengine
+        cublas_allow_fp16_accumulation"""
+    precisions = [("generic", "all"), *itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn"))]
+    einsum = torch.backends.opt_einsum
     return [
-        [query() for query in attention],
-        [cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()],
-        [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
-        [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_device()],
-        [torch.cuda.is_initialized() and (torch.cuda.current_device(), cudnn.version()), torch.backends.mkldnn.enabled],
-        [active_transforms(), torch.autograd.forward_ad._current_level, torch._C._len_torch_dispatch_stack()],
-        torch._functorch.config.save_config_portable(),
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),  # grad mode, autocast, determinism and more
+        [getattr(torch._C, f"_get_{name}")() for name in flags.split()],
+        [torch._C._get_fp32_precision_getter(*pair) for pair in precisions],
+        [einsum.enabled, einsum.strategy, einsum.is_available(), torch.is_inference_mode_enabled()],
+        [torch.get_default_device(), torch.cuda.is_initialized() and torch.cuda.current_device()],
+        torch.cuda.is_initialized() and torch.backends.cudnn.version(),
+        [each.save_config_portable() for each in (torch._functorch.config, torch.fx.experimental._config)],
+        sorted(item for item in os.environ.items() if item[0].startswith(("TORCH_", "PYTORCH_"))),
     ]

@@ -10,28 +10,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Graph
 
-from millihenry.compiler.frontend.handover import Handover
-from millihenry.compiler.frontend.traced import Traced
+from millihenry.compiler.frontend import torch_private
 from millihenry.runtime.layouts import conform
 from millihenry.runtime.replay import Runner
 
 
 @dataclass(frozen=True)
 class Wiring:
-    tangents: Sequence[Sequence[int] | None]  # for each output, the strides that its gradient must have, if it has one
+    strides: Sequence[Sequence[int] | None]  # for each output, those that its gradient must have, if it has one
     unused: Sequence[int]  # the inputs that get no gradient
-    donated: Sequence[int]
-    saved: int
+    deterministic: bool
 
     @classmethod
-    def of(cls, differentiable: list[bool], inputs: int, forward: Traced, backward: Traced | None) -> Wiring | None:
+    def of(cls, differentiable: list[bool], inputs: int, forward: Graph, backward: Graph | None) -> Wiring | None:
         """None unless the graphs take and give just what `join` expects."""
-        given, results = _ends(forward)
-        if len(given) != inputs or len(results) != len(differentiable) + forward.saved:
+        (given, results), deterministic = _ends(forward), torch.are_deterministic_algorithms_enabled()
+        if len(given) != inputs:
             return None
         if backward is None:
-            return cls([], [], [], 0)
+            return cls([], [], deterministic) if len(results) == len(differentiable) else None
         saved, (taken, gradients) = results[len(differentiable) :], _ends(backward)
         if (
             [node.name for node in taken[: len(saved)]] != [node.name for node in saved]
@@ -41,15 +40,12 @@ class Wiring:
             return None
         strides = (node.meta["val"].stride() for node in taken[len(saved) :])
         unused = [n for n, gradient in enumerate(gradients) if gradient is None]
-        return cls(
-            [next(strides) if each else None for each in differentiable], unused, backward.donated, forward.saved
-        )
+        return cls([next(strides) if each else None for each in differentiable], unused, deterministic)
 
-    def join(self, forward: Runner, backward: Runner | None = None) -> Callable[..., Any]:
-        if backward is None:
-            return lambda *args: forward(list(args))
-        count, handover = len(self.tangents), Handover()
-        run_forward, run_backward = handover.giving(forward, self.saved), handover.taking(backward, self.donated)
+    def join(self, run_forward: Runner, run_backward: Runner | None = None) -> Callable[..., Any]:
+        if run_backward is None:
+            return lambda *args: run_forward(list(args))
+        count, backward = len(self.strides), run_backward
 
         class CompiledFunction(torch.autograd.Function):
             @staticmethod
@@ -57,21 +53,22 @@ class Wiring:
                 results = run_forward(list(args))
                 # A view of an output would keep its own graph alive.
                 ctx.save_for_backward(*(x.detach() if x._is_view() else x for x in results[count:]))
-                ctx.mark_non_differentiable(*(results[n] for n in range(count) if self.tangents[n] is None))
+                ctx.mark_non_differentiable(*(results[n] for n in range(count) if self.strides[n] is None))
+                ctx.set_materialize_grads(False)
                 return tuple(results[:count])
 
             @staticmethod
             @torch.compiler.disable
-            def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-                pairs = zip(gradients, self.tangents, strict=True)
-                args = [
-                    *ctx.saved_tensors,
-                    *(conform(x, tuple(strides)) for x, strides in pairs if strides is not None),
-                ]
+            def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+                if not self.deterministic and torch.are_deterministic_algorithms_enabled():
+                    raise RuntimeError(
+                        "torch.use_deterministic_algorithms(True) was called between a compiled forward and its "
+                        "backward, which was compiled without it: call it before the forward"
+                    )
+                pairs = zip(gradients, self.strides, strict=True)
+                args = [*ctx.saved_tensors, *(_tangent(x, strides) for x, strides in pairs if strides is not None)]
                 ctx.maybe_clear_saved_tensors()  # so that the backward can free each after its last use
-                if torch.is_grad_enabled() and any(x.requires_grad for x in args):
-                    return _Final.apply(run_backward, *args)
-                return run_backward(args)
+                return backward(args)
 
         def call(*args: torch.Tensor) -> Any:
             inputs = list(args)
@@ -83,17 +80,17 @@ class Wiring:
         return call
 
 
-class _Final(torch.autograd.Function):
-    """A backward whose own backward is an error."""
+def _tangent(x: Any, strides: Sequence[int]) -> torch.Tensor | None:
+    if x is None:
+        return None
+    if hasattr(x, "__coerce_same_metadata_as_tangent__"):  # such as the result of a collective that is in flight
+        x = x.__coerce_same_metadata_as_tangent__(None, torch.Tensor)
+    if torch_private.is_wrapper_subclass(x) or torch_private.active_transforms():
+        raise RuntimeError(
+            "a compiled backward takes plain tensors: call vmap, or use the subclass, inside the function"
+        )
+    return conform(x if x.layout == torch.strided else x.to_dense(), tuple(strides))
 
-    @staticmethod
-    def forward(ctx: Any, backward: Runner, *args: torch.Tensor) -> Any:
-        return backward(list(args))
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        raise RuntimeError("torch.compile does not support double backward")
-
-
-def _ends(graph: Traced) -> tuple[list[Any], Any]:
-    return graph.module.graph.find_nodes(op="placeholder"), graph.module.graph.output_node().args[0]
+def _ends(graph: Graph) -> tuple[list[Any], Any]:
+    return graph.find_nodes(op="placeholder"), graph.output_node().args[0]

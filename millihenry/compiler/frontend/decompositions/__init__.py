@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from millihenry.compiler.frontend.decompositions import foreach, own, stock, strides
+from millihenry.compiler.frontend.decompositions import foreach, own, scatters, stock, strides
 
 
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
-    return strides.with_eager_strides(stock.table() | foreach.table() | own.OWN)
+    return strides.with_eager_strides(stock.table() | foreach.table() | scatters.table() | own.OWN)

@@ -13,10 +13,10 @@ from millihenry.compiler.frontend import calls, torch_private
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.as_strided import addressing
-from millihenry.compiler.frontend.lowerings.views import Source, scattered, sliced
+from millihenry.compiler.frontend.lowerings.views import Source, scattered
 from millihenry.compiler.frontend.storage import written_back
 from millihenry.compiler.frontend.strided import same_addresses
-from millihenry.compiler.frontend.tensor import At, Tensor
+from millihenry.compiler.frontend.tensor import At, Tensor, with_item
 from millihenry.compiler.options import Layout
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import dense_strides, dot, floordiv, mod, normal
@@ -59,15 +59,18 @@ def _window(build: Builder, bases: Sequence[Tensor], arguments: dict[str, Any], 
         return None
     base = bases[number]
     assert base.strides is not None
-    if shape is not None:
-        eager = build.node.kwargs["_all_bases"][number].meta["val"]  # type: ignore[index,union-attr]
-        offset = normal(offset - build.index(eager.storage_offset()))
-        source = addressing(base.shape, base.strides, strides, offset) or _between_gaps(base, strides, offset)
-        return _Window(number, tuple(shape), tuple(strides), offset, source)
-    if dim is not None:
-        shape, source = sliced(base.shape, dim, start, end, 1)
-        return _Window(number, shape, base.strides, dot(source((0,) * base.ndim), base.strides), source)
-    return _Window(number, base.shape, base.strides, 0, lambda at: at, whole=True)
+    if shape is None and dim is None:
+        return _Window(number, base.shape, base.strides, 0, lambda at: at, whole=True)
+    if dim is not None:  # its ends, like an offset, count from the start of the storage
+        shape, strides, offset = (
+            with_item(base.shape, dim, normal(end - start)),
+            base.strides,
+            start * base.strides[dim],
+        )
+    eager = build.node.kwargs["_all_bases"][number].meta["val"]  # type: ignore[index,union-attr]
+    offset = normal(offset - build.index(eager.storage_offset()))
+    source = addressing(base.shape, base.strides, strides, offset) or _between_gaps(base, strides, offset)
+    return _Window(number, tuple(shape), tuple(strides), offset, source)
 
 
 def _between_gaps(base: Tensor, strides: At, offset: Index) -> Source:

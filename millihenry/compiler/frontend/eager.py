@@ -1,0 +1,66 @@
+"""Leaves to eager PyTorch the graphs, and the calls, that tracing would get wrong."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.origins import origin_of
+from millihenry.compiler.frontend.storage import modules_in
+
+_SYNCHRONISING = (torch.cuda.synchronize, torch.accelerator.synchronize)
+
+
+class UntraceableError(RuntimeError):
+    """No functional graph would do what eager does."""
+
+    def __init__(self, what: str, advice: str, line: str = "") -> None:
+        self.reason = f"{line}: {what}" if line else what
+        super().__init__(
+            f'the function {what}, which cannot be compiled. {advice}, or set the option fallback to "allow" to have '
+            f"PyTorch run this graph" + f"\n  at {line}" * bool(line)
+        )
+
+
+class _OnStreams(Interpreter):
+    """Dynamo leaves no `with torch.cuda.stream(...)` in a graph, only a note on each node inside one."""
+
+    def run_node(self, node: Node) -> Any:
+        stream = torch_private.stream_of(node)
+        with contextlib.nullcontext() if stream is None else stream:
+            return super().run_node(node)
+
+
+def eagerly(module: GraphModule) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        interpreter = _OnStreams(module)
+        interpreter.extra_traceback = False
+        return interpreter.run(*args)
+
+    return run
+
+
+def keeping_tangents(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """Kernels know nothing of forward-mode tangents, and Dynamo does not compile again when a dual level opens."""
+    eager = eagerly(module)
+    return lambda *args: (eager if torch_private.is_dual_level_open() else compiled)(*args)
+
+
+def refuse_streams(module: GraphModule) -> None:
+    """Tracing drops or moves what orders streams: it has no data in common with the work that it orders."""
+    for node in (node for each in modules_in(module) for node in each.graph.nodes if node.op.startswith("call")):
+        given = (source.meta.get("example_value") for source in node.all_input_nodes)
+        if (
+            "stream" in node.meta.get("custom", {})
+            or getattr(node.target, "namespace", None) == "streams"
+            or getattr(node.target, "_qualified_op_name", "").startswith("streams::")
+            or node.target in _SYNCHRONISING
+            or any(isinstance(x, torch.Stream | torch.Event) for x in given)
+        ):
+            advice = "Compile the work between such calls, and make them outside it"
+            raise UntraceableError("uses a stream or an event", advice, origin_of(node).line)

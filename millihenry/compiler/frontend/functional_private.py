@@ -1,0 +1,60 @@
+"""The private PyTorch names for the tensors that AOTAutograd traces with.
+
+Each wraps a value, which a write replaces, and remembers the views that lead to it from its base.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._C import _functionalization  # type: ignore[attr-defined]
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+_torch: Any = torch
+
+
+def is_functional(x: Any) -> bool:
+    return isinstance(x, FunctionalTensor) and x.layout == torch.strided
+
+
+def is_recording() -> bool:
+    """False in the first of AOTAutograd's runs, which only finds out what the function writes and returns."""
+    return get_proxy_mode() is not None
+
+
+def storage_of(x: Any) -> int:
+    """Equal for views of one tensor, while any of them lives."""
+    return x.elem.untyped_storage()._cdata
+
+
+def base_of(x: Any) -> Any:
+    """What `x` is a view of, or else `x`."""
+    return next(each for each in (x._base, x._inference_mode_base, x) if each is not None)
+
+
+def views_behind(x: Any) -> set[str]:
+    """The names of the view operators between `x` and its base."""
+    names = (type(view).__name__ for view in _functionalization.get_view_meta_sequence(x.elem))
+    return {name.removesuffix("_ViewMeta") for name in names}
+
+
+def value_of(x: Any) -> torch.Tensor:
+    return x.from_functional()
+
+
+def apart(x: Any) -> Any:
+    """A tensor with the same value and layout that is a view of nothing."""
+    return FunctionalTensor.to_functional(value_of(x))
+
+
+def assign(x: Any, new: Any) -> None:
+    """Counts as a write to all of `x`, which takes over the value of `new` with its layout."""
+    x.replace_(value_of(new))
+    x.commit_update()
+    x.sync()
+
+
+def is_written(x: Any) -> bool:
+    return is_functional(x) and _torch._functionalize_has_data_mutation(x.elem)

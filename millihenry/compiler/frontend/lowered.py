@@ -1,0 +1,50 @@
+"""What the frontend hands to the rest of the compiler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from millihenry.ir.printer import to_text
+from millihenry.ir.program import Call, Program, operands_in, statements
+from millihenry.runtime.replay import Runner
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program, and a text that determines it but for the values of its constants.
+
+    Each is made only if it is asked for: the cache needs just the text, and compiling just the program.
+    """
+
+    program: Callable[[], Program]
+    text: Callable[[], str]
+    constants: Sequence[Any]
+    device: torch.device
+    saved: int = 0  # how many of the last outputs are there only for the backward
+
+    @staticmethod
+    def of(program: Program, device: torch.device, saved: int = 0) -> Lowered:
+        text = functools.cache(functools.partial(to_text, program))
+        return Lowered(lambda: program, text, list(_constants(program)), device, saved)
+
+    def changed(self, change: Callable[..., Program], *arguments: Any) -> Lowered:
+        """After `change(program, *arguments)`, which must depend on nothing else."""
+        return replace(
+            self,
+            program=lambda: change(self.program(), *arguments),
+            text=lambda: f"{self.text()}# {change.__name__}{arguments}\n",
+        )
+
+
+Compile = Callable[[Lowered], Runner]
+
+
+def _constants(program: Program) -> Iterator[Any]:
+    calls = [(call.args, call.kwargs) for call in statements(program) if isinstance(call, Call)]
+    for each in (program, *operands_in(tuple(calls))):
+        yield from each.constants.values() if isinstance(each, Program) else ()
