@@ -5,9 +5,10 @@ import os
 import pytest
 import torch
 
-from millihenry.compiler import pipeline
+from millihenry.compiler import pipeline, serving
 from millihenry.ir.interpreter import interpret
 from millihenry.runtime.host import operator
+from tests import audit
 
 
 def compile_for_reference(program, device, options):
@@ -26,5 +27,6 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path_factory):
-    """No test's fault can hide behind another's cache entry."""
+    """No test's fault can hide behind another's cache entry, and no stale entry behind a test."""
+    monkeypatch.setattr(serving, "serve", audit.audited)
     monkeypatch.setenv("MILLIHENRY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))

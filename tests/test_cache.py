@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import millihenry
 from millihenry.codegen import build, cache
-from millihenry.compiler import backend, pipeline
+from millihenry.compiler import pipeline, serving
 from millihenry.compiler.frontend.lowerings import registry
 from millihenry.compiler.passes import default_passes
 from millihenry.runtime.artifact import Artifact, Build
@@ -78,8 +78,8 @@ def test_a_second_compile_is_served(compiles):
 @pytest.fixture
 def again(folder, monkeypatch):
     """`again(use)` calls `use(compile)` cold and then warm. It gives both results, and whether warm was traced."""
-    calls, usual = [], backend.capture
-    monkeypatch.setattr(backend, "capture", lambda *args: calls.append(1) or usual(*args))
+    calls, usual = [], serving.capture
+    monkeypatch.setattr(serving, "capture", lambda *args: calls.append(1) or usual(*args))
 
     def once(use):
         torch.compiler.reset()

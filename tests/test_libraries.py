@@ -110,13 +110,14 @@ def test_a_large_window_over_few_channels_is_folded_into_aligned_channels(gpu_ru
     assert [call.args[0].shape[1] for call, _ in calls_of(function, "aten.convolution.default")] == [32, 32]
 
 
-def test_a_bias_leaves_the_library_call_only_for_an_elementwise_reader(gpu_rules):
-    def layers(x, w, bias):
-        return F.linear(F.linear(F.linear(x, w, bias).relu(), w, bias), w, bias)
+def test_a_bias_that_cancels_the_product_is_added_before_rounding(gpu_rules):
+    def layers(x, weight, bias):
+        image = x.view(1, 2, 4, 4).expand(2, -1, -1, -1).contiguous()
+        return F.linear(x, weight, bias).tanh(), F.conv2d(image, weight.view(2, 1, 4, 4), bias, groups=2).tanh()
 
-    report = check(layers, whole_numbers(2, 3, 4), whole_numbers(4, 4), whole_numbers(4))
-    assert report.externs == ["aten.mm.default", "aten.addmm.default", "aten.addmm.default"]
-    assert len(report.kernels) == 1
+    x, weight = (torch.randn(2, 16) / 8 + 4).bfloat16(), (torch.rand(2, 16) + 4).bfloat16()
+    report = check(layers, x, weight, -(x.float() * weight).sum(1).bfloat16())
+    assert report.externs == ["aten.addmm.default", "aten.convolution.default"]
 
 
 @pytest.fixture

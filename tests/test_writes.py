@@ -151,17 +151,16 @@ def test_writes_in_nested_functions(dynamic):
     check(program, ramp(4, 7).requires_grad_(), ramp(40)[5:33].view(4, 7), dynamic=dynamic)
 
 
-def negate_in_a_checkpoint(x):
-    return checkpoint(lambda windows: windows.neg_(), x.unfold(0, 2, 3), use_reentrant=False)
+def test_a_view_that_enters_a_nested_function_without_its_base():
+    check(lambda x: checkpoint(lambda windows: windows.neg_(), x.unfold(0, 2, 3), use_reentrant=False), ramp(8))
+    check(torch.vmap(lambda row: row.unfold(0, 2, 3).neg_()), ramp(2, 7))
 
 
 REFUSED = {
-    "in a checkpoint": (negate_in_a_checkpoint, ramp(8), "without its base"),
     "past an input": (lambda x: x.as_strided((3,), (1,), 0).add_(1), ramp(8)[2:], "outside the tensor"),
     "in an input's gaps": (lambda x: x.as_strided((3,), (1,)).add_(1), ramp(8)[::2], "outside the tensor"),
     "part of an expanded input": (lambda x: x[0].add_(1), ramp(4).expand(3, 4), "a part of a tensor"),
-    "masked windows": (lambda x: x.as_strided((3, 2), (1, 1)).masked_fill_(x[:2] > 1, 0), ramp(4), "chosen elements"),
-    "under vmap": (torch.vmap(lambda row: row.unfold(0, 2, 3).neg_()), ramp(2, 7), "through unfold"),
+    "masked windows": (lambda x: x.as_strided((3, 2), (1, 1)).masked_fill_(x[:2] > 1, 0), ramp(4), "share memory"),
 }
 
 

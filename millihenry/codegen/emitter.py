@@ -157,6 +157,8 @@ class Emitter(MemoryWriter):
             scope.lines.append("tl.debug_barrier()")
         stages = f", num_stages={self.tiling.stages}" * (self.tiling.stages > 1)
         start = f"tl.full([], 0, {self.index_type})" if self.index_dtype == torch.int64 else "0"
+        if type(axis.extent) is int and axis.extent >= 2**31:  # Triton would take it as unsigned, and extend its sign
+            stop = f"tl.full([], {stop}, tl.int64)"
         scope.block(f"for {counter} in {'tl.' * bool(stages)}range({start}, {stop}, {block}{stages}):", inner.lines)
         for fold in folds:
             scope.names[fold] = self.across_lanes(fold, [total.name for total in totals[fold]], scope)

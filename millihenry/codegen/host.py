@@ -17,7 +17,6 @@ import torch
 from millihenry.codegen.batches import batched, independent_parts
 from millihenry.codegen.kernels import Chooser, Variant, kernel_name, variants
 from millihenry.codegen.outline import addressed
-from millihenry.codegen.products import small_product
 from millihenry.codegen.traffic import buffer_bytes, bytes_moved
 from millihenry.ir.atoms import Index, Size
 from millihenry.ir.binding import bindings
@@ -28,9 +27,7 @@ from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, 
 from millihenry.ir.values import Buffer, load
 from millihenry.runtime.artifact import Artifact, Kernel
 
-RESERVED = (
-    "torch device empty zeros view conform operator product raise_faults run args stream scratch faults min max _"
-)
+RESERVED = "torch device empty zeros view conform operator raise_faults run args stream scratch faults min max _"
 
 
 @dataclass(frozen=True)
@@ -289,10 +286,6 @@ class _Function:
         return lines
 
     def call(self, call: Call) -> None:
-        if found := small_product(call, self.program):
-            callee, operands = self.module.once(found[0], "product"), ", ".join(map(self.name, found[1]))
-            self.lines.append(f"{self.name(call.results)} = {callee}.run(stream, {operands})")
-            return
         self.allocate((buffer for buffer, _ in call.bases), dict(call.bases))
         if isinstance(call.target, Opaque):
             callee = self.name(call.target)

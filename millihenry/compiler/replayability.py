@@ -7,9 +7,12 @@ from collections.abc import Iterator
 
 import torch
 
-from millihenry.ir.program import Call, Check, Nest, Opaque, Program, buffers_in, operands_in, sizes_in
+from millihenry.compiler.frontend import torch_private
+from millihenry.ir.program import Call, Check, Nest, Opaque, Operand, Program, buffers_in, operands_in, sizes_in
 from millihenry.ir.values import Buffer
 from millihenry.runtime.replay import Usage
+
+_EFFICIENT_ATTENTION = ("aten._scaled_dot_product_efficient_attention", "aten._efficient_attention")
 
 
 def usage_of(program: Program, device: torch.device, raises: bool) -> Usage:
@@ -66,9 +69,16 @@ def _call_obstacle(call: Call, program: Program) -> str | None:
         return "uses a tensor on the CPU, or on another device"
     if not call.pure and not name.startswith(("aten._assert", "aten._functional_assert")):
         return "has effects outside the graph"
+    if name.startswith(_EFFICIENT_ATTENTION) and _argument(call, name, "dropout_p"):
+        return "has dropout, whose seed this kernel keeps on the device in a capture and on the host outside one"
     if torch.Tag.cudagraph_unsafe in _tags(name):
         return "is tagged cudagraph_unsafe"
     return None
+
+
+def _argument(call: Call, name: str, parameter: str) -> Operand:
+    names = torch_private.parameter_names(operator.attrgetter(name)(torch.ops))
+    return (dict(zip(names, call.args, strict=False)) | dict(call.kwargs)).get(parameter)
 
 
 def _tags(name: str) -> list[torch.Tag]:

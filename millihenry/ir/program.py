@@ -209,6 +209,11 @@ class Call:
     def origins(self) -> tuple[Origin, ...]:
         return (self.origin,)
 
+    @property
+    def is_barrier(self) -> bool:
+        """Whether no work may move across it. Its effect may be to wait for a stream, or to time what came before."""
+        return not self.pure and self.role != "host"
+
 
 Statement: TypeAlias = Nest | Call
 

@@ -22,8 +22,9 @@ import torch
 
 from millihenry.runtime.artifact import Artifact, Binary, Build, Kernel, Parameter
 from millihenry.runtime.layouts import conform
+from millihenry.runtime.migrations import migrated
 
-FORMAT, VERSION = "millihenry", 1
+FORMAT, VERSION = "millihenry", 2
 MAX_MEMBERS = 200_000
 MAX_MEMBER_BYTES = 64 * 2**20  # of each but the weights
 MAX_NESTING = 100  # of the manifest
@@ -128,7 +129,7 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
         for each in held:
             build = Build(kernels[-1], int(each["capability"]), bool(each["aligned"]))
             binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]))
-    return Artifact(texts[HOST], tuple(kernels), constants, binaries)
+    return Artifact(migrated(texts[HOST], manifest["version"]), tuple(kernels), constants, binaries)
 
 
 @contextlib.contextmanager

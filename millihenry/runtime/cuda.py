@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -162,3 +163,27 @@ def launcher(kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary]) -> Cal
         success=CUresult.CUDA_SUCCESS,
         fail=functools.partial(_fail, f"launch {kernel.name}"),
     )
+
+
+class BareGraph:
+    """A `torch.cuda.CUDAGraph` that leaves the generator alone. A random draw makes its capture fail."""
+
+    def capture_begin(self, pool: tuple[int, int], capture_error_mode: str) -> None:
+        self._gpu, self._stream = gpu(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
+        self._place = self._gpu.index, pool
+        mode = driver.CUstreamCaptureMode[f"CU_STREAM_CAPTURE_MODE_{capture_error_mode.upper()}"]
+        _checked("begin a capture", driver.cuStreamBeginCapture(self._stream, mode))
+        torch_private.begin_allocating(*self._place)
+        weakref.finalize(self, torch_private.release_pool, *self._place).atexit = False
+
+    def capture_end(self) -> None:
+        ended = driver.cuStreamEndCapture(self._stream)
+        torch_private.end_allocating(*self._place)
+        graph = _checked("end a capture", ended)
+        made = driver.cuGraphInstantiate(graph, 0)
+        driver.cuGraphDestroy(graph)
+        self._executable = _checked("instantiate a graph", made)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+
+    def replay(self) -> None:
+        _checked("launch a graph", self._gpu.call(lambda _, stream: driver.cuGraphLaunch(self._executable, stream), []))

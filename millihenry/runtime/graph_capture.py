@@ -28,6 +28,16 @@ def shared_pool(device: torch.device) -> Pool:
         return _SHARED.get(device) or _SHARED.setdefault(device, Pool(device))
 
 
+def _new_graph() -> Any:
+    """While PyTorch before 2.12 captures, any other thread that draws a random number on the device gets an error."""
+    threads = [thread for thread in threading.enumerate() if not thread.name.startswith("Dummy-")]  # not autograd's
+    if torch.__version__ >= "2.12" or len(threads) == 1:
+        return torch.cuda.CUDAGraph()
+    from millihenry.runtime.cuda import BareGraph
+
+    return BareGraph()
+
+
 class Pool:
     """Its graphs reuse each other's memory. So replay one under `lock`, after `follow_stream`, and copy results out."""
 
@@ -48,7 +58,8 @@ class Pool:
 
     def capture(self, run: Callable[[list[Any]], Any], args: list[Any]) -> tuple[Any, Any, int]:
         """The graph, its results, and the bytes by which the pool grew. Nothing runs on the device."""
-        graph, inference, collecting = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled(), gc.isenabled()
+        graph: Any = _new_graph()
+        inference, collecting = torch.is_inference_mode_enabled(), gc.isenabled()
         capturing = torch.cuda.graph(graph, self._handle, self._side, capture_error_mode="thread_local")
         with (
             _CAPTURING,

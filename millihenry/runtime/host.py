@@ -1,7 +1,6 @@
-"""The names that a host program may use. Stored artifacts rely on each of them, so none can change."""
+"""The names that a host program may use. Stored artifacts rely on them, so a change needs a migration."""
 
 import builtins
-import functools
 import math
 import operator as python_operator
 from collections.abc import Callable
@@ -11,7 +10,6 @@ import torch
 
 from millihenry.runtime import control, torch_private
 from millihenry.runtime.layouts import conform
-from millihenry.runtime.products import Product
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     f"{prefix}.{name}": getattr(module, name)
@@ -59,6 +57,5 @@ def host_names(device: torch.device) -> dict[str, Any]:
         "view": torch_private.reinterpret,  # (tensor, shape, strides, offset from the tensor's own)
         "conform": conform,
         "operator": operator,
-        "product": functools.partial(Product, device),
         "raise_faults": raise_faults,
     }

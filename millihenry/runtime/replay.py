@@ -60,6 +60,9 @@ class Replayer:
     def __call__(self, args: list[Any]) -> Any:
         if not self._possible or graph_capture.is_capturing():
             return self.run(args)
+        if self.saved and torch_private.has_saved_tensor_hooks():
+            self._refuse("hooks on saved tensors may still be reading them, on another stream, at the next replay")
+            return self.run(args)
         sizes, addresses = self._identify(args)
         for recording in self.recordings.get(sizes, ()):
             if (results := recording.replay(args, addresses)) is not None:

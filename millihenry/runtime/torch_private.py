@@ -59,5 +59,22 @@ def is_marked_static(x: torch.Tensor) -> bool:
     return hasattr(x, "_dynamo_static_input_type")
 
 
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def begin_allocating(device: int, pool: tuple[int, int]) -> None:
+    """From this pool, for the current stream. It takes a reference to the pool, which `release_pool` gives back."""
+    _C._cuda_beginAllocateCurrentStreamToPool(device, pool)
+
+
+def end_allocating(device: int, pool: tuple[int, int]) -> None:
+    _C._cuda_endAllocateToPool(device, pool)
+
+
+def release_pool(device: int, pool: tuple[int, int]) -> None:
+    _C._cuda_releasePool(device, pool)
+
+
 def drop_cublas_workspaces() -> None:
     _C._cuda_clearCublasWorkspaces()

@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="the folder for failing scripts")
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--keep-unusable", action="store_true", help="also save the programs that are set aside")
+    parser.add_argument("--sequences", action="store_true", help="call each program in many ways, with the cache on")
     args = parser.parse_args()
     start = shown = time.monotonic()
     os.environ.update(OMP_NUM_THREADS="1", MILLIHENRY_CACHE_MB="0")
@@ -32,7 +33,8 @@ def main():
     multiprocessing.forkserver.ensure_running()  # now, so that it imports while this process does
     from tests.fuzz.campaign import Campaign
 
-    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, not args.no_shrink, args.keep_unusable)
+    flags = not args.no_shrink, args.keep_unusable, args.sequences
+    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, *flags)
     for _ in campaign.run(args.workers):
         if time.monotonic() - shown > PROGRESS_SECONDS:
             shown = time.monotonic()

@@ -82,19 +82,23 @@ class Campaign:
     deadline: float = math.inf  # by `time.monotonic`
     shrink: bool = False
     keep_unusable: bool = False
+    sequences: bool = False
     counts: collections.Counter = field(default_factory=collections.Counter)
 
     def __str__(self):
         return (
             "{agreed} programs agreed with eager and {failed} did not. "
-            "Set aside: {refused} that eager refused, {mistraced} that PyTorch's tracing refused or changed, "
-            "and {declined} with a write that we refuse as untraceable."
+            "Set aside: {refused} that eager refused, and {mistraced} that PyTorch's tracing refused or changed."
         ).format_map(self.counts)
 
     def run(self, workers):
         """Yields after each verdict. A worker that dies, or loses its CUDA context, is replaced."""
         _quieten()
-        cases, idle, busy = enumerate(drawn(self.seed, programs())), [_worker() for _ in range(workers)], {}
+        cases, idle, busy = (
+            enumerate(drawn(self.seed, programs(sequences=self.sequences))),
+            [_worker() for _ in range(workers)],
+            {},
+        )
         while True:
             left = self.count - self.counts["agreed"] - self.counts["failed"]
             while idle and len(busy) < left and time.monotonic() < self.deadline:

@@ -13,6 +13,9 @@ import torch.nn.functional as F
 
 from millihenry import Target, associative_scan, jagged
 from tests.fuzz.oracle import any_tiling, compare, data, distinct, indices, offsets, recurrence
+from tests.fuzz.sequences import Call, compare_sequence
+
+scale = 2.5
 """
 
 
@@ -29,6 +32,7 @@ class Case:
     settings: dict  # keywords of `compare`
     spoiled: tuple | None  # an input, and an expression for it with a bad index
     stand_ins: dict  # for a line's variable, expressions for an input like it
+    sequence: tuple = ()  # of `Call`s, which name inputs where a script has their positions
 
     def script(self):
         used = names_in(" ".join((*self.lines, *self.outputs)))
@@ -43,16 +47,18 @@ class Case:
             texts = (self.spoiled[1] if name == self.spoiled[0] else texts[0] for name, texts in inputs.items())
             settings["bad"] = f"[{', '.join(texts)}]"
         arguments = ["program", "calls", *(f"{name}={value}" for name, value in settings.items())]
+        if self.sequence:
+            arguments.insert(2, str([call.among(list(inputs)) for call in self.sequence]))
         return "\n".join(
             [
                 HEADER + "\n",
-                f"def program({', '.join(inputs)}):",
+                f"def program({', '.join([*inputs, *['scale'] * bool(self.sequence)])}):",
                 *(f"    {line}" for line in self.lines),
                 f"    return [{', '.join(self.outputs)}]\n\n",
                 "calls = [",
                 *(f"    [{', '.join(texts)}]," for texts in zip(*inputs.values(), strict=True)),
                 "]",
-                f"compare({', '.join(arguments)})\n",
+                f"compare{'_sequence' * bool(self.sequence)}({', '.join(arguments)})\n",
             ]
         )
 
@@ -88,7 +94,9 @@ class Case:
     def simpler(self):
         """Cases with one thing less, each after a name for that change. Those that save most time come first."""
         yield from ((name, self.without(name)) for name in ("audit", "grad", "dynamic") if name in self.settings)
-        if len(next(iter(self.inputs.values()))) > 1:
+        for call in self.sequence if len(self.sequence) > 1 else ():
+            yield id(call), replace(self, sequence=tuple(other for other in self.sequence if other is not call))
+        if len(next(iter(self.inputs.values()))) > 1 and not self.sequence:
             for call in (0, 1):
                 inputs, stand_ins = ({k: [v[call]] for k, v in d.items()} for d in (self.inputs, self.stand_ins))
                 yield call, replace(self, inputs=inputs, stand_ins=stand_ins)

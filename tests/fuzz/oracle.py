@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 from millihenry.codegen.build import build
 from millihenry.codegen.host import generate
 from millihenry.codegen.tiling import assumptions, longest, power_of_two
-from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.torch_private import aot_compile, hint
 from millihenry.compiler.frontend.writes import Writes
 from millihenry.compiler.passes import default_passes
@@ -41,10 +40,6 @@ class Refused(Unusable):
 
 class Mistraced(Unusable):
     """It fails just as well where ATen runs the graph that PyTorch traced."""
-
-
-class Declined(Unusable):
-    """We refuse it, as the manual says, for a write that cannot be traced."""
 
 
 def data(shape, dtype, seed, order=None, step=1, offset=0, tied=None, special=False):
@@ -122,18 +117,16 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
     try:
         for args in calls if DEVICE.type == "cuda" else ():  # shrinking can make a bad index, which ends a context
             program(*copy.deepcopy(args))
-        expected = [_observe(program, args, grad) for args in calls]
+        expected = [expectation(program, args, grad) for args in calls]
     except Exception as error:
         raise Refused(error) from error
     bad = bad if bad is not None and _refuses(program, copy.deepcopy(bad)) else None
 
     def agrees(function, bad_device):
         for args, want in zip(calls, expected, strict=True):
-            tolerance = functools.cache(functools.partial(_tolerance, program, args, grad))
-            exact = functools.cache(functools.partial(_exact, program, args, grad))
-            _assert_same(_observe(function, args, grad), want, rounded, tolerance, exact)
+            assert_same(observe(function, args, grad), *want, rounded)
         if bad is not None and (device := bad_device()):
-            assert _refuses(function, _prepared(bad, grad, device)), "a bad index went unreported"
+            assert _refuses(function, prepared(bad, grad, device)), "a bad index went unreported"
 
     if passes is not None:
         options["passes"] = [{step.__name__: step for step in default_passes()}[name] for name in passes.split()]
@@ -149,20 +142,34 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
         # On a GPU, ATen's own assert ends the context. So its operators never meet the bad index there.
         agrees(function, lambda: None if DEVICE.type == "cuda" and function.report().fallbacks else DEVICE)
     except Exception as fault:
-        if isinstance(getattr(fault, "inner_exception", None), UntraceableError):
-            raise Declined(fault) from None
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()  # raises if our kernel has ended the context
-        for rewrites in ([], [Writes().watch]):
-            torch.compiler.reset()
-            backend = functools.partial(_as_traced, rewrites)
-            try:
-                agrees(torch.compile(program, backend=backend, fullgraph=True, dynamic=dynamic), lambda: "cpu")
-            except Exception as error:
-                reason = error
-            else:
-                raise
-        raise Mistraced(reason) from None
+        compile = functools.partial(torch.compile, program, fullgraph=True, dynamic=dynamic)
+        blame(fault, lambda backend: agrees(compile(backend=backend), lambda: "cpu"))
+
+
+def blame(fault, agrees):
+    """Raises the fault, unless `agrees(backend)` fails too where ATen runs what PyTorch traced.
+
+    A wrong result is ours all the same, unless Dynamo's own graph gives it.
+    """
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()  # raises if our kernel has ended the context
+    for backend in (
+        ["eager"] if type(fault) is AssertionError else [_as_traced, functools.partial(_as_traced, mend=True)]
+    ):
+        torch.compiler.reset()
+        try:
+            agrees(backend)
+        except Exception as error:
+            reason = error
+        else:
+            raise fault
+    raise Mistraced(reason) from None
+
+
+def expectation(program, args, grad):
+    """What eager gives, and functions for how far off a result may be, and for what it is in float64."""
+    lazy = (functools.cache(functools.partial(each, program, args, grad)) for each in (_tolerance, _exact))
+    return observe(program, args, grad), *lazy
 
 
 def round_trip(program):
@@ -197,16 +204,16 @@ class _TracedStrides(torch.fx.Interpreter):
         return result
 
 
-def _as_traced(rewrites, module, example_inputs):
+def _as_traced(module, example_inputs, mend=False):
     def run(graph, _):
         return make_boxed_func(_TracedStrides(graph).run)
 
-    for rewrite in rewrites:
-        rewrite(module)
+    if mend:
+        Writes().watch(module)
     return aot_compile(module, example_inputs, fw_compiler=run, keep_inference_input_mutations=True)
 
 
-def _prepared(args, grad, device=DEVICE):
+def prepared(args, grad, device=DEVICE):
     copies = copy.deepcopy(args) if device == "cpu" else to_device(args)
     return [x.requires_grad_(grad and x.is_floating_point()) for x in copies]
 
@@ -221,9 +228,9 @@ def _refuses(function, args):
     return False
 
 
-def _observe(function, args, grad):
+def observe(function, args, grad):
     """By name: the inputs afterwards, with their whole storages; the outputs; the gradients."""
-    args = _prepared(args, grad)
+    args = prepared(args, grad)
     outputs = function(*args)
     seen = {f"input {n}": x for n, x in enumerate(args)} | {f"output {n}": x for n, x in enumerate(outputs)}
     seen |= {f"input {n} storage": x.detach().new_empty(0).set_(x.untyped_storage()) for n, x in enumerate(args)}
@@ -238,12 +245,12 @@ def _observe(function, args, grad):
 def _exact(program, args, grad):
     """What eager gives in float64. Nothing, if the program cannot run so."""
     try:
-        return _observe(program, to_device(args, widen=True), grad)
+        return observe(program, to_device(args, widen=True), grad)
     except (IndexError, RuntimeError):
         return {}
 
 
-def _assert_same(got, want, rounded, tolerance, exact):
+def assert_same(got, want, tolerance, exact, rounded):
     """A result that may round is near eager's, or else about as near to `exact()` as eager's is."""
     assert got.keys() == want.keys(), f"there are {list(got)}, not {list(want)}"
     for name, x in want.items():
@@ -286,5 +293,5 @@ class _Magnitudes(TorchDispatchMode):
 
 def _tolerance(program, args, grad):
     with _Magnitudes() as met:
-        _observe(program, args, grad)
+        observe(program, args, grad)
     return met.largest * met.share

@@ -1,13 +1,16 @@
 """The strategy that gives random programs."""
 
+import itertools
 import re
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
 from millihenry.compiler.passes import default_passes
 from tests.fuzz.case import Case, names_in
 from tests.fuzz.draft import Draft
-from tests.fuzz.steps import STEPS
+from tests.fuzz.sequences import random_calls
+from tests.fuzz.steps import STEPS, mutate, scaled, update
 
 SMALL = [2, 2, 3, 3, 4, 4, 5, 6, 7]
 # A target, sizes around its blocks and rows, and the most elements that keep Triton's interpreter quick on it.
@@ -36,6 +39,21 @@ def generate(random, steps=STEPS):
     settings["tiling"] = random.random() < 0.3 and f"any_tiling({random.randrange(100)})"
     settings["audit"] = random.random() < 0.06
     return _case(draft, {name: value for name, value in settings.items() if value})
+
+
+def generate_sequence(random, steps=STEPS):
+    """Small, since it is compiled several times."""
+    grad, varies = random.random() < 0.3, random.random() < 0.5
+    sizes = [(n, n + random.choice([1, 2, n]))[: 1 + varies] for n in random.choices(SMALL + [9, 16], k=2)]
+    draft = Draft(random, sizes, 300, grad, special=False)
+    for _ in range(random.choice([1, 2, 3, 4])):
+        while not draft.attempt(random.choice(random.choice([steps, [scaled, scaled, update, mutate]]))):
+            pass
+    data = [draft.variables[name] for name, texts in draft.inputs.items() if texts[0].startswith("data")]
+    pairs = [(x.name, y.name) for x, y in itertools.permutations(data, 2) if x.dtype == y.dtype]
+    settings = {"grad": grad, "dynamic": random.random() < 0.15}
+    case = _case(draft, {name: value for name, value in settings.items() if value})
+    return replace(case, spoiled=None, sequence=tuple(random_calls(random, 1 + varies, pairs)))
 
 
 def _passes(random):
@@ -71,6 +89,7 @@ def _case(draft, settings):
     )
 
 
-def programs(steps=STEPS):
+def programs(steps=STEPS, sequences=False):
     """Most of each program comes from `steps`."""
-    return st.randoms(use_true_random=True).map(lambda random: generate(random, steps))
+    make = generate_sequence if sequences else generate
+    return st.randoms(use_true_random=True).map(lambda random: make(random, steps))

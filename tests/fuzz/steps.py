@@ -483,3 +483,23 @@ def search(d):
     require(x.finite)
     edges = d.input("indices", [d.size()], -4, 4, runs=True)
     d.let(f"torch.bucketize({x}.contiguous(), {edges}.to({x.dtype}).sort()[0], right={d.chance(0.5)})")
+
+
+def scaled(d):
+    """For sequences of calls, which change `scale`. Tracing bakes a float into some of these, and not into others."""
+    x = d.pick("fffi", 0, exact=True)
+    y = d.like(x.shape, x.dtype, exact=True)
+    forms = """{x} * scale; {x} + scale * 2; {x}.add({y}, alpha=scale); {x}.clamp(max=scale); {x} > scale
+        F.leaky_relu({x}, scale); torch.full_like({x}, scale); {x}.masked_fill({y} > 0, scale); F.hardtanh({x}, -2, scale)
+        torch.addcmul({x}, {y}, {y}, value=scale); F.pad({x}, [1, 0], value=scale); {x} * int(scale)
+        torch.where({x} > 0, {y}, scale); F.threshold({x}, scale, -scale); {x} + torch.tensor(scale).to({x}.device)"""
+    text = d.choice(*forms.replace("\n", ";").split(";")).strip().format(x=x, y=y)
+    d.let(text, rounded=x.kind == "f" and x.dtype != torch.float32 and ">" not in text)
+
+
+def update(d):
+    """An optimiser's step, with a learning rate that changes."""
+    x = d.pick("f", 0, exact=True)
+    y = d.like(x.shape, x.dtype, exact=True)
+    forms = "{x}.add_({y}, alpha=-scale)", "{x}.sub_({y} * scale)", "{x}.mul_(scale)", "{x}.fill_(scale)"
+    d.mutate(x, d.choice(*forms).format(x=x, y=y), rounded=x.dtype != torch.float32)

@@ -31,9 +31,9 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_programs_agree_with_eager(seed, tmp_path):
-    cases = enumerate(itertools.islice(drawn(seed, programs()), 25))
+@pytest.mark.parametrize(("seed", "sequences"), [(0, False), (1, False), (2, True)])
+def test_random_programs_agree_with_eager(seed, sequences, tmp_path):
+    cases = enumerate(itertools.islice(drawn(seed, programs(sequences=sequences)), 25))
     counts = collections.Counter(judge(case, tmp_path / f"{number}.py") for number, case in cases)
     assert not counts["failed"], "\n".join(path.read_text() for path in tmp_path.iterdir())
     assert counts["agreed"] >= 20

@@ -118,7 +118,7 @@ class _Tracing:
             return plain.joined(self.compile), plain
         if self.backward_graph is not None:
             torch_private.pass_absent_tangents(self.metadata)
-        self.run_forward = self.handover.forward(*self.forward)
+        self.run_forward.append(self.handover.forward(*self.forward))
         return traced, None
 
     def plain(self) -> Plain | None:
@@ -148,7 +148,8 @@ class _Tracing:
         self.metadata, self.forward_graph = torch_private.traced_metadata(), graph.graph
         self.forward = self.lowered(graph, saved), Aliases.of(graph.graph, saved)
         torch_private.keep_output_versions()
-        return torch_private.boxed(lambda args: self.run_forward(args))
+        run = self.run_forward = list[Runner]()  # what AOTAutograd keeps must not hold us, and so the first inputs
+        return torch_private.boxed(lambda args: run[0](args))
 
     def take_backward(self, graph: GraphModule, _: Sequence[Any]) -> Runner:
         self.backward_graph = graph.graph

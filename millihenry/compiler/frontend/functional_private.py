@@ -5,14 +5,19 @@ Each wraps a value, which a write replaces, and remembers the views that lead to
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
+import sympy
 import torch
 from torch._C import _functionalization  # type: ignore[attr-defined]
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
 _torch: Any = torch
+
+unrecorded = disable_proxy_modes_tracing  # for arithmetic on sizes that only decides something
 
 
 def is_functional(x: Any) -> bool:
@@ -58,3 +63,12 @@ def assign(x: Any, new: Any) -> None:
 
 def is_written(x: Any) -> bool:
     return is_functional(x) and _torch._functionalize_has_data_mutation(x.elem)
+
+
+def spelled_out(number: Any) -> Any:
+    """Computed anew, two operands at a time. Tracing cannot rebuild a longer product for a size that it has not met."""
+    if not isinstance(number, torch.SymInt) or not isinstance(expression := number.node.expr, sympy.Add | sympy.Mul):
+        return number
+    shape_env: Any = number.node.shape_env
+    operands = (spelled_out(shape_env.create_symintnode(each, hint=None)) for each in expression.args)
+    return functools.reduce(operator.add if expression.is_Add else operator.mul, operands)

@@ -19,6 +19,7 @@ from millihenry.compiler.frontend.storage import DONATED, owner
 from millihenry.ir.program import Program
 from millihenry.runtime.layouts import conform
 from millihenry.runtime.replay import Runner
+from millihenry.runtime.torch_private import has_saved_tensor_hooks
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ class Aliases:
     def of(graph: Graph, saved: int) -> Aliases:
         inputs = {node: n for n, node in enumerate(graph.find_nodes(op="placeholder"))}
         outputs: Any = graph.output_node().args[0]
-        first, of_results, of_inputs = dict[Node, int](), [], []
+        visible, first, of_results, of_inputs = len(outputs) - saved, dict[Node, int](), [], []
         for n, node in enumerate(outputs):
             if not isinstance(node, Node) or not isinstance(node.meta.get("val"), torch.Tensor) or node in inputs:
                 continue
             if (base := owner(node)) in inputs:  # AOTAutograd itself makes the views that the caller gets
-                of_inputs += [(n, inputs[base])] * (n >= len(outputs) - saved)
-            elif outputs[first.setdefault(base, n)] is not node and first[base] < len(outputs) - saved:
-                of_results.append((n, first[base]))
+                of_inputs += [(n, inputs[base])] * (n >= visible)
+            elif (source := first.setdefault(base, n)) < min(n, visible):
+                of_results += [(n, source)] * (n >= visible or outputs[source] is not node)
         return Aliases(of_results, of_inputs)
 
     def tied(self, forward: Runner) -> Runner:
@@ -92,7 +93,7 @@ class Handover:
 
         def run(args: list[Any]) -> Any:
             results = forward(args)
-            if torch_private.has_saved_tensor_hooks():
+            if has_saved_tensor_hooks():
                 tensors, sizes = _sorted_out(results[-self.saved :])
                 self.layouts[sizes] = [(x.dtype, x.stride()) for x in tensors.values()]
             return results

@@ -15,6 +15,7 @@ from millihenry.compiler.frontend.channels_last import save_channels_last
 from millihenry.compiler.frontend.min_cut import choose_saved
 from millihenry.compiler.frontend.recomputation import is_built_in, is_cheap, is_draw
 from millihenry.compiler.frontend.storage import DONATED, READ_STORAGE, escaping, is_alias, owner, written_inputs
+from millihenry.runtime.torch_private import has_saved_tensor_hooks
 
 aten = torch.ops.aten
 
@@ -30,7 +31,7 @@ def split(joint: GraphModule, visible: int, parameters: Collection[int]) -> tupl
     saved = list(dict.fromkeys(each for node in chosen for each in _saved_in_place_of(node)))
     forward, backward = partition_private.extract(joint, saved, visible)
     _save_before_writes(forward.graph, backward.graph, visible, written)
-    if not torch_private.has_saved_tensor_hooks():  # AOTAutograd may yet put those between the two
+    if not has_saved_tensor_hooks():  # AOTAutograd may yet put those between the two
         spare = _used_once(forward.graph, visible)
         for node in backward.graph.find_nodes(op="placeholder"):
             node.meta = node.meta | ({DONATED: True} if node.name in spare else {})

@@ -37,7 +37,7 @@ def is_draw(node: Node) -> bool:
     target: Any = node.target
     if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
         return False
-    names = [argument.name for argument in target._schema.arguments]
+    names = torch_private.parameter_names(target)
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     return "dropout_p" not in names or bool(given.get("dropout_p", 0) != 0)
 

@@ -41,6 +41,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
 
+from millihenry.runtime.torch_private import has_saved_tensor_hooks
+
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pytree = _pytree
 OpOverload = torch._ops.OpOverload
@@ -183,8 +185,8 @@ def traced_metadata() -> Any:
     return torch._guards.TracingContext.get().fw_metadata
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def parameter_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def allow_retained_graphs() -> None:

@@ -22,12 +22,13 @@ from millihenry.compiler.frontend.decompositions.scatters import scatter_strided
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.extents import overlaps_itself, shows
 from millihenry.compiler.frontend.origins import origin_of
-from millihenry.compiler.frontend.storage import READ_STORAGE, modules_in
+from millihenry.compiler.frontend.storage import READ_STORAGE, fills_storage, modules_in
 from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
 
 _INEXACT_VIEWS = {"as_strided", "as_strided_", "unfold", "expand"}
+_RESHAPES = {"view", "_unsafe_view"}
 _OVERWRITES = (aten.fill_, aten.zero_, aten.copy_)  # they read nothing of what they write
 
 
@@ -42,6 +43,7 @@ class Writes(torch_private.TorchDispatchMode):
         self.roots: dict[int, torch.Tensor] = {}  # the first tensor that was seen in each storage
         self.reads_storage = False  # something may see where a tensor lies in its storage, and what is around it
         self.node: Node | None = None
+        self.mended: list[torch.Tensor] = []  # the bases of what that node has written through inexact views
 
     def watch(self, root: GraphModule) -> None:
         """Has each of PyTorch's functions and the user's, in nested graphs too, run under this mode."""
@@ -68,11 +70,24 @@ class Writes(torch_private.TorchDispatchMode):
 
     def _watched(self, node: Node | None, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            self.node = node
+            self.node, self.mended = node, []
             with self:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            for base in self.mended:
+                self._watch_backward(base.grad_fn)
+            return result
 
         return watched
+
+    def _watch_backward(self, step: Any) -> None:
+        """The backward of a write to a view makes a write through the same view."""
+
+        def enter(*_: Any) -> None:
+            self.__enter__()
+
+        if step is not None:
+            step.register_prehook(enter)
+            step.register_hook(lambda *_: self.__exit__(None, None, None))
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
@@ -89,39 +104,47 @@ class Writes(torch_private.TorchDispatchMode):
     def _write(self, operator: Any, args: Any, kwargs: Any, targets: list[Any]) -> Any:
         roots = {id(root): root for root in map(self._root, targets)}
         before = {key: functional.apart(root) for key, root in roots.items()}
-        stand_ins = {id(x): functional.apart(x) for x in targets if self._needs_mending(x)}
-        originals = {id(stand_ins[id(x)]): x for x in targets if id(x) in stand_ins}
+        with functional.unrecorded():
+            inexact = {id(x): x for x in targets if self._is_inexact(x)}
+        is_aten = getattr(operator, "namespace", None) == "aten"  # the others keep the strides of what they write
+        reshaped = {id(x): x for x in targets if is_aten and not _RESHAPES.isdisjoint(functional.views_behind(x))}
+        stand_ins = {key: functional.apart(x) for key, x in (inexact | reshaped).items()}
+        originals = {id(stand_ins[key]): x for key, x in (inexact | reshaped).items()}
         args, kwargs = pytree.tree_map(lambda x: stand_ins.get(id(x), x), (args, kwargs))
         result = operator(*args, **kwargs)
+        written = [x for x in originals.values() if functional.is_written(stand_ins[id(x)])]
+        for x in (x for x in written if id(x) not in inexact):  # a reshape cannot be undone from any other strides
+            _restore_layout(stand_ins[id(x)], functional.apart(x), with_storage=False)
+            functional.assign(x, stand_ins[id(x)])
+        with_storage = self.reads_storage or not functional.is_recording()  # the first run may yet find a reader
         for key, root in roots.items():
             if functional.is_written(root):
-                self._restore_layout(root, before[key])
-        for x in originals.values():
-            if functional.is_written(stand_ins[id(x)]):
-                self._write_back(x, stand_ins[id(x)], getattr(operator, "overloadpacket", None) in _OVERWRITES)
+                _restore_layout(root, before[key], with_storage)
+        for x in (x for x in written if id(x) in inexact):
+            self._write_back(x, stand_ins[id(x)], getattr(operator, "overloadpacket", None) in _OVERWRITES)
         return pytree.tree_map(lambda x: originals.get(id(x), x), result)
 
     def _root(self, x: torch.Tensor) -> torch.Tensor:
         return self.roots[functional.storage_of(x)]
 
-    def _needs_mending(self, x: torch.Tensor) -> bool:
+    def _is_inexact(self, x: torch.Tensor) -> bool:
         root = self._root(x)
         if root.is_neg():
             raise self._refusal("writes to a tensor that is negated by a flag")
         return not _INEXACT_VIEWS.isdisjoint(functional.views_behind(x)) or (x is not root and overlaps_itself(root))
 
-    def _restore_layout(self, root: torch.Tensor, before: torch.Tensor) -> None:
-        old, new = functional.value_of(before), functional.value_of(root)
-        if old.ndim != new.ndim or not statically_known_true(sym_eq(old.shape, new.shape)) or overlaps_itself(old):
-            return  # `out=` has resized it, or no copy can have its strides
-        with_storage = self.reads_storage or not functional.is_recording()  # the first run may yet find a reader
-        if not statically_known_true(sym_eq(_layout(old, with_storage), _layout(new, with_storage))):
-            functional.assign(root, aten.copy.default(before, root))
-
     def _write_back(self, view: torch.Tensor, new: torch.Tensor, overwrites: bool) -> None:
         root = self._root(view)
-        if guard_or_false(view.numel() == 0):
-            return
+        with functional.unrecorded():
+            if guard_or_false(view.numel() == 0):
+                return
+            self._check(view, root, overwrites)
+            is_level = statically_known_true(view.storage_offset() == root.storage_offset())
+        self.reads_storage = True
+        self.mended.append(functional.base_of(view))
+        functional.assign(root, _scattered(root, new, view, None if is_level else view.storage_offset()))
+
+    def _check(self, view: torch.Tensor, root: torch.Tensor, overwrites: bool) -> None:
         if (view.dtype, view.is_conj(), view.is_neg()) != (root.dtype, root.is_conj(), root.is_neg()):
             raise self._refusal("writes through unfold, expand or as_strided after a change of dtype")
         if overlaps_itself(root):
@@ -130,10 +153,6 @@ class Writes(torch_private.TorchDispatchMode):
             raise self._refusal("updates a view whose elements share memory")
         if not functional.views_behind(view).isdisjoint({"as_strided", "as_strided_"}) and not shows(root, view):
             raise self._refusal("writes through as_strided to memory outside the tensor that it was taken from")
-        self.reads_storage = True
-        is_level = statically_known_true(view.storage_offset() == root.storage_offset())
-        offset = None if is_level else view.storage_offset()
-        functional.assign(root, scatter_strided(root, new, view.shape, view.stride(), offset))
 
     def _refusal(self, what: str) -> UntraceableError:
         advice = "Write through a plain view of a tensor that holds each of those elements once"
@@ -173,6 +192,22 @@ def _written_parameters(operator: Any) -> list[tuple[int, str]]:
     if torch.Tag.inplace_view in operator.tags or operator.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
         return []
     return [(position, each.name) for position, each in enumerate(operator._schema.arguments) if each.is_write]
+
+
+def _restore_layout(x: torch.Tensor, before: torch.Tensor, with_storage: bool) -> None:
+    old, new = functional.value_of(before), functional.value_of(x)
+    with functional.unrecorded():
+        if old.ndim != new.ndim or not statically_known_true(sym_eq(old.shape, new.shape)) or overlaps_itself(old):
+            return  # `out=` has resized it, or no copy can have its strides
+        if statically_known_true(sym_eq(_layout(old, with_storage), _layout(new, with_storage))):
+            return
+        is_copy = not with_storage or fills_storage(old)
+    functional.assign(x, aten.copy.default(before, x) if is_copy else _scattered(before, x, before, None))
+
+
+def _scattered(root: torch.Tensor, new: torch.Tensor, view: torch.Tensor, offset: Any) -> torch.Tensor:
+    place = pytree.tree_map(functional.spelled_out, [list(view.shape), list(view.stride()), offset])
+    return scatter_strided(root, new, *place)
 
 
 def _layout(x: torch.Tensor, with_storage: bool) -> list[Any]:

@@ -46,8 +46,11 @@ def inline(program: Program) -> Program:
                 is_whole = len(statement.stores) == 1
                 if buffer in readers and _pays(alone, readers[buffer], buffer in required, is_whole, program):
                     stores[buffer], origins[buffer] = store, statement.origins
+        elif statement.is_barrier:
+            stores = {}
+            inliner = Inliner(stores)
         body.append(statement)
-    return prune(program.with_body(body)) if stores else program
+    return prune(program.with_body(body)) if origins else program
 
 
 def _cost(node: Apply) -> int:

@@ -28,13 +28,13 @@ def bytes_saved(first: Nest, second: Nest) -> float:
 
 
 def dependences(program: Program) -> nx.DiGraph:
-    """Over positions in the body. Impure calls keep their order, and nothing moves above an impure host call."""
+    """Over positions in the body. Nothing moves above an impure call, or below a barrier."""
     graph = nx.DiGraph()
     makers: dict[object, int] = {}
-    given, barrier, impure, data_dependent = set(sizes_in(program.inputs)), None, None, False
+    given, impure, barrier, data_dependent = set(sizes_in(program.inputs)), None, 0, False
     for number, statement in enumerate(program.body):
         used: list[object] = [*statement.reads, *(statement.sizes if data_dependent else ())]
-        after = [barrier]
+        after = [impure]
         made: list[object] = [*statement.writes]
         if isinstance(statement, Call):
             used += (
@@ -43,9 +43,9 @@ def dependences(program: Program) -> nx.DiGraph:
             made += (o for o in operands_in(statement.results) if isinstance(o, Opaque))
             new_sizes = [size for size in sizes_in(statement.results) if size not in given and size not in makers]
             made, data_dependent = made + new_sizes, data_dependent or bool(new_sizes)
-            if not statement.pure:
-                after.append(impure)
-                impure, barrier = number, number if statement.role == "host" else barrier
+            if statement.is_barrier:
+                after, barrier = [*range(barrier, number)], number
+            impure = impure if statement.pure else number
         graph.add_node(number)
         graph.add_edges_from((source, number) for source in (*after, *map(makers.get, used)) if source is not None)
         makers.update(dict.fromkeys(made, number))

@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from millihenry.compiler.frontend import channels_last
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.channels_last import CHANNELS_LAST
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.reductions import Rows
-from millihenry.compiler.frontend.storage import is_alias
-from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor
+from millihenry.compiler.frontend.tensor import At, Meta, Tensor
 from millihenry.ir.atoms import Index, estimate
 from millihenry.ir.index import between, dense_strides, floordiv, guard, mod
 from millihenry.ir.ops import HALVES
@@ -21,27 +19,8 @@ from millihenry.ir.values import Value
 
 aten = torch.ops.aten
 
-SMALL_PRODUCT = 2**30  # multiplications: below this, the call takes longer than the arithmetic
 CHANNEL_TILE = 32  # tensor cores take this many channels a step, however few there are
 FEWEST_TAPS = 16  # of a window that is worth folding into the channels
-
-
-@lowers(aten.addmm.default)
-def addmm(build: Builder, bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
-    """A small product is quicker without its bias, which elementwise readers add for nothing."""
-    is_small = estimate(a.numel * b.shape[1]) < SMALL_PRODUCT
-    is_plain = build.inference and beta == alpha == 1
-    if not (channels_last.is_gpu(build.device) and is_small and is_plain and _is_absorbed(build.node)):
-        return NotImplemented
-    product = build.call(aten.mm.default, a, b)
-    return Tensor(product.shape, product.dtype, lambda at: product[at] + bias.broadcast(product.shape)[at])
-
-
-def _is_absorbed(node: Node) -> bool:
-    return all(
-        _is_absorbed(user) if is_alias(user) else torch.Tag.pointwise in getattr(user.target, "tags", ())
-        for user in node.users
-    )
 
 
 @lowers(aten.convolution.default)
@@ -53,6 +32,8 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
         return NotImplemented
     operands: list[Any] = [x, weight]
     meta = build.result
+    if bias is not None and x.dtype in HALVES and not _uses_cudnn(x, groups=settings[-1]):
+        return NotImplemented
     if x.ndim == 4 and (build.inference or x.dtype in HALVES):
         if _is_thin(weight, *settings):
             operands, settings = _width_as_channels(x, weight, meta.shape[3], *settings)
@@ -78,6 +59,12 @@ def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor
         call = aten.convolution_backward.default, *operands, None, *settings, (*wanted, False)
         *gradients, _ = build.call(*call, result=(*metas, None))
     return *gradients, Rows(grad, (0, 2, 3), keepdim=False).fold("add", grad.dtype) if wants_bias else None
+
+
+def _uses_cudnn(x: Tensor, groups: Index) -> bool:
+    """Whether eager does, and so rounds before it adds the bias. Its own kernels, for depthwise ones, round once."""
+    is_depthwise = groups != 1 and estimate(groups) == estimate(x.shape[1])
+    return torch.backends.cudnn.enabled and (not is_depthwise or (x.ndim == 4 and x.order[-1] == 1))
 
 
 def _is_thin(weight: Tensor, stride: At, padding: At, dilation: At, transposed: bool, extra: At, groups: Index) -> bool:

@@ -1,0 +1,21 @@
+"""Brings the host program of an older artifact up to the current version, as it is read."""
+
+import ast
+import re
+
+_PRODUCT = re.compile(r"^(\w+) = product\(torch\.\w+, (.*)\)$", re.MULTILINE)
+
+
+def migrated(host: str, version: int) -> str:
+    return _without_products(host) if version == 1 else host
+
+
+def _without_products(host: str) -> str:
+    """Version 1 had a host function of its own for small matmuls: `product(dtype, left, right, biased)`."""
+    for found in _PRODUCT.finditer(host):
+        name, (left, right, biased) = found[1], ast.literal_eval(found[2])
+        multiply = f"operator('aten.{'addmm' if biased else 'mm'}.default')"
+        function = f"lambda a, b, *bias, multiply={multiply}: multiply(*bias, view(a, *{left}), view(b, *{right}))"
+        host = host.replace(found[0], f"{name} = {function}", 1)
+        host = re.sub(rf"^( +\w+ = {name})\.run\(stream, ", r"\1(", host, flags=re.MULTILINE)
+    return host
