@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextvars
 import importlib
 import importlib.metadata
 import os
@@ -73,9 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         sys.path.append(os.getcwd())  # for the user's modules
-        for module in arguments.modules:
-            importlib.import_module(module)
-        importlib.import_module("millihenry.cli_commands").COMMANDS[arguments.command](arguments)
+        modules = list(map(importlib.import_module, arguments.modules))
+        contextvars.copy_context().run(importlib.import_module("millihenry.cli_commands").execute, arguments, modules)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

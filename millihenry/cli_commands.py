@@ -14,7 +14,7 @@ import sys
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,12 +22,19 @@ import safetensors.torch
 import torch
 
 import millihenry
-from millihenry.runtime import archive, trees
+from millihenry.runtime import archive, inputs, trees
 
 if TYPE_CHECKING:
     from millihenry.compiler.frontend.exporting import Exported
     from millihenry.compiler.options import Options
     from millihenry.ir.program import Program
+
+
+def execute(arguments: Namespace, modules: Iterable[Any]) -> None:
+    for name in filter(None, map(vars(arguments).get, ("program", "artifact", "inputs"))):
+        inputs.protect(sys.stdin.fileno() if name == "-" else name)
+    _protect_sources(modules)
+    COMMANDS[arguments.command](arguments)
 
 
 def compile_program(arguments: Namespace) -> None:
@@ -41,7 +48,7 @@ def compile_program(arguments: Namespace) -> None:
     targets = [name for given in arguments.target or export.DEFAULT_TARGETS for name in given.split(",")]
     capabilities = export.capabilities_of(targets)
     options = _options(arguments, bounds=arguments.bounds, fallback=arguments.fallback, verify=arguments.verify)
-    output = _output(arguments.output or Path(arguments.program).with_suffix(".mh"), arguments.program)
+    output = _output(arguments.output or Path(arguments.program).with_suffix(".mh"))
     if arguments.emit:
         Path(arguments.emit).mkdir(parents=True, exist_ok=True)
     exported = export.as_exported(_read(arguments.program, options))
@@ -55,15 +62,15 @@ def compile_program(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    output = arguments.output and _output(arguments.output, arguments.artifact, arguments.inputs)
+    output = arguments.output and _output(arguments.output)
     device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("PyTorch finds no GPU here: use --device cpu")
     model, data = millihenry.load(arguments.artifact, device), Path(arguments.inputs).read_bytes()
     with archive.refusing(f"{arguments.inputs} is not a safetensors file"):
-        tensors = safetensors.torch.load(data)
+        tensors = archive.read_tensors(data)
     interface = model.interface
-    names = [wanted.name for wanted in interface.inputs]
+    names = _distinct(wanted.name for wanted in interface.inputs)
     if len(names) == len(tensors) == 1:
         keys = list(tensors)
     else:
@@ -74,12 +81,14 @@ def run(arguments: Namespace) -> None:
         tensors[key].to("cpu" if wanted.name in interface.on_host else device) if wanted.dtype else tensors[key].item()
         for key, wanted in zip(keys, interface.inputs, strict=True)
     ]
-    results = dict(zip(trees.paths(interface.result, "output"), model.call_flat(given), strict=True))
-    results |= {names[position]: given[position] for position in interface.mutated if position < len(names)}
-    results = {name: torch.as_tensor(x).cpu() for name, x in results.items() if x is not None}
+    mutated = [position for position in interface.mutated if position < len(names)]
+    labels = _distinct([*trees.paths(interface.result, "output"), *(names[position] for position in mutated)])
+    values = [*model.call_flat(given), *(given[position] for position in mutated)]
+    results = {name: _as_saved(x) for name, x in zip(labels, values, strict=True) if x is not None}
     if output:
-        dense = {name: x.clone(memory_format=torch.contiguous_format) for name, x in results.items()}
-        archive.write_atomically(output, safetensors.torch.save(dense))
+        with archive.refusing("safetensors cannot store the results"):
+            data = safetensors.torch.save(results)
+        archive.write_atomically(output, data)
     else:
         print("\n".join(f"{name} = {x}" for name, x in results.items()))
 
@@ -88,7 +97,7 @@ def explain(arguments: Namespace) -> None:
     from millihenry.compiler import export, timing
 
     options = _options(arguments)
-    page = arguments.html and _output(arguments.html, arguments.program)
+    page = arguments.html and _output(arguments.html)
     exported = export.as_exported(_read(arguments.program, options))
     compiled, timings = export.compile_exported(exported, options), {}
     if page and exported.examples is not None and torch.cuda.is_available():
@@ -113,11 +122,12 @@ def opt(arguments: Namespace) -> None:
     if arguments.program is None:
         raise ValueError("opt needs a file of IR text, or --list")
     options = _options(arguments, verify=True)
+    output = arguments.output and _output(arguments.output)
     given = _read(arguments.program, options)
     program = given if isinstance(given, Program) else given.program
     text = to_text(optimise(program, options.target or millihenry.Target(), options))
-    if arguments.output:
-        archive.write_atomically(arguments.output, text.encode())
+    if output:
+        archive.write_atomically(output, text.encode())
     else:
         sys.stdout.write(text)
 
@@ -148,6 +158,28 @@ def doctor(arguments: Namespace) -> None:
 COMMANDS = {"compile": compile_program, "run": run, "explain": explain, "opt": opt, "doctor": doctor}
 
 
+def _distinct(names: Iterable[str]) -> list[str]:
+    """`x["a.b"]` and `x["a"]["b"]` are spelled alike, so the later one gains a prime."""
+    taken: dict[str, None] = {}
+    for name in names:
+        while name in taken:
+            name += "'"
+        taken[name] = None
+    return list(taken)
+
+
+def _as_saved(x: Any) -> Any:
+    if isinstance(x, str):
+        return x
+    x = torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+    return x.cpu().clone(memory_format=torch.contiguous_format)
+
+
+def _protect_sources(objects: Iterable[Any]) -> None:
+    for path in filter(os.path.exists, (getattr(inspect.getmodule(each), "__file__", None) or "" for each in objects)):
+        inputs.protect(path)
+
+
 def _passes() -> dict[str, Callable[..., Any]]:
     return {step.__name__: step for step in millihenry.default_passes()}
 
@@ -166,6 +198,7 @@ def _options(arguments: Namespace, **options: Any) -> Options:
 
     if arguments.passes is not None:
         options["passes"] = [find(name.strip()) for name in arguments.passes.split(",") if name.strip()]
+        _protect_sources(options["passes"])
     if arguments.machine is not None:
         numbers = [int(part) if part.strip().isdecimal() else 0 for part in arguments.machine.split(",")]
         if len(numbers) != 3 or 0 in numbers:
@@ -174,13 +207,12 @@ def _options(arguments: Namespace, **options: Any) -> Options:
     return millihenry.Options.parse(options | ({"dump": arguments.dump} if arguments.dump else {}))
 
 
-def _output(name: str | Path, *inputs: str) -> Path:
+def _output(name: str | Path) -> Path:
     """Checked before the work, rather than after."""
     path = Path(name)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-    if any(path.resolve() == Path(each).resolve() for each in inputs):
-        raise ValueError(f"{path} is an input, so it will not be written over: name another output")
+    inputs.check_spared(path)
     return path
 
 

@@ -62,6 +62,25 @@ def test_tensors_keep_their_values_and_strides():
     assert details == {"note": '"[' * 200}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_a_tensor_of_any_dtype_comes_back_or_is_refused(shape):
+    refused = set()
+    for dtype in {x for x in vars(torch).values() if isinstance(x, torch.dtype)}:
+        raw = (torch.arange(torch.Size(shape).numel() * dtype.itemsize) % 2).byte()
+        x = torch.empty(shape, dtype=dtype) if "qint" in str(dtype) or "quint" in str(dtype) else None
+        x = raw.view(dtype).view(shape) if x is None else x
+        try:
+            data = archive.encode(Artifact("", (), {"x": x}))
+        except ArtifactError:
+            refused.add(dtype)
+            continue
+        back = archive.decode(data)[0].constants["x"]
+        assert (back.dtype, back.shape) == (dtype, shape) and bytes(back.untyped_storage()) == bytes(raw.tolist())
+    assert torch.bits8 in refused and not refused & {torch.float8_e8m0fnu, torch.uint64, torch.complex32}
+    assert not shape or torch.float4_e2m1fn_x2 not in refused
+
+
 @fuzz
 @given(st.data())
 def test_every_change_is_noticed(saved, data):

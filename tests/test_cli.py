@@ -166,6 +166,50 @@ def test_a_mistake_is_one_line(command, tmp_path):
         assert message in error
 
 
+def test_no_output_replaces_an_input(command, tmp_path, monkeypatch):
+    command(f"compile program.ir --target {TARGETS[0]}")
+    command("opt program.ir --dump dump")
+    (dumped,) = tmp_path.glob("dump/*/00_lowered.ir")
+    dumped.write_text(dumped.read_text() + "# a note\n")
+    (tmp_path / "soft.ir").symlink_to("program.ir")
+    (tmp_path / "hard.ir").hardlink_to("program.ir")
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/host.py").hardlink_to("program.ir")
+    (tmp_path / "kept_pass.py").write_text("def same(program):\n    return program\n")
+    save_file({"x": ramp(2, 4)}, "x.safetensors")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with open("program.ir") as redirected:
+        monkeypatch.setattr(sys, "stdin", redirected)
+        for line in [
+            *(f"opt program.ir -o {name}" for name in ("program.ir", "soft.ir", "hard.ir", "code/../program.ir")),
+            "opt - -o program.ir",
+            f"opt {dumped} --dump dump",
+            "opt program.ir --passes kept_pass.py:same -o kept_pass.py",
+            "opt program.ir --import kept_pass -o kept_pass.py",
+            "explain soft.ir --html program.ir",
+            "compile program.ir -o other.mh --emit code",
+            "run program.mh x.safetensors -o x.safetensors",
+            "run program.mh x.safetensors -o program.mh",
+        ]:
+            assert "is an input" in command(line, status=1).err
+    assert all(path.read_bytes() == data for path, data in before.items())
+    command("opt model.pt2 -o program.ir")  # each command has its own inputs
+
+
+def test_run_keeps_apart_what_is_spelled_alike(command):
+    def step(output, scales):
+        return output.add_(1) * scales["a.b"].float() - scales["a"]["b"]
+
+    x, power = ramp(2), ramp(2).to(torch.float8_e8m0fnu)
+    millihenry.export(step, (x, {"a.b": power, "a": {"b": x}}), targets=TARGETS).save("step.mh")
+    save_file({"output": x, "scales.a.b": power, "scales.a.b'": x * 10}, "in.safetensors")
+    command("run step.mh in.safetensors -o out.safetensors")
+    assert {name: x.tolist() for name, x in load_file("out.safetensors").items()} == {
+        "output": [-8, -14],
+        "output'": [2, 3],
+    }
+
+
 def test_wrong_usage_is_one_line_and_imports_no_pytorch():
     result = subprocess.run([sys.executable, "-X", "importtime", "-m", "millihenry.cli", "bake"], capture_output=True)
     (error,) = (line for line in result.stderr.splitlines() if not line.startswith(b"import time"))

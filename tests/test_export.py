@@ -14,6 +14,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import millihenry
+from millihenry.compiler import pipeline
 from millihenry.runtime.artifact import Build
 from tests.support import DEVICE, ramp, to_device
 
@@ -172,6 +173,27 @@ millihenry.export(model, (torch.tensor([1, 2]),), dynamic_shapes=shapes, targets
         pytest.raises(RuntimeError, match=message),
     ):
         model._binaries(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "message"), [(87, "with the target sm_87"), (75, "sm_80 .* or later, .* is sm_75"), (120, "no such target")]
+)
+def test_a_gpu_that_no_binary_suits_is_refused(counter, gpu, message):
+    model = millihenry.load(counter[1])
+    model.artifact.binaries = {Build(model.artifact.kernels[0], each, True): each for each in (80, 86, 100)}
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=divmod(gpu, 10)),
+        pytest.raises(RuntimeError, match=message),
+    ):
+        model._place(torch.device("cuda", 0))
+
+
+def test_compiling_for_a_gpu_that_is_too_old_is_refused_before_any_work():
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(7, 0)),
+        pytest.raises(RuntimeError, match="^millihenry needs a GPU of sm_80 .* is sm_70"),
+    ):
+        pipeline.compile_program(None, torch.device("cuda", 0), millihenry.Options())
 
 
 @pytest.mark.parametrize(("gpu", "held", "chosen"), [(89, [80, 87], 80), (89, [80, 86], 86), (87, [80, 87], 87)])

@@ -12,6 +12,7 @@ from millihenry.compiler.options import Options
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Program
 from millihenry.runtime.artifact import Artifact, Kernel
+from millihenry.runtime.inputs import check_spared
 
 Dump = Callable[[str, Callable[[], str]], None]  # takes a file's name, and a function that makes its text
 
@@ -27,7 +28,8 @@ def dumper(options: Options, lowered: Program) -> Dump:
 def writer(folder: Path) -> Dump:
     def write(name: str, text: Callable[[], str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / re.sub(r"[^\w.]", "_", name)).write_text(text(), encoding="utf-8", errors="backslashreplace")
+        check_spared(path := folder / re.sub(r"[^\w.]", "_", name))
+        path.write_text(text(), encoding="utf-8", errors="backslashreplace")
 
     return write
 

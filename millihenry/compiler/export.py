@@ -22,13 +22,13 @@ from millihenry.ir.notation import index_text
 from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
 from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
-from millihenry.runtime import trees
+from millihenry.runtime import archive, trees
 from millihenry.runtime.archive import ArtifactError
 from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.interface import Dimension, Input, Interface
 from millihenry.runtime.model import CompiledModel
+from millihenry.runtime.versions import TARGETS
 
-TARGETS = {f"sm_{capability}": capability for capability in (80, 86, 87, 89, 90, 100)}
 DEFAULT_TARGETS = ("sm_90",)
 
 Progress = Callable[[str], None]
@@ -94,8 +94,8 @@ def package(
     artifact, binaries = compiled.artifact, dict[Build, Binary]()
     on_host = [name for name, x in (artifact.constants | exported.state).items() if getattr(x, "is_cpu", False)]
     interface = _interface(exported, compiled.optimised, on_host if exported.device.type == "cuda" else [])
-    if lacking := [name for name, x in artifact.constants.items() if not isinstance(x, torch.Tensor)]:
-        raise ArtifactError(f"an artifact holds only tensors, and the constant {lacking[0]} is not one")
+    for name, x in artifact.constants.items():
+        archive.check_storable(name, x)
     for capability in capabilities:
         progress(f"building {len(artifact.kernels)} kernels for sm_{capability}")
         wanted = [Build(kernel, capability, aligned) for kernel in artifact.kernels for aligned in (False, True)]

@@ -56,6 +56,7 @@ class Compiled:
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target()
+    versions.capability(device)  # refuses a GPU that we do not support, before any work
     return Target(processors=torch.cuda.get_device_properties(device).multi_processor_count)
 
 

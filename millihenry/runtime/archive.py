@@ -30,6 +30,14 @@ MAX_MEMBER_BYTES = 64 * 2**20  # of each but the weights
 MAX_NESTING = 100  # of the manifest
 
 MANIFEST, HOST, WEIGHTS = "manifest.json", "host.py", "weights.safetensors"
+_DTYPES = {  # by their names in safetensors, whose reader of bytes knows fewer than its writer does
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{"BOOL": torch.bool, "BF16": torch.bfloat16, "C64": torch.complex64, "F4": torch.float4_e2m1fn_x2},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
+}
 _DIGITS = 64  # the zip file's comment: SHA-256 of every byte before it, in hexadecimal
 _JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+(?:"|\\?\Z)', re.DOTALL)
 
@@ -53,18 +61,41 @@ def encode(artifact: Artifact, details: Any = None) -> bytes:
             kernels[build.kernel]["binaries"].append(entry | {"cubin": file})
     tensors, constants = {}, {}
     for name, x in artifact.constants.items():
-        if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
-            raise ArtifactError(f"an artifact holds only dense tensors, and {name} is a {type(x).__name__}")
+        check_storable(name, x)
         constants[name] = {"strides": x.stride(), "complex": x.is_complex()}
         x = x.detach().cpu().resolve_conj().resolve_neg()
         tensors[name] = (torch.view_as_real(x) if x.is_complex() else x).clone(memory_format=torch.contiguous_format)
     manifest = {"format": FORMAT, "version": VERSION, "details": details, "constants": constants}
     members[MANIFEST] = json.dumps(manifest | {"kernels": list(kernels.values())}).encode()
-    members[WEIGHTS] = safetensors.torch.save(tensors)
+    with refusing("safetensors cannot store the weights"):
+        members[WEIGHTS] = safetensors.torch.save(tensors)
     del tensors
     _check_sizes({name: len(data) for name, data in members.items()})
     _check_nesting(members[MANIFEST])
     return pack(members)
+
+
+def check_storable(name: str, x: Any) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise ArtifactError(f"an artifact holds only tensors, and the constant {name} is a {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise ArtifactError(f"an artifact holds only dense tensors, and {name} is not one: store it densely")
+    if x.dtype not in (*_DTYPES.values(), torch.complex32, torch.complex128):
+        raise ArtifactError(f"an artifact cannot hold {name}, whose dtype is {x.dtype}: store a view of it as integers")
+
+
+def read_tensors(data: bytes) -> dict[str, torch.Tensor]:
+    """Those of a safetensors file."""
+    tensors = {}
+    for name, entry in safetensors.deserialize(data):
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+        if dtype == torch.float4_e2m1fn_x2 and shape:  # PyTorch counts pairs
+            shape[-1] //= 2
+        flat = (
+            torch.frombuffer(entry["data"], dtype=dtype) if entry["data"] else torch.empty(0, dtype=dtype, device="cpu")
+        )
+        tensors[name] = flat.view(shape)
+    return tensors
 
 
 def pack(members: dict[str, bytes]) -> bytes:
@@ -116,7 +147,7 @@ def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
 
 def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
     members = {name: archive.read(name) for name in set(archive.namelist())}
-    tensors = safetensors.torch.load(members.pop(WEIGHTS))
+    tensors = read_tensors(members.pop(WEIGHTS))
     texts = {name: data.decode() for name, data in members.items() if name.endswith(".py")}
     constants, kernels, binaries = {}, [], {}
     for name, entry in manifest["constants"].items():

@@ -16,7 +16,8 @@ from millihenry.runtime.executable import Executable
 from millihenry.runtime.interface import Interface
 from millihenry.runtime.layouts import conform, span
 
-FORWARD_COMPATIBLE = (80, 86)  # their binaries also run on later GPUs below sm_90; any other runs only on its own
+# The older targets whose binaries a GPU also runs. CUDA promises that only on desktops, and sm_87 is a Jetson.
+ALSO_RUNS = {86: (80,), 89: (80, 86)}
 
 
 class _Placed(NamedTuple):
@@ -126,10 +127,12 @@ class CompiledModel:
 
     def _binaries(self, device: torch.device) -> dict[Build, Binary]:
         actual, binaries = versions.capability(device), self.artifact.binaries
-        usable = {actual, *(older for older in FORWARD_COMPATIBLE if older < actual < 90)}
+        usable = {actual, *ALSO_RUNS.get(actual, ())}
         best = max(usable & {build.capability for build in binaries}, default=None)
         if best is None and self.artifact.kernels:
             held = f"the artifact has no binary for this GPU, which is sm_{actual}, only for {', '.join(self.targets)}"
+            if actual not in versions.TARGETS.values():
+                raise RuntimeError(f"{held}, and export has no such target: use torch.compile on this GPU")
             raise RuntimeError(f"{held}: export it again with the target sm_{actual}")
         return {Build(b.kernel, actual, b.aligned): binary for b, binary in binaries.items() if b.capability == best}
 

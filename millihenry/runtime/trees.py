@@ -1,6 +1,7 @@
 """Nested arguments and results as JSON data, so that reading them back imports nothing.
 
-A tree is LEAF, `{"constant": value}`, or a container with its `type`, `keys` and `children`.
+A tree is LEAF, `{"constant": value}`, or a container with its `type`, `keys` and `children`. A mapping is
+`ordered` if the model depends on the order of its keys.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from millihenry.runtime.torch_private import pytree
 
 Tree = Any
 LEAF = "leaf"
+_KEYS = (str, int, float, type(None))
 
 
 class Record(dict[Any, Any]):
@@ -39,7 +41,7 @@ def from_spec(spec: Any, leaves: Iterator[Tree]) -> Tree:
         kind, context = dict, context[1]
     # Mappings keep their keys as the context, and dataclasses as its first member.
     for names in (context, *context[:1]) if isinstance(context, list) else ():
-        if isinstance(names, list) and len(names) == len(keys) and all(type(name) in (str, int) for name in names):
+        if isinstance(names, list) and len(names) == len(keys) and all(isinstance(name, _KEYS) for name in names):
             keys = names
     try:
         storable = json.loads(json.dumps(context)) == context
@@ -65,12 +67,14 @@ def gather(tree: Tree, value: Any, name: str, leaves: list[Any]) -> None:
     if tree == LEAF:
         leaves.append(value)
     elif "constant" in tree:
-        if repr(value) != repr(tree["constant"]):
+        if not (isinstance(value, _KEYS) and json.dumps(value) == json.dumps(tree["constant"])):
             raise ValueError(f"{name} was fixed as {tree['constant']!r} at export, so it cannot be {value!r:.80}")
     else:
         keys, members = tree["keys"], None
         if isinstance(value, Mapping):
             members = [value[key] for key in keys] if value.keys() == set(keys) else None
+            if members and tree.get("ordered") and list(value) != keys:
+                raise ValueError(f"the model depends on the order of the keys of {name}: give them as {keys}")
         elif isinstance(value, tuple | list):
             members = list(value)
         elif type(value) in pytree.SUPPORTED_NODES:

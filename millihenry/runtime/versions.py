@@ -5,6 +5,8 @@ import re
 import torch
 
 SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
+OLDEST_GPU = 80
+TARGETS = {f"sm_{capability}": capability for capability in (80, 86, 87, 89, 90, 100)}  # of an export
 
 
 def check(library: str, version: str) -> None:
@@ -22,4 +24,9 @@ def capability(gpu: torch.device | int) -> int:
     if torch.version.hip:  # which calls its devices "cuda" too
         raise RuntimeError("millihenry builds kernels only for NVIDIA's GPUs, and this PyTorch is built for ROCm")
     major, minor = torch.cuda.get_device_capability(gpu)
+    if 10 * major + minor < OLDEST_GPU:
+        raise RuntimeError(
+            f"millihenry needs a GPU of sm_{OLDEST_GPU} (Ampere) or later, and this one is sm_{major}{minor}: "
+            "use a newer GPU, or run the model in eager mode"
+        )
     return 10 * major + minor
