@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import millihenry
 from millihenry.compiler import pipeline
@@ -356,6 +358,127 @@ def test_the_names_of_weights_stay_text(reloaded):
     model = reloaded(eager := Named(), (ramp(2, 3),))
     agrees(model, eager, ramp(2, 3))
     assert model.state_dict().keys() == eager.state_dict().keys()
+
+
+@pytest.mark.parametrize("text", ["it's", 'a "b"\n\\', "{0} %s é", "class", ""])
+def test_keys_keywords_and_string_arguments_stay_text(reloaded, text):
+    def function(batch, mode, **named):
+        return {text: batch[text] * len(mode) + named[text], None: mode}
+
+    model = reloaded(function, ({text: ramp(4)}, text), {text: ramp(4)})
+    batch = to_device({text: -ramp(4)})
+    got, want = model(batch, text, **batch), function(batch, text, **batch)
+    assert got.keys() == want.keys() and torch.equal(got[text], want[text]) and got[None] == text
+
+    def branch(batch, *rest):
+        return batch[text] + rest[0].sum() if batch[text].size(0) % 3 and rest[0].size(0) % 2 else -batch[text]
+
+    model = reloaded(branch, ({text: ramp(4)}, ramp(3)), dynamic_shapes=({text: {0: Dim.AUTO}}, ({0: Dim.AUTO},)))
+    agrees(model, branch, {text: ramp(5)}, ramp(7))
+    for first, second in [(6, 3), (4, 4)]:
+        with pytest.raises(ValueError, match="exported for shapes with"):
+            model(*to_device(({text: ramp(first)}, ramp(second))))
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.function = function
+        for name, x in buffers.items():
+            self.register_buffer(name, x)
+
+    def forward(self, x):
+        return self.function(x, *self._buffers.values())
+
+
+def test_weights_of_unusual_kinds_are_stored_rightly(reloaded):
+    z = torch.complex(ramp(4), ramp(4).flip(0))
+    buffers = {"z": z, "conjugate": z.conj(), "part": z.imag, "negated": z.conj().imag, "wide": ramp(1).expand(4)}
+    module = Holder(lambda x, *all: [x * each for each in all], **buffers)
+    agrees(reloaded(module, (ramp(4),)), module, ramp(4))
+    module = Holder(lambda x, scale: x * scale.float(), scale=ramp(4).exp2().to(torch.float8_e8m0fnu))
+    agrees(reloaded(module, (ramp(4),)), module, ramp(4))
+
+
+def test_weights_that_a_copy_cannot_stand_for_are_refused():
+    whole = ramp(8)
+    for function, buffers, message in [
+        (lambda x, a, b: a.add_(1)[0] + b + x, {"a": whole, "b": whole[:4]}, "writes to model.a, which shares memory"),
+        (lambda x, a: a.as_strided((4,), (1,)) + x, {"a": whole[::2]}, "as_strided reads model.a"),
+        (lambda x, a: a.to_dense() + x, {"a": ramp(4).to_sparse()}, "only dense tensors, and model.a"),
+        (lambda x, a: a.view(torch.uint8) + x, {"a": ramp(4).byte().view(torch.bits8)}, "dtype is torch.bits8"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            millihenry.export(Holder(function, **buffers), (ramp(4),))
+
+
+def test_an_argument_that_as_strided_reads_is_not_copied_into_another_layout(reloaded):
+    def function(x, y):
+        return (x + 1)[0].as_strided((2, 2), (1, 2)) * y
+
+    model = reloaded(function, (ramp(1, 2, 3), ramp(2, 2)))
+    agrees(model, function, ramp(6).as_strided((1, 2, 3), (1, 3, 1)), ramp(2, 2).t())
+    with pytest.raises(ValueError, match="stride 1 of x is 1, and the model reads it through as_strided"):
+        model(*to_device((ramp(1, 3, 2).mT, ramp(2, 2))))
+
+
+@pytest.mark.parametrize(
+    ("function", "refused", "is_python"),
+    [
+        (lambda x: x * 2 if x.size(0) == 1 else x * 3, {1}, True),
+        (lambda x: x.sum() if x.numel() else x.new_ones(()), {0}, True),
+        (lambda x: x.squeeze(), {1}, False),
+        (lambda x: x[:2].sum(0), {0, 1}, False),
+        (lambda x: x[-1] + 1, {0}, False),
+        (lambda x: F.interpolate(x.t()[None], x.size(0), mode="linear", align_corners=True), {0, 1}, True),
+        (lambda x: x[:, 1:].t().contiguous().float() * max(x.size(0), 2), set(), False),
+        (lambda x: torch.cond(x.sum() > 0, lambda x: x + x.size(0), lambda x: -x, (x,)), set(), False),
+    ],
+)
+def test_sizes_0_and_1_are_right_or_refused(function, refused, is_python):
+    module, shapes = Holder(function), [{0: Dim("rows")}]
+    program = torch.export.export(module, (ramp(4, 3),), dynamic_shapes=shapes)
+    models = [millihenry.export(module, (ramp(4, 3),), dynamic_shapes=shapes, targets=TARGETS)]
+    models += [millihenry.export(program, targets=TARGETS) for _ in range(0 if is_python else 2)]
+    for model, rows in itertools.product(models, range(3)):
+        if rows in refused:
+            with pytest.raises(ValueError, match=f"!= {rows}, but got .* export it again"):
+                model(ramp(rows, 3).to(DEVICE))
+        else:
+            agrees(model, function, ramp(rows, 3))
+
+
+def test_a_dictionary_must_keep_its_order_if_the_model_goes_by_it(reloaded):
+    def joined(parts):
+        return torch.cat(list(parts.values()))
+
+    model = reloaded(joined, (parts := {"a": ramp(2), "b": -ramp(2)},))
+    agrees(model, joined, parts)
+    with pytest.raises(ValueError, match=r"order of the keys of parts: give them as \['a', 'b'\]"):
+        model(to_device(dict(reversed(parts.items()))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_see_no_key_are_as_in_eager_on_the_same_device(reloaded, dtype):
+    def attend(q, mask):
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            chosen = F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+        inside = mask[..., -1:].expand_as(mask)
+        return chosen, F.scaled_dot_product_attention(q, q, q, inside)
+
+    def plain(q, mask):
+        return F.scaled_dot_product_attention(q, q, q, mask)
+
+    q, real = torch.randn(2, 2, 16, 64).to(dtype), torch.arange(16) >= torch.tensor([[0], [5]])
+    padded, rows = real[:, None, None] & torch.ones(16, 16).bool().tril(), real[:, None, :, None].expand(2, 1, 16, 16)
+    for function in (attend, plain):
+        model = reloaded(function, (q, padded))
+        for args in to_device([(q, padded), (q, rows)]):
+            torch.testing.assert_close(model(*args), function(*args), atol=4 * torch.finfo(dtype).eps + 1e-5, rtol=0.02)
+    spy = mock.Mock(wraps=F.scaled_dot_product_attention)
+    with mock.patch("millihenry.runtime.torch_private.find_operator", return_value=spy):
+        reloaded(plain, (q, padded))(*args)
+    assert (spy.call_args.args[3].dtype, spy.call_args.args[3].stride()) == (torch.bool, rows.stride())
 
 
 @pytest.mark.parametrize(("diagonal", "is_dropped"), [(0, True), (9, True), (1, False)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from millihenry.compiler.frontend import alignment, channels_last
+from millihenry.compiler.frontend import alignment, attention, channels_last
 from millihenry.ir.program import Call, buffers_in
 from tests.support import DEVICE, check, compiled, to_device
 
@@ -180,6 +180,25 @@ def test_a_constant_mask_that_is_causal_or_empty_is_dropped():
         calls = [s for s in graph.optimised.body if isinstance(s, Call) and "attention" in s.target]
         counts = sorted(len(buffers_in((call.args, call.kwargs))) for call in calls)
         assert counts == [counts[0]] * 3 + [counts[0] + 1] * 3
+
+
+@pytest.mark.parametrize(("low", "is_dropped"), [(-65504.0, False), (-1e9, False), (torch.finfo().min, True)])
+def test_a_finite_causal_mask_is_dropped_only_if_no_score_outweighs_it(low, is_dropped):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, torch.full((8, 8), low, device=DEVICE).triu(1))
+
+    rising = torch.arange(8.0).view(1, 1, 8, 1).repeat(1, 1, 1, 8) * 1e5
+    args = to_device((torch.full_like(rising, 1e5), rising, torch.randn(1, 1, 8, 8)))
+    function = compiled(attend)
+    torch.testing.assert_close(function(*args), attend(*args))
+    assert (not function.report().kernels) == is_dropped
+
+
+def test_the_bias_that_cudnn_gets_for_a_boolean_mask_hides():
+    for dtype in (torch.float16, torch.bfloat16):
+        bias = torch.where(torch.tensor([True, False]), torch.zeros((), dtype=dtype), -65504.0)
+        assert attention._hides(bias, for_cudnn=True).tolist() == [False, True]
+        assert not attention._hides(bias, for_cudnn=False).any()
 
 
 def test_a_mask_of_whole_rows_is_applied_after_the_attention():

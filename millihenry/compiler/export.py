@@ -156,6 +156,16 @@ def _interface(exported: Exported, program: Program, on_host: list[str]) -> Inte
             on_host = on_host + [name] * bool(x.place)
         else:
             inputs.append(Input(name, None, [formula(x)], []))
+    dimensions = [
+        Dimension(
+            letters[size], position, source == "stride", dim, formula(scale), formula(offset), size.low, size.high
+        )
+        for size, position, source, dim, scale, offset in found
+    ]
+    for position in exported.addressed:  # each stride is its formula plus a size that can only be 0
+        dimensions += (
+            Dimension("_", position, True, dim, "1", x, 0, 0) for dim, x in enumerate(inputs[position].strides)
+        )
     return Interface(
         positional=exported.positional,
         defaults=exported.defaults,
@@ -165,12 +175,7 @@ def _interface(exported: Exported, program: Program, on_host: list[str]) -> Inte
         state=list(exported.state),
         mutated=[position for position, x in enumerate(program.inputs) if x in program.updates],
         on_host=on_host,
-        dimensions=[
-            Dimension(
-                letters[size], position, source == "stride", dim, formula(scale), formula(offset), size.low, size.high
-            )
-            for size, position, source, dim, scale, offset in found
-        ],
+        dimensions=dimensions,
         conditions=[
             each.format(**{size.name: letter for size, letter in letters.items()}) for each in exported.conditions
         ],

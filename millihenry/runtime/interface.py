@@ -101,6 +101,11 @@ class Interface:
                 value(size.scale),
                 value(size.offset),
             )
+            if size.is_stride and size.low == size.high == 0:
+                if found != offset and shape[size.dim] > 1 and 0 not in shape:
+                    wrong = f"{label(size)} is {found}, and the model reads it through as_strided"
+                    raise ValueError(f"{wrong}, which was compiled for {offset}: give a copy with that layout")
+                continue
             ends = (-math.inf if size.low is None else size.low, math.inf if size.high is None else size.high)
             low, high = sorted(scale * end + offset for end in ends)
             if not low <= found <= high or (found - offset) % scale:
@@ -112,8 +117,12 @@ class Interface:
                 raise ValueError(f"{wanted.name} must have the shape {expected}, not {[*shape]}")
         for condition in self.conditions:
             if not value(condition):
-                where = ", ".join(f"{size.name} = {sizes[size.name]} from {label(size)}" for size in self.dimensions)
-                raise ValueError(f"the model was exported for shapes with {condition}, but got {where}")
+                lengths = (size for size in self.dimensions if not size.is_stride)
+                where = ", ".join(f"{size.name} = {sizes[size.name]} from {label(size)}" for size in lengths)
+                raise ValueError(
+                    f"the model was exported for shapes with {condition}, but got {where}. It does something else for "
+                    "those, so export it again with an example that has them, as static sizes"
+                )
         return [tuple(map(value, wanted.strides)) for wanted in self.inputs]
 
 

@@ -53,6 +53,13 @@ def from_spec(spec: Any, leaves: Iterator[Tree]) -> Tree:
     return described | {"keys": keys, "context": context, "children": children}
 
 
+def ordered(tree: Tree) -> Tree:
+    """The same tree, whose mappings must be given in their own order."""
+    if tree == LEAF or "constant" in tree:
+        return tree
+    return tree | {"ordered": True, "children": list(map(ordered, tree["children"]))}
+
+
 def paths(tree: Tree, name: str) -> Iterator[str]:
     """A name for each leaf, such as "batch.tokens" or "output.0"."""
     if tree == LEAF:

@@ -21,7 +21,7 @@ from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.storage import modules_in, tensors_in
 
 LARGEST_CONSTANT = 2**28  # elements
-HIDDEN = torch.finfo(torch.float16).min  # a bias this low stands for minus infinity
+CUDNN_FALSE = -65504.0  # the bias that some versions of PyTorch make of a False for cuDNN; for the others it is -inf
 _FUSED = {
     f"aten._scaled_dot_product_{kind}{direction}.default": mask
     for kind, mask in [
@@ -34,7 +34,10 @@ _FUSED = {
 
 
 def move_row_masks(module: GraphModule) -> None:
-    """In Dynamo's graph. A mask that is broadcast along the keys would rule out every fused kernel."""
+    """In Dynamo's graph. A mask that is broadcast along the keys would rule out every fused kernel on a GPU.
+
+    So eager never gives it to cuDNN, and a row that sees no key is zeros.
+    """
     for each in modules_in(module):
         for node in each.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
             given: Any = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
@@ -64,29 +67,36 @@ def drop_plain_masks(module: GraphModule) -> None:
     constants = _constants(module)
 
     @functools.cache
-    def is_causal(mask: Node, queries: int, keys: int) -> bool | None:
+    def is_causal(mask: Node, for_cudnn: bool, queries: int, keys: int) -> bool | None:
         """None if the mask is needed."""
         with torch_private.real_tensors():
             bias = _evaluated(mask)
             bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
-            if not bias.any():
+            shown, hidden = (bias, ~bias) if bias.dtype == torch.bool else (bias == 0, _hides(bias, for_cudnn))
+            if shown.all():
                 return False
             if queries != keys:
                 return None
             seen = torch.ones(keys, keys, dtype=torch.bool, device="cpu").tril()
-            return True if torch.where(seen, bias == 0, bias <= HIDDEN).all() else None
+            return True if torch.where(seen, shown, hidden).all() else None
 
     for call in calls:
         names = [argument.name for argument in call.target._schema.arguments]
         given = dict(zip(names, call.args, strict=False)) | call.kwargs
         name = _FUSED[str(call.target)]
         mask, lengths = given.get(name), [given[x].meta["val"].shape[-2] for x in ("query", "key")]
-        if mask not in constants or mask.meta["val"].dtype == torch.bool or {*map(type, lengths)} != {int}:
+        if mask not in constants or {*map(type, lengths)} != {int}:
             continue
-        if (causal := is_causal(constants[mask], *lengths)) is not None:
+        if (causal := is_causal(constants[mask], "cudnn" in str(call.target), *lengths)) is not None:
             given |= {name: None, "is_causal": causal or given.get("is_causal", False)}
             call.args, call.kwargs = tuple(map(given.pop, names[: len(call.args)])), given
     module.graph.eliminate_dead_code(lambda node: node not in constants)
+
+
+def _hides(bias: torch.Tensor, for_cudnn: bool) -> torch.Tensor:
+    """Where no score can outweigh the bias. Scores are in float32 at least, so float16's least value does not do."""
+    lowest = bias.double() <= min(torch.finfo(bias.dtype).min, torch.finfo(torch.bfloat16).min)
+    return lowest | (bias == bias.new_tensor(CUDNN_FALSE)) if for_cudnn else lowest
 
 
 def _constants(module: GraphModule) -> dict[Node, Node]:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import io
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._export.utils import placeholder_prefixes
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export._trace import _disable_custom_triton_op_functional_decomposition, _ignore_backend_decomps
-from torch.export.graph_signature import OutputKind
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -51,15 +59,34 @@ class Sizes:
             self.made[symbol] = self.env.create_symintnode(new, hint=hint)
         return sympy_interp(PythonReferenceAnalysis, self.made, size.node.expr)
 
-    def widen(self, strict: bool) -> None:
-        """Admits 0 and 1 where the range does. Unless `strict`, so does PyTorch's default range, which starts at 2."""
+    def assume_guards(self, exported: ExportedProgram, leaves: Sequence[Any]) -> None:
+        """Takes on what the first tracing assumed. That is Python over `L`, the model's parameters by name."""
+        if exported._guards_code:
+            args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
+            names = exported.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
+            scope: Any = collections.defaultdict(kwargs.copy, kwargs, flat_args=leaves)  # an unknown name is `**kwargs`
+            for name, x in zip(names, args, strict=False):
+                stem, _, number = name.rpartition("_")
+                if number.isdecimal() and stem not in names and stem not in kwargs:  # one of `*args`
+                    scope[stem][int(number)] = x
+                scope[name] = x
+            for guard in exported._guards_code:
+                if not eval(guard, {**SYMPY_INTERP, "math": math, "inf": math.inf, "L": scope}):
+                    raise ValueError(f"the program's own example breaks its condition {guard}: export it again")
+
+    def widen(self, strict: bool) -> dict[sympy.Symbol, range]:
+        """Admits 0 and 1 where the range does. Unless `strict`, so does PyTorch's default range, which starts at 2.
+
+        Returns what it has admitted, for each of the original sizes.
+        """
+        admitted = {}
         for symbol, size in self.made.items():
             traced, declared = self.env.var_to_range.get(size.node.expr), self.ranges.get(symbol)
             if traced is not None and declared is not None and traced.lower == LEAST_TRACED:
                 is_default = not strict and declared.lower == LEAST_TRACED and not declared.upper.is_Integer
-                self.env.var_to_range[size.node.expr] = ValueRanges(
-                    1 if is_default else max(declared.lower, 0), traced.upper
-                )
+                admitted[symbol] = range(1 if is_default else max(declared.lower, 0), LEAST_TRACED)
+                self.env.var_to_range[size.node.expr] = ValueRanges(admitted[symbol].start, traced.upper)
+        return admitted
 
     def assumptions(self, names: Mapping[sympy.Symbol, str]) -> Iterator[str]:
         """What tracing has assumed of the sizes, in Python."""
@@ -70,8 +97,35 @@ class Sizes:
                 yield PythonPrinter().doprint(condition.xreplace(symbols))
 
 
-def with_plain_names(exported: ExportedProgram) -> tuple[ExportedProgram, dict[str, str]]:
-    """A copy whose weights are numbered, and their real names. `module()` writes each name into code, unescaped."""
+def with_prefixed_arguments() -> Any:
+    """Tracing names a variable after each argument, in lower case, which may give a keyword."""
+    return mock.patch.dict(placeholder_prefixes, {InputKind.USER_INPUT: "a_"})
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A failed tracing logs its error and prints its graph."""
+    with contextlib.redirect_stderr(io.StringIO()), mock.patch.object(fake_tensor.log, "disabled", True):
+        yield
+
+
+def user_inputs(exported: ExportedProgram) -> list[Any]:
+    """The leaves of the arguments: fake tensors, symbolic integers and constants."""
+    pairs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def value_at(x: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
+    """Of a symbolic number, with the other sizes as in the example. It is None if it depends on data."""
+    value = x.node.expr.xreplace(x.node.shape_env.backed_var_to_val | {k: sympy.Integer(n) for k, n in sizes.items()})
+    return None if value.free_symbols else x.node.pytype(value)
+
+
+def plain_module(exported: ExportedProgram) -> tuple[torch.fx.GraphModule, dict[str, str]]:
+    """A module of flat arguments and numbered weights, and the weights' real names.
+
+    PyTorch writes names, keys and string arguments into code unescaped, so it is given none, and checks no inputs.
+    """
     plain = {name: f"weight_{n}" for n, name in enumerate([*exported.state_dict, *exported.constants])}
 
     def renamed(spec: Any) -> Any:
@@ -84,7 +138,19 @@ def with_plain_names(exported: ExportedProgram) -> tuple[ExportedProgram, dict[s
     )
     result._state_dict = {plain[name]: x for name, x in exported.state_dict.items()}
     result._constants = {plain[name]: x for name, x in exported.constants.items()}
-    return result, {number: name for name, number in plain.items()}
+    entry, *_ = exported.module_call_graph
+    flat = replace(
+        entry.signature,  # type: ignore[type-var]
+        in_spec=pytree.tree_structure(((0,) * exported.call_spec.in_spec.num_leaves, {})),
+        out_spec=pytree.tree_structure((0,) * exported.call_spec.out_spec.num_leaves),
+        forward_arg_names=None,
+    )
+    result._module_call_graph = [replace(entry, signature=flat)]
+    module = result.module(check_guards=False)
+    for name, body in list(module.named_children()):
+        if isinstance(body, torch.fx.GraphModule):  # or our rewrites would change the caller's program
+            setattr(module, name, copy.deepcopy(body))
+    return module, {number: name for name, number in plain.items()}
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:

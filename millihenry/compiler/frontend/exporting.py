@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import itertools
 import operator
@@ -14,9 +15,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from millihenry.compiler.frontend import capture, decompositions, export_private, torch_private
-from millihenry.compiler.frontend.export_attention import keep_attention_whole
+from millihenry.compiler.frontend import capture, decompositions, export_private, export_probes, torch_private
+from millihenry.compiler.frontend.export_attention import NotingBackends, keep_attention_whole, with_masks_as_given
 from millihenry.compiler.frontend.observed import Rewriting, lower
+from millihenry.compiler.frontend.storage import READ_STORAGE, fills_storage, is_alias
 from millihenry.compiler.frontend.tensor import stride_order
 from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.compiler.frontend.writes import Writes
@@ -24,8 +26,10 @@ from millihenry.compiler.options import Options
 from millihenry.compiler.pipeline import everywhere
 from millihenry.ir.atoms import leaves_of
 from millihenry.ir.program import Call, Opaque, Operand, Program
-from millihenry.runtime import trees
+from millihenry.runtime import archive, trees
+from millihenry.runtime.layouts import span
 
+aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
 DEVICE = Opaque("running_device")
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -44,6 +48,7 @@ class Exported:
     examples: list[Any] | None = None  # of the leaves
     device: torch.device = torch.device("cpu")  # that it was traced on
     defaults: dict[str, Any] = field(default_factory=dict)
+    addressed: Sequence[int] = ()  # the leaves whose strides decide the result, so that no copy can stand for them
 
 
 class _Function(torch.nn.Module):
@@ -67,7 +72,7 @@ def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: 
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise ValueError("an ExportedProgram has its dynamic shapes already: give them to torch.export.export")
-        return _trace(model, options, strict=False)
+        return _trace(model, options, strict=False, retrace=None)
     if isinstance(model, Graph):
         model = GraphModule(model.owning_module or torch.nn.Module(), copy.deepcopy(model))
     if not callable(model):
@@ -76,14 +81,20 @@ def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: 
         raise TypeError(f"the example arguments must be a tuple, such as (x,), not a {type(args).__name__}")
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
     args, kwargs = pytree.tree_map_only(torch.Tensor, _dense_copy, (tuple(args), kwargs or {}))
-    with torch.no_grad():
-        exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    exported = _export(module, args, kwargs, dynamic_shapes)
     strict = any(getattr(dim, "min", None) == export_private.LEAST_TRACED for dim in pytree.tree_leaves(dynamic_shapes))
-    traced = _trace(exported, options, strict)
+    traced = _trace(exported, options, strict, functools.partial(_export, module))
+    if export_probes.depends_on_order(exported, functools.partial(_export, module)):
+        traced = replace(traced, arguments={name: trees.ordered(tree) for name, tree in traced.arguments.items()})
     parameters = [*inspect.signature(module.forward).parameters.values()]
     later = [each.name for each in parameters[len(args) :] if each.kind is each.POSITIONAL_OR_KEYWORD]
     defaults = {each.name: each.default for each in parameters if type(each.default) in _CONSTANTS}
     return replace(traced, positional=traced.positional + later, defaults=defaults)
+
+
+def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> ExportedProgram:
+    with torch.no_grad(), export_private.with_prefixed_arguments(), NotingBackends():
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
 
 
 def _order(x: torch.Tensor) -> list[int]:
@@ -93,17 +104,21 @@ def _order(x: torch.Tensor) -> list[int]:
 
 
 def _dense_copy(x: torch.Tensor) -> torch.Tensor:
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+        raise TypeError("an artifact takes only dense tensors, not sparse, nested or quantized ones: convert it first")
     return torch.empty_permuted(x.shape, _order(x), dtype=x.dtype, device=x.device).copy_(x.detach())
 
 
-def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exported:
+def _trace(
+    exported: ExportedProgram, options: Options, strict: bool, retrace: export_probes.Retrace | None
+) -> Exported:
     signature, sizes = exported.module_call_graph[0].signature, export_private.Sizes(exported.range_constraints)
     assert signature is not None
-    numbered, real_names = export_private.with_plain_names(exported)
-    unlifted = numbered.module()
+    unlifted, real_names = export_private.plain_module(exported)
     values = [node.meta.get("val") for node in unlifted.graph.find_nodes(op="placeholder")]
     varies = [isinstance(x, torch.Tensor | torch.SymInt) for x in values]
-    module, state = _lifted(unlifted, real_names)
+    module, weights = _lifted(unlifted, real_names)
+    state = {name: _dense_copy(x) for name, x in weights.items()}
 
     def fake(x: Any) -> Any:
         if isinstance(x, torch.SymInt):
@@ -112,14 +127,19 @@ def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exporte
         with sizes.mode:
             return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
-    fakes = [fake(x) for x, varying in zip(values, varies, strict=True) if varying]
+    leaves = [fake(x) if varying else x for x, varying in zip(values, varies, strict=True)]
+    sizes.assume_guards(exported, leaves)
+    fakes = list(itertools.compress(leaves, varies))
     inputs = fakes + list(map(fake, state.values()))
-    program, device = _lowered(module, inputs, options, lambda: sizes.widen(strict))
+    small: dict[Any, range] = {}
+    program, device, addressed = _lowered(module, inputs, options, lambda: small.update(sizes.widen(strict)))
+    program = with_masks_as_given(program, len(fakes))
+    _check_copies(weights, program, [position - len(fakes) for position in addressed])
     names = {}
     for x, operand in zip(fakes, program.inputs, strict=False):
         for size, index in zip(getattr(x, "shape", [x]), getattr(operand, "shape", [operand]), strict=True):
-            if len(symbols := export_private.expression(size).free_symbols) == len(leaves := leaves_of(index)) == 1:
-                names[symbols.pop()] = f"{{{leaves[0].name}}}"
+            if len(symbols := export_private.expression(size).free_symbols) == len(atoms := leaves_of(index)) == 1:
+                names[symbols.pop()] = f"{{{atoms[0].name}}}"
     given = (trees.LEAF if varying else {"constant": x} for x, varying in zip(values, varies, strict=True))
     by_position, by_name = trees.from_spec(signature.in_spec, given)["children"]
     count = len(by_position["children"])
@@ -131,11 +151,31 @@ def _trace(exported: ExportedProgram, options: Options, strict: bool) -> Exporte
         flat = pytree.tree_leaves(pytree.tree_map_only(torch.Tensor, _dense_copy, exported.example_inputs))
         examples = [x for x, varying in zip(flat, varies, strict=True) if varying]
     conditions = list(dict.fromkeys(sizes.assumptions(names)))
-    return Exported(program, positional, dict(arguments), result, state, conditions, examples, device)
+    named = {symbol: names.get(export_private.expression(sizes.made[symbol])) for symbol in small}
+    for each in export_probes.unfaithful_sizes(exported, retrace, {k: small[k] for k in small if named[k]}):
+        conditions.append(" or ".join(f"{named[symbol]} != {value}" for symbol, value in each.items()))
+    traced = Exported(program, positional, dict(arguments), result, state, conditions, examples, device)
+    return replace(traced, addressed=[position for position in addressed if position < len(fakes)])
+
+
+def _check_copies(weights: dict[str, torch.Tensor], program: Program, addressed: Sequence[int]) -> None:
+    """The artifact holds a dense copy of each weight, apart from the others."""
+    operands = program.inputs[len(program.inputs) - len(weights) :]
+    for position, (name, x) in enumerate(weights.items()):
+        if position in addressed and not (fills_storage(x) and span(x) == x.numel()):
+            raise ValueError(f"as_strided reads {name}, which is only a view of its storage: make it a clone")
+        for other, y in weights.items() if operands[position] in program.updates else ():
+            if other != name and _overlap(x, y):
+                raise ValueError(f"the model writes to {name}, which shares memory with {other}: clone one")
+
+
+def _overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
+    start, end = max(x.data_ptr(), y.data_ptr()), min(each.data_ptr() + span(each) * each.itemsize for each in (x, y))
+    return start < end
 
 
 def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphModule, dict[str, torch.Tensor]]:
-    """A copy that takes the inputs that vary, then copies of the weights that it uses; and those copies by name."""
+    """A copy that takes the inputs that vary, then the weights that it uses; and those weights by name."""
     graph, state = Graph(), {}
     copies: dict[Node, Any] = {}
     shared: dict[Any, Node] = {}  # tied weights are stored once
@@ -149,23 +189,24 @@ def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphMod
                 raise ValueError(f"{name} holds no data, so it cannot be exported: load the weights first")
             copies[node] = None
             if node.users:
-                if (identity := (x.data_ptr(), x.dtype, x.shape, x.stride())) not in shared:
+                archive.check_storable(f"model.{name}", x)
+                if (identity := (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg())) not in shared:
                     shared[identity] = graph.placeholder(node.name)
-                    state[f"model.{name}"] = _dense_copy(x)
+                    state[f"model.{name}"] = x
                 copies[node] = shared[identity]
     outputs = graph.graph_copy(unlifted.graph, copies)
     graph.output(tuple(outputs))  # type: ignore[arg-type]
     module = GraphModule(unlifted, graph)
     for node in _nodes(module):
         node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
-        node.target = _lstm if node.target is torch.ops.aten.lstm.input else node.target
+        node.target = _lstm if node.target is aten.lstm.input else node.target
     keep_attention_whole(module)
     return module, state
 
 
 def _lstm(x: torch.Tensor, states: Sequence[torch.Tensor], *others: Any) -> tuple[torch.Tensor, ...]:
     """PyTorch's decomposition gives the final states an extra dimension."""
-    output, hidden, cell = torch.ops.aten.lstm.input(x, states, *others)
+    output, hidden, cell = aten.lstm.input(x, states, *others)
     return output, hidden.view_as(states[0]), cell.view_as(states[1])
 
 
@@ -175,8 +216,8 @@ def _nodes(module: GraphModule) -> Iterator[Node]:
 
 def _lowered(
     module: GraphModule, inputs: Sequence[Any], options: Options, once_traced: Callable[[], None]
-) -> tuple[Program, torch.device]:
-    """Through the same decompositions and rewrites as under `torch.compile`."""
+) -> tuple[Program, torch.device, list[int]]:
+    """Through the same decompositions and rewrites as under `torch.compile`. Also gives the `_addressed` inputs."""
     graphs: list[GraphModule] = []
 
     def keep(graph: GraphModule, _: Sequence[Any]) -> Any:
@@ -192,6 +233,7 @@ def _lowered(
     _drop_tokens(graph.graph, len(inputs))
     if len(graph.graph.output_node().args[0]) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise ValueError("a model that changes the shape or strides of an input in place cannot be exported")
+    addressed = _addressed(module.graph)
     fakes = [x for node in _nodes(graph) for x in pytree.tree_leaves(node.meta.get("val")) if export_private.is_fake(x)]
     device = next((x.device for x in fakes if x.is_cuda), torch.device("cpu"))
     constants = _move_to_gpu(graph, fakes) if device.type == "cpu" else {}
@@ -199,7 +241,21 @@ def _lowered(
     once_traced()
     with torch_private.real_tensors():
         program, _ = lower(graph, options, True)
-    return everywhere(lambda each: portable(each, device, constants), program), device
+    return everywhere(lambda each: portable(each, device, constants), program), device, addressed
+
+
+def _addressed(graph: Graph) -> list[int]:
+    """The inputs that `as_strided` reads, or whose strides pass to what it reads."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        tags = getattr(node.target, "tags", ())
+        if node.target in READ_STORAGE or (
+            node in found and is_alias(node) and node.target is not aten.contiguous.default
+        ):
+            found.add(node.all_input_nodes[0])
+        elif node in found and torch.Tag.pointwise in tags:
+            found.update(node.all_input_nodes)
+    return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in found]
 
 
 def _drop_tokens(graph: Graph, inputs: int) -> None:
