@@ -1,27 +1,29 @@
 """What a user's pass, lowering, fusion score or tiling is written with. The manual describes each name."""
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+
+from millihenry import symbolic
 from millihenry.codegen.outline import Outline
 from millihenry.codegen.tiling import Tiling
 from millihenry.codegen.traffic import bytes_moved
 from millihenry.compiler.frontend import export_private, lowerings
 from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
-from millihenry.compiler.frontend.tensor import Meta, Tensor
+from millihenry.compiler.frontend.tensor import Meta
 from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.compiler.passes.merging import bytes_saved
 from millihenry.ir import interpreter
-from millihenry.ir.atoms import Axis
-from millihenry.ir.folds import reduce_by
-from millihenry.ir.index import floordiv, mod
 from millihenry.ir.parser import ParseError, parse
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Nest, Program
 from millihenry.ir.rewrite import Transform
-from millihenry.ir.values import Apply, Const, IRError, Value, apply, cast, const, where
+from millihenry.ir.values import Apply, Const, IRError, Value
 from millihenry.ir.verifier import verify
 from millihenry.runtime import host
+from millihenry.symbolic import Axis, Tensor, apply, cast, const, floordiv, mod, reduce_by, where
 
 __all__ = [
     "Apply",
@@ -63,14 +65,22 @@ def lowers(*operators: Any) -> Callable[[Any], Any]:
     overloads = [each for each in LOWERINGS if getattr(each, "overloadpacket", None) in given]  # or their own would win
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        def checked(build: Any, *args: Any, **kwargs: Any) -> Any:
-            result = function(build, *args, **kwargs)
-            for got, want in zip(pytree.tree_leaves(result), pytree.tree_leaves(build.result), strict=False):
-                if isinstance(want, Meta) and not isinstance(got, Tensor) and result is not NotImplemented:
-                    raise TypeError(f"a lowering returns a millihenry.extend.Tensor for each tensor, not {got!r:.80}")
-            return result
+        def lowering(build: Any, *args: Any, **kwargs: Any) -> Any:
+            builder = SimpleNamespace(result=symbolic.wrap(build.result))
+            try:
+                result = function(builder, *symbolic.wrap(args), **{k: symbolic.wrap(x) for k, x in kwargs.items()})
+                for got, want in zip(pytree.tree_leaves(result), pytree.tree_leaves(build.result), strict=False):
+                    if isinstance(want, Meta) and not isinstance(got, Tensor) and result is not NotImplemented:
+                        raise TypeError(
+                            f"a lowering returns a millihenry.extend.Tensor for each tensor, not {got!r:.80}"
+                        )
+                return symbolic.finish(result)
+            except symbolic.SizeBranchError:  # neither branch is right for every size, and the operator itself is
+                return NotImplemented
 
-        lowerings.lowers(*given, *overloads)(checked)
+        lowerings.lowers(*given, *overloads)(lowering)
+        if not torch.compiler.is_compiling():
+            torch.compiler.reset()  # or Dynamo would go on serving what was compiled without it
         return function
 
     return register

@@ -21,6 +21,7 @@ from millihenry.ir.values import (
     Node,
     Pick,
     Value,
+    Wrapper,
     holds,
     index_value,
     indirect,
@@ -107,7 +108,7 @@ class Transform(Rewriter):
     def node(self, node: Node) -> Node:
         new = super().node(node)
         replacement = self.rule(new) if isinstance(node, Value) and isinstance(new, Value) else None
-        return new if replacement is None else replacement
+        return replacement.inner if isinstance(replacement, Wrapper) else new if replacement is None else replacement
 
 
 class Substitution(Rewriter):

@@ -61,8 +61,14 @@ class Node(metaclass=Interning):
         return f"<{type(self).__name__} {self.key % 16**6:06x}>"
 
 
+class Wrapper:
+    """Stands for a value or an index in a user's code, and has operators of its own."""
+
+    inner: Any
+
+
 def _operator(op: str, swap: bool = False) -> Callable[[Value, Value | Number], Value]:
-    return lambda a, b: apply(op, b, a) if swap else apply(op, a, b)
+    return lambda a, b: NotImplemented if isinstance(b, Wrapper) else apply(op, *((b, a) if swap else (a, b)))
 
 
 class Value(Node):

@@ -176,10 +176,21 @@ def move_fake(x: Any, device: torch.device) -> None:
 
 
 def overload_of(operator: Any) -> Any:
-    """`torch.library.custom_op` returns a wrapper."""
+    """`torch.library.custom_op` returns a wrapper. An operator that never reaches a lowering is refused."""
     operator = getattr(operator, "_opoverload", operator)
     if not isinstance(operator, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         raise TypeError(
             f"a lowering is for an operator, such as torch.ops.mylib.myop.default, not for {operator!r:.80}"
+        )
+    forms = [operator]
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        forms = [getattr(operator, name) for name in operator.overloads()]
+    real = [x for x in forms if isinstance(x, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(x.name())]
+    if real and all(x._schema.is_mutable for x in real):
+        raise ValueError(f"{operator} mutates an argument, so no lowering would be used: lower a form that does not")
+    if real and all(x._schema.is_mutable or x._can_decompose() for x in real):
+        raise ValueError(
+            f"PyTorch turns {operator} into other operators before any back end sees it, so no lowering would be used: "
+            "lower those, which the option dump shows in fx_graph.py, or wrap it in a custom operator"
         )
     return operator

@@ -132,7 +132,8 @@ def _trace(
     fakes = list(itertools.compress(leaves, varies))
     inputs = fakes + list(map(fake, state.values()))
     small: dict[Any, range] = {}
-    program, device, addressed = _lowered(module, inputs, options, lambda: small.update(sizes.widen(strict)))
+    addressed = _addressed(module)
+    program, device = _lowered(module, inputs, options, lambda: small.update(sizes.widen(strict)))
     program = with_masks_as_given(program, len(fakes))
     _check_copies(weights, program, [position - len(fakes) for position in addressed])
     names = {}
@@ -216,8 +217,8 @@ def _nodes(module: GraphModule) -> Iterator[Node]:
 
 def _lowered(
     module: GraphModule, inputs: Sequence[Any], options: Options, once_traced: Callable[[], None]
-) -> tuple[Program, torch.device, list[int]]:
-    """Through the same decompositions and rewrites as under `torch.compile`. Also gives the `_addressed` inputs."""
+) -> tuple[Program, torch.device]:
+    """Through the same decompositions and rewrites as under `torch.compile`."""
     graphs: list[GraphModule] = []
 
     def keep(graph: GraphModule, _: Sequence[Any]) -> Any:
@@ -233,7 +234,6 @@ def _lowered(
     _drop_tokens(graph.graph, len(inputs))
     if len(graph.graph.output_node().args[0]) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise ValueError("a model that changes the shape or strides of an input in place cannot be exported")
-    addressed = _addressed(module.graph)
     fakes = [x for node in _nodes(graph) for x in pytree.tree_leaves(node.meta.get("val")) if export_private.is_fake(x)]
     device = next((x.device for x in fakes if x.is_cuda), torch.device("cpu"))
     constants = _move_to_gpu(graph, fakes) if device.type == "cpu" else {}
@@ -241,19 +241,24 @@ def _lowered(
     once_traced()
     with torch_private.real_tensors():
         program, _ = lower(graph, options, True)
-    return everywhere(lambda each: portable(each, device, constants), program), device, addressed
+    return everywhere(lambda each: portable(each, device, constants), program), device
 
 
-def _addressed(graph: Graph) -> list[int]:
+def _addressed(module: GraphModule) -> list[int]:
     """The inputs that `as_strided` reads, or whose strides pass to what it reads."""
-    found: set[Node] = set()
+    graph, found = module.graph, set[Node]()
+
+    def is_strided_body(node: Node) -> bool:
+        body = getattr(module, str(node.target), None) if node.op == "get_attr" else None
+        return isinstance(body, GraphModule) and bool(_addressed(body))
+
     for node in reversed(graph.nodes):
         tags = getattr(node.target, "tags", ())
         if node.target in READ_STORAGE or (
             node in found and is_alias(node) and node.target is not aten.contiguous.default
         ):
             found.add(node.all_input_nodes[0])
-        elif node in found and torch.Tag.pointwise in tags:
+        elif (node in found and torch.Tag.pointwise in tags) or any(map(is_strided_body, node.all_input_nodes)):
             found.update(node.all_input_nodes)
     return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in found]
 

@@ -29,6 +29,11 @@ def lowers(*operators: Any) -> Callable[[F], F]:
     return register
 
 
+def is_users(operator: Any) -> bool:
+    """Whether its lowering came through `millihenry.lowers`."""
+    return getattr(lowering_for(operator), "__module__", None) == "millihenry.extend"
+
+
 def lowering_for(operator: Any) -> Lowering | None:
     """An overload's own lowering wins over its packet's, which never covers an `out=` form."""
     if operator in LOWERINGS:
