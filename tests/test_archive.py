@@ -45,7 +45,7 @@ def members_of(path):
 def test_it_is_a_zip_file_of_plain_parts(saved):
     members = members_of(saved)
     assert {name.rpartition(".")[2] for name in members} == {"json", "py", "cubin", "safetensors"}
-    assert json.loads(members["manifest.json"])["version"] == 1
+    assert json.loads(members["manifest.json"])["version"] == 2
     assert all(data.startswith(b"\x7fELF") for name, data in members.items() if name.endswith("cubin"))
 
 
@@ -116,8 +116,8 @@ def test_other_files_and_newer_ones_are_named(saved):
     with pytest.raises(ArtifactError, match="not a millihenry artifact"):
         load_bytes(pickled.getvalue(), saved)
     with zipfile.ZipFile(newer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
-        file.writestr("manifest.json", '{"format": "millihenry", "version": 2}')
-    with pytest.raises(ArtifactError, match="version 2, newer than .*upgrade"):
+        file.writestr("manifest.json", '{"format": "millihenry", "version": 3}')
+    with pytest.raises(ArtifactError, match="version 3, newer than .*upgrade"):
         load_bytes(newer.getvalue(), saved)
 
 
