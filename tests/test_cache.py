@@ -149,31 +149,34 @@ def test_data_dependent_sizes_are_served(compiles):
         assert [compiles(fn, ramp(9)), compiles(fn, ramp(9) * 2)] == [1, 0]
 
 
-def test_the_key_covers_all_that_shapes_the_result(compiles, monkeypatch):
+def test_the_key_is_the_lowered_program(compiles, monkeypatch):
     x, fn = ramp(2, 3), scaled(2.0)
     assert [compiles(fn, x), compiles(fn, x + 1)] == [1, 0]
     assert compiles(scaled(3.0), x) == compiles(scaled(0.0), x) == compiles(scaled(-0.0), x) == 1
     assert compiles(fn, ramp(4, 3)) == compiles(fn, x.double()) == compiles(fn, ramp(3, 2).t()) == 1
     assert compiles(fn, x, target=TINY) == compiles(fn, x, bounds="raise") == 1
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert compiles(fn, x) == 1
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert compiles(fn, x) == 0
     monkeypatch.setattr(cache, "_code", lambda: "another version")
     assert compiles(fn, x) == 1
 
 
-def test_hooks_neither_read_nor_fill_the_cache(compiles, monkeypatch):
+def test_hooks_neither_read_nor_fill_the_cache(compiles):
     def fn(x):
         return x.flip(0) + 1
 
-    x, usual = ramp(4), registry.lowering_for(torch.ops.aten.flip.default)
+    x = ramp(4)
     assert [compiles(fn, x, passes=default_passes()) for _ in range(2)] == [1, 1]
     assert compiles(fn, x) == compiles(fn, x, tiling=lambda outline, default: default) == 1
-    monkeypatch.setitem(registry.LOWERINGS, torch.ops.aten.flip.default, lambda *args: usual(*args))
-    assert [compiles(fn, x), compiles(fn, x)] == [1, 1]
+
+
+def test_a_users_lowering_is_run_at_every_compile(compiles, monkeypatch):
+    def fn(x):
+        return x.flip(0) + 1
+
+    usual, runs = registry.lowering_for(torch.ops.aten.flip.default), []
+    assert compiles(fn, ramp(4)) == 1
+    monkeypatch.setitem(registry.LOWERINGS, torch.ops.aten.flip.default, lambda *args: runs.append(1) or usual(*args))
+    assert [compiles(fn, ramp(4)), compiles(fn, ramp(4)), len(runs)] == [0, 0, 2]
 
 
 @pytest.mark.parametrize("damage", ["truncated", "altered", "emptied", "writable by others"])
@@ -276,3 +279,82 @@ def test_binaries_are_kept_by_kernel(folder, monkeypatch):
 def test_explain_always_compiles(compiles):
     compiles(scaled(2.0), ramp(3))
     assert len(millihenry.explain(scaled(2.0), ramp(3)).kernels) == 1
+
+
+def test_a_float_that_tracing_bakes_in_is_followed(folder):
+    def step(weight, gradient, rate):
+        return weight.add(gradient, alpha=-rate).clamp(max=rate) * rate
+
+    for rates in [(2.5, 1.5, 7.75, 4.25), (1.5, 4.25, 0.5)]:
+        torch.compiler.reset()
+        function = torch.compile(step, backend="millihenry")
+        for rate in rates:
+            assert_close(function(ramp(4), -ramp(4), rate), step(ramp(4), -ramp(4), rate))
+
+
+def test_a_function_that_dynamo_does_not_read_is_traced_again(compiles):
+    for factor in (2, 3):
+
+        @torch.compiler.allow_in_graph
+        @functools.wraps(torch.sin)
+        def wrapper(x, factor=factor):
+            return x * factor
+
+        assert compiles(lambda x, wrapper=wrapper: wrapper(x), ramp(3)) == 1
+
+
+def test_a_patched_function_of_pytorchs_is_traced_again(compiles, monkeypatch):
+    def fn(x):
+        return F.normalize(x, dim=0)
+
+    assert compiles(fn, ramp(3)) == 1
+    monkeypatch.setattr(torch.Tensor, "norm", lambda x, *args, **named: x.abs().amax())
+    assert compiles(fn, ramp(3)) == 1
+
+
+def test_hooks_that_were_traced_into_a_graph_stay_with_it(compiles):
+    def fn(x):
+        return (x @ x).sin()
+
+    pack, unpack = map(torch.fx.symbolic_trace, (lambda x: x.to(torch.bfloat16), lambda x: x.to(torch.float32)))
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        torch.compile(fn, backend="millihenry")((ramp(3, 3) + 1 / 3).requires_grad_()).sum().backward()
+    assert compiles(fn, (ramp(3, 3) + 1 / 3).requires_grad_()) == 2
+
+
+def test_flags_at_the_backward_do_not_reach_the_entry_of_another_mode(folder):
+    def atomics(forward, backward, **warn):
+        torch.compiler.reset()
+        x, index = ramp(64).requires_grad_(), torch.arange(64, device=DEVICE) % 3
+        try:
+            torch.use_deterministic_algorithms(forward, **warn)
+            y = torch.compile(lambda x: x[index], backend="millihenry")(x)
+            torch.use_deterministic_algorithms(backward, **warn)
+            with torch.profiler.profile() as profile:
+                y.sum().backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+        return not any("index_put" in event.name for event in profile.events())
+
+    assert [atomics(True, False), atomics(True, True), atomics(False, False)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        (torch.backends.cuda.matmul, "allow_tf32", True),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", (False, False)),
+        (torch.backends.cuda.matmul, "allow_fp16_accumulation", True),
+        (torch.backends.cudnn, "enabled", False),
+    ],
+)
+def test_a_changed_flag_is_traced_again(setting, again):
+    def use(compile):
+        compile(lambda x: x @ x)(ramp(2, 2))
+        setattr(*setting)
+
+    before = getattr(*setting[:2])
+    try:
+        assert again(use)[2]
+    finally:
+        setattr(*setting[:2], before)

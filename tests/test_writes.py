@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import millihenry
@@ -223,3 +224,90 @@ def test_returned_views_of_an_input_with_gaps_that_was_written_whole(learned):
         return [(x.tolist(), x.stride(), x.storage_offset()) for x in (*results, whole)]
 
     assert observe(compiled(program, dynamic=True)) == observe(program)
+
+
+@torch.compiler.allow_in_graph
+def hidden_writes(x):
+    x.expand(2, -1, -1)[1, 2].fill_(1e-9)
+    F.relu(x.unfold(1, 2, 3).sub_(9), True)
+    return x * 1e9
+
+
+@torch.library.custom_op("millihenry_writes::halve", mutates_args=["x"])
+def halve(x: torch.Tensor) -> None:
+    x.div_(2)
+
+
+SPELLINGS = {
+    "hidden from Dynamo": hidden_writes,
+    "a positional flag": lambda x: F.hardtanh(x.unfold(1, 2, 3), 3.0, 9.0, True),
+    "an operator of ATen": lambda x: torch.ops.aten.mul_.Tensor(torch.ops.aten.unfold(x, 1, 2, 3), 2),
+    "a list": lambda x: torch._foreach_add_([x[:2].unfold(1, 2, 3), x[2:].unfold(1, 1, 2)], 1),
+    "an out argument": lambda x: torch.neg(x[0, :2] * 2, out=x.unfold(1, 2, 3)[1, 1]),
+    "a custom operator": lambda x: halve(x.unfold(1, 2, 3)),
+    "a custom operator on a slice": lambda x: halve(x[1:, 2]),
+    "after detach": lambda x: x.unfold(1, 2, 3).detach().neg_(),
+    "broadcast": lambda x: torch.broadcast_tensors(x[0], x)[0][1].fill_(1e-9),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_write_is_found_however_it_is_spelled(spelling, inference):
+    def program(x):
+        SPELLINGS[spelling](x)
+        return x * 1
+
+    with torch.inference_mode(inference):
+        check(program, ramp(40)[5:33].view(4, 7))
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.detach, lambda x: torch.nn.Parameter(x, False)])
+def test_many_inputs_start_and_stop_overlapping(kind):
+    def step(xs):
+        xs[0].add_(100)
+        return sum(xs)
+
+    def observe(function):
+        results = []
+        for last in (40, 2, 40, 0, 1):
+            whole = to_device(ramp(44))
+            results += function([kind(whole[start : start + 4]) for start in (*range(0, 40, 4), last)]), whole
+        return results
+
+    torch.testing.assert_close(observe(compiled(step, fallback="allow")), observe(step))
+
+
+@pytest.mark.parametrize(
+    "second",
+    [lambda x: x.detach()[1:], lambda x: x.view(torch.int32)[1:], lambda x: torch.from_dlpack(x[1:])],
+    ids=["no common base", "another dtype", "another storage"],
+)
+def test_overlaps_that_tracing_cannot_merge_are_left_to_eager(second):
+    def step(x, y):
+        x.mul_(2)
+        return y + 1
+
+    def observe(function):
+        whole = to_device(ramp(4))
+        return function(whole[:3], second(whole)), whole
+
+    torch.testing.assert_close(observe(compiled(step, fallback="allow")), observe(step))
+
+
+def test_a_write_to_an_input_that_is_negated_by_a_flag():
+    def observe(function):
+        whole = torch.complex(*to_device(ramp(2, 3)))
+        return function(whole.conj().imag).resolve_neg(), whole
+
+    def step(x):
+        return x.add_(1) * 2
+
+    torch.testing.assert_close(observe(compiled(step, fallback="allow")), observe(step))
+
+
+def test_two_equal_results_are_two_objects():
+    first, second = compiled(lambda x: (x.sin().t(), x.sin().t()))(to_device(ramp(2, 3)))
+    assert first.data_ptr() != second.data_ptr()
+    first, second = compiled(lambda x: ((y := x.sin()), y.view_as(y)))(to_device(ramp(2, 3)))
+    assert first.unsqueeze_(0).ndim == 3 and second.ndim == 2

@@ -122,7 +122,7 @@ def _bound(function, call):
 
 def _inside(host, guest):
     """A tensor like `guest` that lies in the storage of `host`."""
-    return host.detach().as_strided(guest.shape, guest.stride(), guest.storage_offset())
+    return host.as_strided(guest.shape, guest.stride(), guest.storage_offset())
 
 
 class _NoOverlaps(oracle.TorchDispatchMode):

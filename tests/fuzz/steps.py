@@ -490,9 +490,10 @@ def scaled(d):
     x = d.pick("fffi", 0, exact=True)
     y = d.like(x.shape, x.dtype, exact=True)
     forms = """{x} * scale; {x} + scale * 2; {x}.add({y}, alpha=scale); {x}.clamp(max=scale); {x} > scale
-        F.leaky_relu({x}, scale); torch.full_like({x}, scale); {x}.masked_fill({y} > 0, scale); F.hardtanh({x}, -2, scale)
-        torch.addcmul({x}, {y}, {y}, value=scale); F.pad({x}, [1, 0], value=scale); {x} * int(scale)
-        torch.where({x} > 0, {y}, scale); F.threshold({x}, scale, -scale); {x} + torch.tensor(scale).to({x}.device)"""
+        F.leaky_relu({x}, scale); torch.full_like({x}, scale); {x}.masked_fill({y} > 0, scale)
+        F.hardtanh({x}, -2, scale); torch.addcmul({x}, {y}, {y}, value=scale); F.pad({x}, [1, 0], value=scale)
+        {x} * int(scale); torch.where({x} > 0, {y}, scale); F.threshold({x}, scale, -scale)
+        {x} + torch.tensor(scale).to({x}.device)"""
     text = d.choice(*forms.replace("\n", ";").split(";")).strip().format(x=x, y=y)
     d.let(text, rounded=x.kind == "f" and x.dtype != torch.float32 and ">" not in text)
 

@@ -83,8 +83,11 @@ def capture(module: GraphModule, example_inputs: Sequence[Any], options: Options
 
 
 def takes_plain_tensors(module: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether the graph is Dynamo's, and takes no size, number or tensor subclass."""
+    """Whether the graph is Dynamo's, takes no size or number, and neither takes nor gives a tensor subclass."""
     examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    if any(map(torch_private.is_wrapper_subclass, results)):
+        return False
     is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
     return is_plain and all(isinstance(x, torch.Tensor) for x in examples)
 
@@ -102,17 +105,18 @@ class _Tracing:
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
         module, writes = self.rewriting(self.module, REWRITES), Writes()
         writes.watch(module)
-        traced = torch_private.aot_compile(
-            module,
-            self.inputs,
-            replays_views=not may_be_merged(module),
-            fw_compiler=self.take_forward,
-            bw_compiler=self.take_backward,
-            inference_compiler=lambda graph, inputs: self.take_forward(self.rewritten(graph), inputs),
-            partition_fn=self.partition,
-            decompositions=decompositions.table(),
-            keep_inference_input_mutations=True,
-        )
+        with writes.blamed():
+            traced = torch_private.aot_compile(
+                module,
+                self.inputs,
+                replays_views=not may_be_merged(module),
+                fw_compiler=self.take_forward,
+                bw_compiler=self.take_backward,
+                inference_compiler=lambda graph, inputs: self.take_forward(self.rewritten(graph), inputs),
+                partition_fn=self.partition,
+                decompositions=decompositions.table(),
+                keep_inference_input_mutations=True,
+            )
         guard_overlaps(module, self.inputs, writes)
         if plain := self.plain():
             return plain.joined(self.compile), plain

@@ -52,7 +52,9 @@ class _Joint:
         results: Any = graph.output_node().args[0]
         self.backward: set[Node] = set()
         for node in graph.nodes:
-            is_late = node.meta.get("partitioner_tag") == "is_backward" and _runs_once(node)
+            is_late = (
+                node.meta.get("partitioner_tag") == "is_backward" and node.op != "placeholder" and _runs_once(node)
+            )
             is_root = is_late or partition_private.is_tangent(node) or partition_private.must_be_in_backward(node)
             if is_root or node.op == "output" or not self.backward.isdisjoint(node.all_input_nodes):
                 self.backward.add(node)

@@ -167,11 +167,16 @@ def stream_of(node: Node) -> Any:
 
 def pass_absent_tangents(metadata: Any) -> None:
     """Has AOTAutograd's function for this graph give its backward None for an output that has no gradient."""
-    if torch._dynamo.config.compiled_autograd or any(hasattr(x, "attrs") for x in metadata.subclass_tangent_meta):
-        return  # it can neither trace nor flatten None
+
+    def inner_metadata(function: Any) -> Any:
+        subclasses = getattr(function, "maybe_subclass_metadata", None)
+        return subclasses.fw_metadata if subclasses else getattr(function, "metadata", None)
+
     functions: list[Any] = torch.autograd.Function.__subclasses__()
-    (function,) = (each for each in functions if getattr(each, "metadata", None) is metadata)
-    usual = function.forward
+    (function,) = (each for each in functions if inner_metadata(each) is metadata)
+    usual, tangents = function.forward, function.metadata.subclass_tangent_meta
+    if torch._dynamo.config.compiled_autograd or any(hasattr(x, "attrs") for x in tangents):
+        return  # it can neither trace nor flatten None
 
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.set_materialize_grads(False)

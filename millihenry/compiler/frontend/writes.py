@@ -8,6 +8,7 @@ whatever strides the operator picks, so the root's own are put back.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -56,6 +57,18 @@ class Writes(torch_private.TorchDispatchMode):
             root.graph.call_function(self._watched(None, self._begin), tuple(inputs))
         for module in modules_in(root):
             module.recompile()
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Tracing has cases of its own that it cannot do. Dynamo's signals, and our faults, are subclasses."""
+        try:
+            yield
+        except Exception as error:
+            if type(error) not in (AssertionError, NotImplementedError, RuntimeError, ValueError):
+                raise
+            reason = str(error).strip().partition("\n")[0]
+            line = origin_of(self.node).line if self.node else ""
+            raise UntraceableError(f'makes PyTorch\'s tracing fail with "{reason}"', "Avoid that", line) from error
 
     def written(self) -> list[int]:
         """The positions of the inputs that the graph writes, once it is traced."""
