@@ -6,11 +6,18 @@ JOBS ?= 1
 RACE = $(BIN)/python benchmarks/race.py --jobs $(JOBS)
 FUZZ ?= --count 10000
 SANITIZED ?= indexing scans associative_scan jagged
+OLDEST ?= .venv-oldest
+ON_OLDEST = cache gradients writes mutation streams
 
-.PHONY: test lint demo bench workflows fuzz sanitize conformance architectures
+.PHONY: test test-oldest lint demo bench workflows fuzz sanitize conformance architectures
 
 test: | $(BIN)/pytest
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+test-oldest: | $(OLDEST)/bin/pytest
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 $(ON_OLDEST:%=tests/test_%.py) \
+		tests/fuzz/test_fuzz.py::test_random_programs_agree_with_eager \
+		tests/conformance/test_conformance.py::test_a_seeded_part_of_the_operator_database
 
 lint: | $(BIN)/pytest
 	$(BIN)/ruff check .
@@ -63,3 +70,7 @@ architectures: | $(BIN)/pytest
 $(BIN)/pytest:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[dev]'
+
+$(OLDEST)/bin/pytest:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --editable '.[dev]' 'torch==2.11.*'
