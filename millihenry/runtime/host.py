@@ -39,13 +39,17 @@ def operator(name: str) -> Callable[..., Any]:
     return found
 
 
+class CheckError(IndexError, RuntimeError):
+    """A kernel met a bad index or value. Eager raises either of these, depending on the operator."""
+
+
 def raise_faults(faults: torch.Tensor, sites: tuple[tuple[str, str], ...]) -> None:
     """Raises for the first failed check. Each has three slots of `faults`: whether it failed, the index, the size."""
     slots = faults.reshape(-1).tolist()
     for check, (template, where) in enumerate(sites):
         failed, index, size = slots[3 * check : 3 * check + 3]
         if failed:
-            raise IndexError(template.replace("{index}", str(index)).replace("{size}", str(size)) + "\n  " + where)
+            raise CheckError(template.replace("{index}", str(index)).replace("{size}", str(size)) + "\n  " + where)
 
 
 def host_names(device: torch.device) -> dict[str, Any]:
