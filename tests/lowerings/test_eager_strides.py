@@ -20,12 +20,26 @@ def test_operands_whose_layouts_disagree(dynamic):
     check(fn, laid_out((2, 0, 1), (2, 4, 3)), laid_out((0, 1, 2), (2, 4, 3)), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 2, 3, 1)])
-def test_results_that_take_a_memory_format_and_not_the_order_of_their_input(order):
+def test_results_that_take_a_memory_format_and_not_the_order_of_their_input(order, dynamic):
     def fn(x, weight, mean):
         norms = [F.batch_norm(x, mean.detach().clone(), mean.detach() + 1, weight, weight, t) for t in (True, False)]
         noise = torch.normal(x.detach(), 0.0)
         shuffled = F.channel_shuffle(x, 2) if x.is_cpu else None  # on CUDA, eager refuses some strides
         return norms, noise, shuffled, F.logsigmoid(x), x.roll(1, 2), x.roll(0, 2), x.roll(1)
 
-    check(fn, laid_out(order), torch.rand(4), torch.rand(4), grad=True)
+    check(fn, laid_out(order), torch.rand(4), torch.rand(4), grad=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 2, 3, 1)])
+def test_pooling_padding_and_powers(order, dynamic):
+    def fn(x, i):
+        padded = [F.pad(y, (1,) * 6, mode) for y in (x, x[None]) for mode in ("reflect", "replicate")]
+        spread, whole = x[:1].expand_as(x), (x * 4).long()
+        powers = 2**x, spread.ldexp(x), spread.ldexp(whole), x[:1].ldexp(whole)
+        lines = F.max_pool1d(x[0], 2), F.interpolate(x[0], 7), F.one_hot(whole, 6)
+        return padded, powers, lines, spread.index_fill(1, i, 0), x[..., ::2].index_fill(1, i, 0)
+
+    check(fn, laid_out(order), torch.tensor([1]), dynamic=dynamic)

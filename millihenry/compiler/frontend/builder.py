@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend import determinism, torch_private
 from millihenry.compiler.frontend.strided import as_affine, same_addresses
 from millihenry.compiler.frontend.tensor import At, Meta, Tensor
 from millihenry.ir.atoms import Axis, Index, Size
@@ -108,12 +108,20 @@ class Builder:
         value: Value,
         conditions: Guard = (),
         combine: str | None = None,
+        repeats: bool = False,
     ) -> Tensor:
-        """A copy of `base` with `value` stored at `index`. For a Meta, a buffer of that kind that starts undefined."""
+        """A copy of `base` with `value` stored at `index`. For a Meta, a buffer of that kind that starts undefined.
+
+        An index may come up more than once if there is a `combine`, or if it `repeats`. Then, in deterministic mode,
+        the result may be NotImplemented.
+        """
         start = self.buffer(base) if isinstance(base, Tensor) else None
         buffer = self.new_buffer(base.shape, base.dtype)
         at = tuple(map(normal, index))
-        self.nest(Store(buffer, tuple(axes), at, cast(value, base.dtype), guard(*conditions), start, combine))
+        store = Store(buffer, tuple(axes), at, cast(value, base.dtype), guard(*conditions), start, combine)
+        if (combine or repeats) and determinism.needs_order(store):
+            return determinism.in_order(self, store)
+        self.nest(store)
         return Tensor.of(buffer)
 
     def check(

@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from operator import getitem
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx.node import map_aggregate
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.builder import Builder, Role
 from millihenry.compiler.frontend.tensor import Meta, Tensor
 from millihenry.compiler.options import Layout
 from millihenry.ir.index import dense_strides
 from millihenry.ir.program import Origin
 from millihenry.runtime import host
+
+if TYPE_CHECKING:
+    from millihenry.compiler.frontend.builder import Builder, Role
 
 # Left to cuBLAS, cuDNN, cuSOLVER, cuFFT and the attention kernels by design.
 _LIBRARY = re.compile(

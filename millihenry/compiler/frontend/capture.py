@@ -15,7 +15,6 @@ from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_ma
 from millihenry.compiler.frontend.draws import seed_repeated_draws
 from millihenry.compiler.frontend.eager import UntraceableError, eagerly, keeping_tangents, refuse_streams
 from millihenry.compiler.frontend.handover import Aliases, Handover, Tangents
-from millihenry.compiler.frontend.interpolation import reroute_interpolation
 from millihenry.compiler.frontend.lowered import Compile, Lowered
 from millihenry.compiler.frontend.observed import Rewriting, lower
 from millihenry.compiler.frontend.overlaps import guard_overlaps, may_be_merged
@@ -24,6 +23,7 @@ from millihenry.compiler.frontend.recomputation import recompute_padded
 from millihenry.compiler.frontend.scans.rewrites import reroute_scans
 from millihenry.compiler.frontend.storage import return_views_of_inputs
 from millihenry.compiler.frontend.symbols import bound_narrow_ranges
+from millihenry.compiler.frontend.unused import keep_unused_checks
 from millihenry.compiler.frontend.wiring import Wiring
 from millihenry.compiler.frontend.writes import Writes, restore_scatters
 from millihenry.compiler.options import Options
@@ -32,7 +32,7 @@ from millihenry.runtime.replay import Runner
 Rewrite = Callable[[GraphModule], None]
 
 # Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [reroute_scans, reroute_interpolation, move_row_masks, bound_narrow_ranges]
+REWRITES: list[Rewrite] = [keep_unused_checks, reroute_scans, move_row_masks, bound_narrow_ranges]
 # Of the ATen graph, before it is split into a forward and a backward.
 JOINT_REWRITES: list[Rewrite] = [
     restore_scatters,
@@ -105,7 +105,7 @@ class _Tracing:
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
         module, writes = self.rewriting(self.module, REWRITES), Writes()
         writes.watch(module)
-        with writes.blamed():
+        with writes.blamed(), decompositions.before_autograd():
             traced = torch_private.aot_compile(
                 module,
                 self.inputs,

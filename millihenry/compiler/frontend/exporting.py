@@ -229,7 +229,8 @@ def _lowered(
     Writes().watch(rewriting(module, capture.REWRITES))
     with torch.no_grad(), export_private.without_cpu_libraries(), export_private.keeping_triton_operators():
         settings: dict[str, Any] = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
-        torch_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
+        with decompositions.before_autograd():
+            torch_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
     (graph,) = graphs
     _drop_tokens(graph.graph, len(inputs))
     if len(graph.graph.output_node().args[0]) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]

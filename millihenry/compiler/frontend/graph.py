@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
-from millihenry.compiler.frontend import calls, draws, torch_private
+from millihenry.compiler.frontend import calls, draws, refusals, torch_private
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.channels_last import CHANNELS_LAST, SAVED_CHANNELS_LAST
 from millihenry.compiler.frontend.lowerings import lowering_for
-from millihenry.compiler.frontend.origins import origin_of
+from millihenry.compiler.frontend.origins import name_of, origin_of
 from millihenry.compiler.frontend.storage import DONATED, device_of, escaping, is_alias, storage_keepers, tensors_in
 from millihenry.compiler.frontend.symbols import Symbols
 from millihenry.compiler.frontend.tensor import Meta, Tensor, with_item
@@ -80,6 +80,7 @@ class Lowering:
         self.updates: dict[Buffer, Buffer] = {}
         self.updated: dict[Buffer, Buffer] = {}  # the inverse
         self.returned: dict[Buffer, Node] = {}  # the output that is the buffer itself
+        self.quantized: set[Opaque] = set()
         self.chains: dict[Node, int] = {}  # how many views deep a node is
         self.escaping, self.keepers = escaping(module.graph), storage_keepers(module.graph)
         targets = (node.target for node in module.graph.nodes)
@@ -187,6 +188,9 @@ class Lowering:
         for size in (size for x in tensors_in(eager) if x.layout == torch.strided for size in x.shape):
             self.symbols.compute(size)
         build.result = expected = self.describe(eager)
+        objects = (x for source in node.all_input_nodes if isinstance(x := self.values[source], Opaque))
+        if str(target).startswith("aten.quantize_per_") or not self.quantized.isdisjoint(objects):
+            return self.call_quantized(node, args, kwargs)
         for symbol, path, shape_env in unbacked:  # a size of its own, even if it is later asserted to equal another
             if symbol not in self.symbols.known or shape_env.replace(symbol) != symbol:
                 build.result = _with_size(build.result, path, self.symbols.fresh(symbol, shape_env))
@@ -198,6 +202,18 @@ class Lowering:
             else:
                 build.demand(equal(actual, promised), "a data-dependent size is not the one that later operators need")
         return self.settle(node, result, self.describe(eager) if unbacked else expected)
+
+    def call_quantized(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """PyTorch traces a quantized tensor as one of floats, which no kernel may take it for."""
+
+        def hidden(meta: Any) -> Any:
+            if not isinstance(meta, Meta) or not meta.dtype.is_floating_point or name_of(node.target) == "dequantize":
+                return meta
+            self.quantized.add(tensor := Opaque(self.build.name("quantized")))
+            return tensor
+
+        self.build.result = map_aggregate(self.build.result, hidden)
+        return self.settle(node, calls.call_operator(self.build, node.target, args, kwargs), self.build.result)
 
     def dispatch(self, node: Node, args: Any, kwargs: Any) -> Any:
         build, target = self.build, node.target
@@ -219,6 +235,9 @@ class Lowering:
         if any(x.device != build.device for x in (*made, *(x for x in given if x.ndim))):
             return calls.call_operator(build, target, args, kwargs, "host")
         if all(x.dtype in _DTYPES and x.layout == torch.strided and not x.is_neg() for x in (*given, *made)):
+            traced: Any = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+            if not calls.is_library(target) and refusals.is_refused(target, *traced):
+                return calls.call_operator(build, target, args, kwargs, "host", pure=False)
             result = self.attempt(lowering, *_by_schema(target, args, kwargs))
             if result is not NotImplemented:
                 return result

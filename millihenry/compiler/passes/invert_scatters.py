@@ -38,7 +38,7 @@ def invert_scatters(program: Program) -> Program:
         match statement:
             case Nest([Store(buffer, axes, base=Buffer() as base) as store]) if buffer not in in_place:
                 large = 4 * points(axes) >= estimate(buffer.numel)
-                if (large or swept.get(base, LONGEST_CHAIN) < LONGEST_CHAIN) and (gather := _gather(store, base)):
+                if (large or swept.get(base, LONGEST_CHAIN) < LONGEST_CHAIN) and (gather := as_gather(store, base)):
                     statement = Nest((gather,), statement.origins)
                     swept[buffer] = swept.get(base, 0) + 1
             case Nest([Store() as store]) if not store.value.height and solve(store, store.index) is not None:
@@ -80,7 +80,8 @@ class _Solution:
         return True
 
 
-def _gather(store: Store, base: Buffer) -> Store | None:
+def as_gather(store: Store, base: Buffer) -> Store | None:
+    """The same result from a store of each element, if that takes no more than a few times the work."""
     if store.value.height or any(varies(axis.extent) for axis in store.axes):
         return None
     element = loops(store.buffer.shape)

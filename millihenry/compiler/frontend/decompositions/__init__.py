@@ -4,19 +4,42 @@ Some are here to save a lowering. The softmaxes and norms are here so that the b
 from the input and a few statistics, rather than keep them.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from millihenry.compiler.frontend.decompositions import foreach, own, scatters, stock, strides
+from millihenry.compiler.frontend import refusals
+from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (importing one registers its decompositions)
+    activations,
+    early_private,
+    foreach,
+    interpolation,
+    losses,
+    norms,
+    own,
+    scatters,
+    stock,
+    strides,
+)
+from millihenry.compiler.frontend.decompositions.registry import EARLY, OWN, Decomposition
 from millihenry.compiler.frontend.lowerings.registry import is_users
 
 
-def table() -> dict[Any, Callable[..., Any]]:
+def table() -> dict[Any, Decomposition]:
     """Without the operators that a user has lowered."""
     return {operator: function for operator, function in _all().items() if not is_users(operator)}
 
 
 @functools.cache
-def _all() -> dict[Any, Callable[..., Any]]:
-    return strides.with_eager_strides(stock.table() | foreach.table() | scatters.table() | own.OWN)
+def _all() -> dict[Any, Decomposition]:
+    entries = strides.with_eager_strides(stock.table() | foreach.table() | scatters.table() | OWN)
+    return {operator: functools.partial(_unless_refused, operator, each) for operator, each in entries.items()}
+
+
+def before_autograd() -> contextlib.AbstractContextManager[None]:
+    """A context in which tracing uses the early decompositions."""
+    return early_private.replacing(EARLY)
+
+
+def _unless_refused(operator: Any, decomposition: Decomposition, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if refusals.is_refused(operator, args, kwargs) else decomposition(*args, **kwargs)

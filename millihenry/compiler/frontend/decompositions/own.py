@@ -1,33 +1,24 @@
-"""Our own decompositions. One that returns NotImplemented leaves its operator in the graph."""
+"""The softmaxes, and single operators that belong to no family."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from millihenry.compiler.frontend.decompositions.registry import decomposes, widened
+
 aten = torch.ops.aten
 
 # `exp` where a few ulps do not matter. Borrowing an existing operator keeps the graph runnable by PyTorch alone.
 fast_exp = torch.ops.prims.exp.default
 
-OWN: dict[Any, Callable[..., Any]] = {}
-
-
-def decomposes(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: OWN.setdefault(operator, function)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
 
 def _shifted(x: Tensor, dims: int | list[int]) -> tuple[Tensor, Tensor]:
     """`x` less its maximum, and that maximum."""
-    x = _widened(x)
+    x = widened(x)
     peak = x.sum(dims, keepdim=True) if statically_known_true(x.numel() == 0) else x.amax(dims, keepdim=True)
     return x - peak, peak
 
@@ -59,8 +50,8 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @decomposes(aten._log_softmax_backward_data.default)
 def log_softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    grad = _widened(grad)
-    return torch.addcmul(grad, fast_exp(_widened(result)), -grad.sum(dim, keepdim=True)).to(dtype).contiguous()
+    grad = widened(grad)
+    return torch.addcmul(grad, fast_exp(widened(result)), -grad.sum(dim, keepdim=True)).to(dtype).contiguous()
 
 
 @decomposes(aten.logsumexp.default)
@@ -71,28 +62,6 @@ def logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     result = torch.where(peak.isinf(), peak, peak + fast_exp(shifted).sum(dims, keepdim=True).log())
     result = result.to(torch.result_type(x, 1.0))
     return (result if keepdim else result.squeeze(dims or list(range(x.ndim)))).contiguous()
-
-
-@decomposes(aten._native_batch_norm_legit_no_training.default)
-def batch_norm_in_eval(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Two instructions an element, since the weight is folded into each channel's scale."""
-    channels = [-1] + [1] * (x.ndim - 2)
-    mean, rstd = _widened(mean), (_widened(variance) + eps).rsqrt()
-    scale = (rstd if weight is None else rstd * weight).view(channels)
-    centered = _widened(x) - mean.view(channels)
-    result = centered * scale if bias is None else torch.addcmul(bias.view(channels), centered, scale)
-    saved = (x.new_zeros(0), x.new_zeros(0)) if x.device.type == "cpu" else (mean.clone(), rstd)
-    return result.to(x.dtype), *saved
-
-
-@decomposes(aten._weight_norm_interface_backward.default)
-def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    direction = _widened(v) / norms
-    along, others = grad * direction, [d for d in range(v.ndim) if d != dim]
-    along = along.sum(others, keepdim=True) if others else along
-    return ((grad - along * direction) * (g / norms)).to(v.dtype), along.to(g.dtype)
 
 
 @decomposes(aten.narrow_copy.default)
@@ -106,8 +75,7 @@ def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, d
     return aten.unique_consecutive(x, inverse, counts, dim + x.ndim) if dim and -x.ndim <= dim < 0 else NotImplemented
 
 
-@decomposes(aten.max_unpool2d.default)
-@decomposes(aten.max_unpool3d.default)
+@decomposes(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def max_unpool(x: Tensor, positions: Tensor, plane: list[int], *window: list[int]) -> Tensor:
     first = -len(plane)
     blank = x.new_zeros(*x.shape[:first], *plane).flatten(first)
@@ -127,3 +95,40 @@ def max_pool_backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
     grad, blank, positions = (each.unsqueeze(-3) for each in (grad, blank, positions))
     flat = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
     return aten.max_pool3d_with_indices_backward(grad, blank, *flat, ceil_mode, positions).squeeze(-3)
+
+
+@decomposes(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    if x.is_floating_point() and not (exponent.is_floating_point() or exponent.is_complex()):
+        return NotImplemented
+    is_default = x.dtype == torch.float32 or not (x.is_floating_point() or x.is_complex())
+    return x * (2.0**exponent if is_default else x.new_full((), 2) ** exponent)
+
+
+@decomposes(aten._conj.default)
+def conjugate(x: Tensor | complex) -> Tensor:
+    """The gradient of a product with a literal asks for a view of a number."""
+    return NotImplemented if isinstance(x, Tensor) else torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
+
+
+@decomposes(aten.max_pool1d.default, early=True)
+def max_pool1d(x: Tensor, *window: Any, **named: Any) -> Tensor:
+    """Where it needs no positions, eager on a CPU has a kernel of its own, whose result is contiguous."""
+    if not x.is_cpu or (x.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    return torch.max_pool1d_with_indices(x, *window, **named)[0].contiguous()
+
+
+@decomposes(aten.one_hot.default, early=True)
+def one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
+    if labels.dtype != torch.int64 or not statically_known_true(num_classes > 0):
+        return NotImplemented
+    classes = torch.arange(num_classes, device=labels.device)
+    checked = classes.gather(0, labels.flatten()).view(*labels.shape, 1)  # only the lookup's check is left
+    return (checked == classes).long()
+
+
+@decomposes(aten.dropout.default, early=True)
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """With nothing to drop, eager returns its very argument, and not a copy."""
+    return NotImplemented if train and p else x

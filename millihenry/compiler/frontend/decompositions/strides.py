@@ -56,6 +56,17 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Order |
     return _memory_format(x) if all(map(torch_private.hint, shifts)) else _contiguous(x)
 
 
+def _like_first(x: Tensor, *args: Any) -> Order:
+    """As `empty_like` gives, also where `x` has gaps or repeats."""
+    return _order(torch.empty_like(x))
+
+
+def _ldexp(x: Tensor, exponent: Tensor) -> Order | None:
+    if not x.is_floating_point() or exponent.is_floating_point():  # a product, and traced as one
+        return None
+    return _like_first(x) if torch.broadcast_shapes(x.shape, exponent.shape) == x.shape else _elementwise(x, exponent)
+
+
 def _on_cpu(rule: Rule) -> Rule:
     return lambda x, *args: rule(x, *args) if x.is_cpu else None
 
@@ -63,13 +74,17 @@ def _on_cpu(rule: Rule) -> Rule:
 _RULES: dict[Rule, str] = {
     _elementwise: """copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default
         logaddexp2.default logical_and.default logical_or.default logical_xor.default special_xlog1py.default
-        xlogy.Tensor""",
-    _contiguous: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
+        xlogy.Tensor complex.default polar.default""",
+    _ldexp: "ldexp.Tensor",
+    _memory_format: "quantize_per_tensor.default dequantize.self",
+    _like_first: "index_fill.int_Scalar index_fill.int_Tensor",
+    _contiguous: "pow.Scalar normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
     _batch_norm: """native_batch_norm.default _native_batch_norm_legit.no_stats _batch_norm_no_update.default
         _native_batch_norm_legit_functional.default _native_batch_norm_legit_no_training.default
         _batch_norm_with_update_functional.default""",
     _on_cpu(_contiguous): "log_sigmoid_forward.default",
-    _on_cpu(_memory_format): "channel_shuffle.default max_unpool2d.default",
+    _on_cpu(_memory_format): """channel_shuffle.default max_unpool2d.default reflection_pad2d.default
+        reflection_pad3d.default replication_pad2d.default replication_pad3d.default""",
     _on_cpu(_roll): "roll.default",
 }
 
@@ -87,9 +102,9 @@ def _restrided(operator: Any, decomposition: Callable[..., Any] | None, rule: Ru
     is_plain = has_free_unbacked_symbols(tensors) or all(map(torch_private.is_known_contiguous, tensors))
     if is_plain or (order := rule(*args)) is None:
         return decomposition(*args, **kwargs) if decomposition else NotImplemented
-    if decomposition is None:  # with these arguments the operator is traced as it is
-        args = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in args)
-    result = (decomposition or operator)(*args, **kwargs)
+    result = decomposition(*args, **kwargs) if decomposition else NotImplemented
+    if result is NotImplemented:  # with these arguments the operator is traced as it is
+        result = operator(*(x.contiguous() if isinstance(x, Tensor) else x for x in args), **kwargs)
     return _laid_out(result, order) if isinstance(result, Tensor) else (_laid_out(result[0], order), *result[1:])
 
 

@@ -17,6 +17,7 @@ from millihenry.compiler.frontend.lowerings import (
     control,
     creation,
     custom,
+    grids,
     indexing,
     interleaving,
     jagged,

@@ -9,8 +9,8 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
-from millihenry.compiler.frontend.lowerings.pointwise import formula, pointwise
-from millihenry.compiler.frontend.tensor import Tensor
+from millihenry.compiler.frontend.lowerings.pointwise import clamp, formula, pointwise, unrounded
+from millihenry.compiler.frontend.tensor import Scalar, Tensor
 from millihenry.ir.ops import HALVES
 from millihenry.ir.values import Value, apply, const, where
 
@@ -28,13 +28,20 @@ def _over_one_plus_exp(numerator: Value | float, exponent: Value) -> Value:
     return apply("fast_div", numerator, apply("fast_exp", exponent) + 1)
 
 
-formula(aten.relu)(lambda x: apply("maximum", x, 0))
-formula(aten.threshold_backward.default)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
-formula(aten.hardshrink_backward, aten.softshrink_backward)(lambda grad, x, r: where(apply("abs", x) <= r, 0, grad))
+lowers(aten.relu)(lambda build, x: clamp(build, x, 0))
 formula(aten.sigmoid)(lambda x: _over_one_plus_exp(1, -x))
 formula(aten.sigmoid_backward.default)(lambda grad, y: grad * (1 - y) * y)
 formula(aten.silu)(lambda x: x * _over_one_plus_exp(1, -x))  # the gradient shares this sigmoid
 formula(aten.tanh_backward.default)(lambda grad, y: grad * apply("fma", -y, y, 1))
+
+
+@lowers(aten.threshold.default)
+def threshold(build: Builder, x: Tensor, bound: Scalar, value: Scalar, kept: Tensor | None = None) -> Tensor:
+    operands = x, unrounded(build, bound, "cpu"), value, kept or x
+    return pointwise(build, lambda x, bound, value, kept: where(x <= bound, value, kept), *operands)
+
+
+lowers(aten.threshold_backward.default)(lambda build, grad, x, bound: threshold(build, x, bound, 0, grad))
 
 
 @formula(aten.silu_backward.default)

@@ -65,6 +65,6 @@ def as_strided(build: Builder, x: Tensor, shape: At, strides: At, offset: Index 
 def as_strided_scatter(build: Builder, x: Tensor, new: Tensor, shape: At, strides: At, offset: Index | None) -> Tensor:
     target = _into_buffer(build, x, shape, strides, offset) if x.whole else None
     if target is not None:
-        return scattered(build, x, new, target)
+        return scattered(build, x, new, target, repeats=dense_order(shape, strides) is None)
     arguments = build.alias(x), new, shape, strides, offset
     return build.call(aten.as_strided_scatter.default, *arguments, role="host", aliases=True)

@@ -9,9 +9,10 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
-from millihenry.compiler.frontend.tensor import Tensor, scalar
+from millihenry.compiler.frontend.tensor import Tensor
 from millihenry.ir.atoms import Axis, Index
-from millihenry.ir.values import Value, cast, index_value
+from millihenry.ir.index import loops
+from millihenry.ir.values import Value, cast, const, index_value
 
 aten = torch.ops.aten
 
@@ -29,8 +30,13 @@ def assert_metadata(build: Builder, *args: Any, **kwargs: Any) -> None:
 
 @lowers(aten._assert_async)
 def assert_async(build: Builder, condition: Tensor, message: str = "expected a true value") -> None:
-    failed = ~scalar(condition, torch.bool)
-    build.check((), cast(failed, torch.int32), 1, message=message)
+    check_never(build, condition.to(torch.bool).map(lambda holds: ~holds), message)
+
+
+def check_never(build: Builder, failed: Tensor, message: str) -> None:
+    axes = loops(failed.shape)
+    if failed[axes] is not const(0, failed.dtype):
+        build.check(axes, cast(failed[axes], torch.int32), 1, message=message)
 
 
 def check_equal(build: Builder, actual: Value, expected: Index, complaint: str, axes: Sequence[Axis] = ()) -> None:

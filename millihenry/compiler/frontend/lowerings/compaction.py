@@ -110,6 +110,8 @@ def unique(build: Builder, x: Tensor, is_sorted: bool, with_inverse: bool) -> tu
 
 @lowers(aten.masked_scatter)
 def masked_scatter(build: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:  # eager refuses it
+        return NotImplemented
     shape, available = build.result.shape, source.numel
     x, mask, source = x.broadcast(shape), mask.broadcast(shape), source.reshape([available])
     _, counts = _counts(build, mask)

@@ -11,7 +11,8 @@ from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.dtypes import working
 from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, with_item
-from millihenry.ir.atoms import Index
+from millihenry.ir.atoms import Axis, Index
+from millihenry.ir.folds import reduce_by
 from millihenry.ir.index import Guard, between, guard, loops, maximum, minimum
 from millihenry.ir.values import Value, cast, holds, where
 
@@ -107,9 +108,32 @@ def reflection_backward(build: Builder, grad: Tensor, x: Tensor, padding: Sequen
 
 @lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
 def replication_backward(build: Builder, grad: Tensor, x: Tensor, padding: Sequence[Index]) -> Tensor:
-    axes, dtype = loops(grad.shape), working(x.dtype)
-    zeros = Tensor.full(x.shape, 0, dtype)
-    return build.scatter(zeros, axes, _source(_replicate, x, padding, axes), cast(grad[axes], dtype), combine="add")
+    total = grad.to(working(x.dtype))
+    for back, before in enumerate(padding[::2], 1):
+        total = _onto_edges(build, total, x.ndim - back, before, x.shape[-back])
+    return total
+
+
+def _onto_edges(build: Builder, grad: Tensor, dim: int, before: Index, size: Index) -> Tensor:
+    """Takes the margins off one dimension, and adds their sums to its first and last elements."""
+    padded = grad.shape[dim]
+
+    def margin(start: Index, end: Index) -> Tensor:
+        step = Axis("r", maximum(end - start, 0))
+        shape = with_item(grad.shape, dim, 1)
+        return Tensor(shape, grad.dtype, lambda at: reduce_by("add", step, grad[with_item(at, dim, start + step)]))
+
+    left, right = (
+        build.store(margin(0, minimum(before, padded))),
+        build.store(margin(maximum(before + size, 0), padded)),
+    )
+
+    def element(at: At) -> Value:
+        i, edge = at[dim], with_item(at, dim, 0)
+        own = grad.guarded(with_item(at, dim, before + i), between(0, before + i, padded), 0)
+        return own + left.guarded(edge, guard(-i), 0) + right.guarded(edge, guard(i + 1 - size), 0)
+
+    return Tensor(with_item(grad.shape, dim, size), grad.dtype, element)
 
 
 lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(functools.partial(_pad, _reflect))

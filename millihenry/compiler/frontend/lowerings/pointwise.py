@@ -11,6 +11,7 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.assertions import check_never
 from millihenry.compiler.frontend.lowerings.dtypes import promoted, working
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar
 from millihenry.ir.ops import HALVES
@@ -20,24 +21,34 @@ aten, prims = torch.ops.aten, torch.ops.prims
 Formula = Callable[..., Value]
 
 
-def pointwise(
-    build: Builder, formula: Formula, *operands: Scalar, common: torch.dtype | None = None, exact: bool = False
-) -> Tensor:
-    """`formula` of the broadcast operands, which are promoted to `common` (by default the result's dtype) and widened.
+def pointwise(build: Builder, formula: Formula, *operands: Scalar, common: torch.dtype | None = None) -> Tensor:
+    """`formula` of the broadcast operands, which are rounded to `common` (by default the result's dtype) and widened.
 
-    As in eager, a number is not rounded to half precision on the way, unless `exact`. None is passed through.
+    None and values are passed through.
     """
     shape, result = build.result.shape, build.result.dtype
     dtype = common or result
 
     def read(operand: Scalar, at: At) -> Value | None:
-        if operand is None:
-            return None
-        if isinstance(operand, Tensor) and operand.ndim:
-            return cast(cast(operand.broadcast(shape)[at], dtype), working(dtype))
-        return cast(scalar(operand, working(dtype) if dtype in HALVES and not exact else dtype), working(dtype))
+        if operand is None or isinstance(operand, Value):
+            return operand
+        value = operand.broadcast(shape)[at] if isinstance(operand, Tensor) else operand
+        return cast(scalar(value, dtype), working(dtype))
 
     return Tensor(shape, result, lambda at: cast(formula(*(read(x, at) for x in operands)), result))
+
+
+def _on_host(build: Builder, x: Scalar) -> bool:
+    """Whether it is a number, or a 0-d tensor that eager reads as one."""
+    if not isinstance(x, Tensor):
+        return True
+    return not x.ndim and (build.device.type == "cpu" or (x.buffer is not None and x.buffer.place != ""))
+
+
+def unrounded(build: Builder, x: Scalar, only_on: str | None = None) -> Scalar:
+    """For an operand of `pointwise` that eager, given a number, does not round to half precision."""
+    is_kept = build.result.dtype in HALVES and _on_host(build, x) and only_on in (None, build.device.type)
+    return scalar(x, torch.float32) if is_kept else x
 
 
 def formula(*operators: Any) -> Callable[[Formula], Formula]:
@@ -50,6 +61,11 @@ def formula(*operators: Any) -> Callable[[Formula], Formula]:
     return register
 
 
+def rounded(x: Value, dtype: torch.dtype) -> Value:
+    """As if it had been stored as `dtype`."""
+    return cast(cast(x, dtype), x.dtype)
+
+
 def is_nan(x: Value) -> Value:
     return apply("ne", x, x) if x.dtype.is_floating_point else const(False, torch.bool)
 
@@ -58,22 +74,15 @@ def _multiply_add(a: Value, b: Value, c: Value) -> Value:
     return apply("fma", a, b, c) if a.dtype.is_floating_point and b is not const(1, b.dtype) else c + a * b
 
 
-_AS_THEY_ARE = """neg abs maximum minimum fmod exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
-    asinh acosh atanh erf erfc erfinv lgamma atan2 hypot sqrt rsqrt copysign mul"""
+_AS_THEY_ARE = """neg abs maximum minimum exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
+    asinh acosh atanh erf erfc erfinv lgamma atan2 hypot sqrt rsqrt copysign"""
 for _name in _AS_THEY_ARE.split():
     formula(getattr(aten, _name))(functools.partial(apply, _name))
 formula(prims.exp)(functools.partial(apply, "fast_exp"))
-formula(aten.add.Tensor, aten.add.Scalar)(lambda a, b, alpha: _multiply_add(b, alpha, a))
-formula(aten.addcmul)(lambda x, a, b, value: _multiply_add(a * value, b, x))
-formula(aten.addcdiv)(lambda x, a, b, value: _multiply_add(a / b, value, x))
 formula(aten.square)(lambda x: x * x)
-formula(aten.rsub)(lambda a, b, alpha: subtract(b, a, alpha))
-formula(aten.clamp_min)(functools.partial(apply, "maximum"))
-formula(aten.clamp_max)(functools.partial(apply, "minimum"))
 formula(aten.fmax)(lambda a, b: where(is_nan(a) | (b > a), b, a))
 formula(aten.fmin)(lambda a, b: where(is_nan(a) | (b < a), b, a))
 formula(aten.sign, aten.sgn)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
-formula(aten.ldexp.Tensor)(lambda x, exponent: x * power(const(2, x.dtype), exponent))
 formula(aten.angle)(lambda x: where(is_nan(x), x, cast(x < 0, x.dtype) * math.pi))
 
 
@@ -92,21 +101,79 @@ def round_to_decimals(build: Builder, x: Tensor, *, decimals: int) -> Tensor:
     return pointwise(build, lambda x: apply(back, apply("round", apply(there, x, scale)), scale), x)
 
 
-@formula(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(a: Value, b: Value, alpha: Value) -> Value:
-    return a - b if alpha is const(1, a.dtype) else _multiply_add(b, -alpha, a)
+@lowers(aten.add.Tensor, aten.add.Scalar)
+def add(build: Builder, a: Scalar, b: Scalar, alpha: Scalar) -> Tensor:
+    return pointwise(build, _multiply_add, *(unrounded(build, x, "cuda") for x in (b, alpha, a)))
 
 
-@formula(aten.clamp)
-def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
-    x = x if low is None else apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
+@lowers(aten.sub.Tensor, aten.sub.Scalar)
+def subtract(build: Builder, a: Scalar, b: Scalar, alpha: Scalar) -> Tensor:
+    def difference(a: Value, b: Value, alpha: Value) -> Value:
+        return a - b if alpha is const(1, a.dtype) else _multiply_add(b, -alpha, a)
+
+    return pointwise(build, difference, *(unrounded(build, x, "cuda") for x in (a, b, alpha)))
 
 
-@formula(aten.lerp)
-def lerp(start: Value, end: Value, weight: Value) -> Value:
-    near = apply("abs", weight) < 0.5
-    return apply("fma", where(near, weight, weight - 1), end - start, where(near, start, end))
+lowers(aten.rsub)(lambda build, a, b, alpha: subtract(build, b, a, alpha))
+
+
+@lowers(aten.mul.Tensor, aten.mul.Scalar)
+def multiply(build: Builder, a: Scalar, b: Scalar) -> Tensor:
+    return pointwise(build, functools.partial(apply, "mul"), unrounded(build, a, "cuda"), unrounded(build, b))
+
+
+@lowers(aten.addcmul)
+def add_product(build: Builder, x: Tensor, a: Tensor, b: Tensor, *, value: Scalar) -> Tensor:
+    operands = x, a, unrounded(build, b, "cuda"), unrounded(build, value)
+    return pointwise(build, lambda x, a, b, value: _multiply_add(a * value, b, x), *operands)
+
+
+@lowers(aten.addcdiv)
+def add_quotient(build: Builder, x: Tensor, a: Tensor, b: Tensor, *, value: Scalar) -> Tensor:
+    return pointwise(build, lambda x, a, b, value: _multiply_add(a / b, value, x), x, a, b, unrounded(build, value))
+
+
+@lowers(aten.clamp, aten.clamp_min)
+def clamp(build: Builder, x: Tensor, low: Scalar | None, high: Scalar | None = None) -> Tensor:
+    def bounded(x: Value, bound: Value | None, op: str, beyond: str) -> Value:
+        if bound is None:
+            return x
+        if build.device.type == "cpu" and bound is const(0.0, x.dtype) and x.dtype.is_floating_point:
+            return where(apply(beyond, x, bound), bound, x)  # there -0.0 keeps its sign
+        return apply(op, x, bound)
+
+    return pointwise(build, lambda x, a, b: bounded(bounded(x, a, "maximum", "lt"), b, "minimum", "gt"), x, low, high)
+
+
+lowers(aten.clamp_max)(lambda build, x, high: clamp(build, x, None, high))
+
+
+@lowers(aten.lerp)
+def lerp(build: Builder, start: Tensor, end: Tensor, weight: Scalar) -> Tensor:
+    def between(start: Value, end: Value, weight: Value) -> Value:
+        near = apply("abs", weight) < 0.5
+        return apply("fma", where(near, weight, weight - 1), end - start, where(near, start, end))
+
+    is_number = build.node.target is aten.lerp.Scalar
+    return pointwise(build, between, start, end, unrounded(build, weight, None if is_number else "cuda"))
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(build: Builder, x: Tensor, exponent: Tensor) -> Tensor:
+    """For a whole exponent. The power may not be finite where the product is, so it comes as three factors.
+
+    The farthest from 1 comes last, so that only that product can round.
+    """
+    shape, dtype = build.result.shape, working(x.dtype)
+    bits, digits, bias = (torch.int32, 23, 127) if dtype == torch.float32 else (torch.int64, 52, 1023)
+
+    def scaled(value: Value, exponent: Value, factors: int) -> Value:
+        step = apply("minimum", apply("maximum", exponent, 1 - bias), bias)
+        value = scaled(value, exponent - step, factors - 1) if factors > 1 else value
+        return value * bitcast(apply("shift_left", step + bias, digits), dtype)
+
+    values, exponents = x.broadcast(shape).to(dtype), exponent.broadcast(shape).to(torch.int32).to(bits)
+    return Tensor(shape, dtype, lambda at: scaled(values[at], exponents[at], 3))
 
 
 @lowers(aten.exp.default)
@@ -126,14 +193,24 @@ def nextafter(build: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide.Tensor)
 def divide(build: Builder, a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode is not None:
-        return pointwise(build, floor_divide if rounding_mode == "floor" else _truncating_divide, a, b)
-    rough = build.result.dtype in HALVES
-    on_host = not isinstance(b, Tensor) or (b.buffer is not None and b.buffer.place != "")
+    dtype, by_number = build.result.dtype, _on_host(build, b)
+    if not dtype.is_floating_point:
+        return _divide_integers("floordiv" if rounding_mode == "floor" else "truncdiv", build, a, b)
     power_of_two = isinstance(b, int | float) and math.frexp(b)[0] == 0.5 and 2**-100 < b < 2**100
-    if power_of_two or (on_host and build.device.type == "cuda"):  # there eager multiplies too
-        return pointwise(build, lambda a, b: a * (1 / b), a, b)
-    return pointwise(build, functools.partial(apply, "fast_div" if rough else "div"), a, b)
+
+    def quotient(a: Value, b: Value) -> Value:
+        if power_of_two or (by_number and build.device.type == "cuda"):  # there eager multiplies too
+            return a * (1 / b)
+        return apply("fast_div" if dtype in HALVES and rounding_mode is None else "div", a, b)
+
+    def truncated(a: Value, b: Value) -> Value:
+        return apply("trunc", quotient(a, b) if by_number else rounded(quotient(a, b), dtype))
+
+    formulas = {None: quotient, "trunc": truncated, "floor": _floor_divide}
+    return pointwise(build, formulas[rounding_mode], a, unrounded(build, b))
+
+
+lowers(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
 
 
 @lowers(aten.reciprocal)
@@ -141,8 +218,11 @@ def reciprocal(build: Builder, x: Tensor) -> Tensor:
     return divide(build, 1, x)
 
 
-def _truncating_divide(a: Value, b: Value) -> Value:
-    return apply("trunc", a / b) if a.dtype.is_floating_point else apply("truncdiv", a, b)
+def _divide_integers(op: str, build: Builder, a: Scalar, b: Scalar) -> Tensor:
+    if build.device.type == "cpu":  # on CUDA, eager gives an unspecified value
+        is_zero = pointwise(build, lambda b: apply("eq", b, 0), b)
+        check_never(build, is_zero, "ZeroDivisionError")
+    return pointwise(build, functools.partial(apply, op), a, b)
 
 
 def _overshoots(rest: Value, divisor: Value) -> Value:
@@ -150,21 +230,27 @@ def _overshoots(rest: Value, divisor: Value) -> Value:
     return apply("ne", rest, 0) & ((rest < 0) ^ (divisor < 0))
 
 
-@formula(aten.floor_divide)
-def floor_divide(a: Value, b: Value) -> Value:
-    if not a.dtype.is_floating_point:
-        return apply("floordiv", a, b)
+def _floor_divide(a: Value, b: Value) -> Value:
     rest = apply("fmod", a, b)
     quotient = apply("round", (a - rest) / b) - cast(_overshoots(rest, b), a.dtype)
     return where(apply("eq", b, 0), a / b, where(apply("eq", quotient, 0), apply("copysign", 0, a / b), quotient))
 
 
-@formula(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
-def remainder(a: Value, b: Value) -> Value:
-    if not a.dtype.is_floating_point:
-        return apply("mod", a, b)
-    rest = apply("fmod", a, b)
-    return where(_overshoots(rest, b), rest + b, rest)
+@lowers(aten.fmod)
+def fmod(build: Builder, a: Scalar, b: Scalar) -> Tensor:
+    if not build.result.dtype.is_floating_point:
+        return _divide_integers("fmod", build, a, b)
+    return pointwise(build, functools.partial(apply, "fmod"), a, b)
+
+
+@lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(build: Builder, a: Scalar, b: Scalar) -> Tensor:
+    def floored(a: Value, b: Value) -> Value:
+        rest = apply("fmod", a, b)
+        return where(_overshoots(rest, b), rest + b, rest)
+
+    is_float = build.result.dtype.is_floating_point
+    return pointwise(build, floored, a, b) if is_float else _divide_integers("mod", build, a, b)
 
 
 def power_by_squaring(base: Value, exponent: int) -> Value:
@@ -220,7 +306,7 @@ formula(aten.bitwise_right_shift, aten.__rshift__)(functools.partial(_shift, "sh
 
 
 def _compare(op: str, build: Builder, a: Scalar, b: Scalar) -> Tensor:
-    return pointwise(build, functools.partial(apply, op), a, b, common=promoted(a, b), exact=True)
+    return pointwise(build, functools.partial(apply, op), a, b, common=promoted(a, b))
 
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):

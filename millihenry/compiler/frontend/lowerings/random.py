@@ -10,6 +10,7 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
+from millihenry.compiler.frontend.lowerings.assertions import check_never
 from millihenry.compiler.frontend.lowerings.dtypes import working
 from millihenry.compiler.frontend.lowerings.pointwise import pointwise
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar
@@ -73,18 +74,30 @@ def _positive(u: Value) -> Value:
     return apply("maximum", u, torch.finfo(u.dtype).eps / 4)
 
 
-_NONE, _FIRST_TWO, _AFTER_SELF = slice(0), slice(2), slice(1, None)
+_NONE, _AFTER_SELF = slice(0), slice(1, None)
 _distribution(aten.randn, _normal, lambda z: z, _NONE)
 _distribution(aten.randn_like, _normal, lambda z: z, _NONE)
-_distribution(aten.normal, _normal, lambda z, mean, std: apply("fma", z, std, mean), _FIRST_TWO)
 _distribution(aten.normal_functional, _normal, lambda z, mean, std: apply("fma", z, std, mean), _AFTER_SELF)
 _distribution(aten.log_normal, _normal, lambda z, mean, std: apply("exp", apply("fma", z, std, mean)), _AFTER_SELF)
-_distribution(aten.bernoulli, _uniform, lambda u, p: u < p, slice(-1, None))
 _distribution(aten.exponential, _uniform, lambda u, rate: -apply("log", _positive(u)) / rate, _AFTER_SELF)
 _distribution(aten.cauchy, _uniform, lambda u, x, width: x + width * apply("tan", (u - 0.5) * math.pi), _AFTER_SELF)
 _distribution(
     aten.geometric, _uniform, lambda u, p: apply("ceil", apply("log", _positive(u)) / apply("log1p", -p)), _AFTER_SELF
 )
+
+
+@lowers(aten.normal)
+def normal(build: Builder, mean: Scalar, std: Scalar, *size: At, **kwargs: Any) -> Tensor:
+    if isinstance(std, Tensor):
+        check_never(build, std.map(lambda std: ~(std >= 0), torch.bool), "all elements of std should be at least 0")
+    return _draw(_normal, lambda z, mean, std: apply("fma", z, std, mean), build, mean, std, **kwargs)
+
+
+@lowers(aten.bernoulli)
+def bernoulli(build: Builder, *args: Scalar, **kwargs: Any) -> Tensor:
+    chance = args[-1] if isinstance(args[-1], Tensor) else Tensor.full((), args[-1], torch.float64)
+    check_never(build, chance.map(lambda p: ~((p >= 0) & (p <= 1)), torch.bool), "p should be between 0 and 1")
+    return _draw(_uniform, lambda u, p: u < p, build, chance, **kwargs)
 
 
 @lowers(aten.rand, aten.rand_like)
@@ -98,6 +111,8 @@ def uniform(build: Builder, x: Tensor, low: Scalar, high: Scalar, **kwargs: Any)
         drawn = cast(apply("fma", u, high - low, low), x.dtype)
         return where(apply("eq", drawn, cast(high, x.dtype)), cast(low, x.dtype), drawn)  # rounding may reach `high`
 
+    if isinstance(low, float) and isinstance(high, float) and low > high:  # eager refuses it
+        return NotImplemented
     return _draw(_uniform, stretch, build, low, high, **kwargs)
 
 

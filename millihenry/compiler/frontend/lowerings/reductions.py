@@ -101,12 +101,13 @@ lowers(aten.argmin)(lambda build, *args: _extreme(False, *args)[1])
 @lowers(aten.var_mean.correction)
 def var_mean(build: Builder, x: Tensor, dims: Dims, *, correction: Scalar, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Two sweeps, which a pass merges where the row is too long to hold."""
-    rows, dtype = Rows(x, dims, keepdim), working(x.dtype)
-    means = build.store(rows.mean(x.dtype))
+    is_wide = build.device.type == "cpu" and "norm" not in build.origin.op  # as in eager, but not inside its norms
+    rows, dtype = Rows(x, dims, keepdim), torch.float64 if is_wide else working(x.dtype)
+    means = build.store(rows.mean(dtype))
     freedom = scalar(rows.axis.extent, dtype) - scalar(1 if correction is None else correction, dtype)
 
     def variance(at: At) -> Value:
-        deviation = rows.item(at, x.dtype) - means[at]
+        deviation = rows.item(at, dtype) - means[at]
         return reduce_by("add", rows.axis, deviation * deviation) / apply("maximum", freedom, 0)
 
     return Tensor(rows.shape, dtype, variance), means
@@ -129,7 +130,7 @@ def vector_norm(build: Builder, x: Tensor, order: Scalar, dims: Dims, keepdim: b
     rows, dtype = Rows(x, dims, keepdim), build.result.dtype
     if order == 0:
         return rows.fold("add", dtype, lambda item: cast(apply("ne", item, 0), item.dtype))
-    if math.isinf(order):
+    if math.isinf(order) or rows.axis.extent == 1:
         return rows.fold("maximum" if order > 0 else "minimum", dtype, functools.partial(apply, "abs"))
     totals = rows.fold("add", dtype, lambda item: power(apply("abs", item), scalar(order, item.dtype)))
     return totals.map(lambda total: power(total, scalar(1 / order, total.dtype)))

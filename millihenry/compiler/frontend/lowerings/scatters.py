@@ -10,14 +10,12 @@ from typing import Any
 import torch
 
 from millihenry.compiler.frontend.builder import Builder
-from millihenry.compiler.frontend.calls import refuse_fallback
 from millihenry.compiler.frontend.lowerings import lowers
 from millihenry.compiler.frontend.lowerings.dtypes import accumulator
 from millihenry.compiler.frontend.lowerings.indexing import MASKS, at_least_1d, checked, select
-from millihenry.compiler.frontend.tensor import At, Meta, Scalar, Tensor, scalar, with_item, without_item
-from millihenry.ir.atoms import Axis, Index, axes_of
+from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar, with_item, without_item
+from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.index import loops, unflatten
-from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Value, apply, bitcast, cast, const, index_value, neutral, where
 
 aten = torch.ops.aten
@@ -46,8 +44,6 @@ class Scatter:
 
     def reduce(self, x: Tensor, value: Value, reduction: str, include_self: bool) -> Tensor:
         combine = COMBINES[reduction]
-        if _depends_on_order(x.dtype, value, combine) and combine == "mul":
-            return NotImplemented
         dtype, x = x.dtype, x.to(accumulator(x.dtype))
         if not include_self:
             identity = const(0, x.dtype) if combine == "add" else neutral(combine, x.dtype)
@@ -63,36 +59,7 @@ class Scatter:
         return Tensor(x.shape, dtype, lambda at: apply(divide, total[at], counts[at]))
 
     def _store(self, x: Tensor, value: Value, combine: str | None) -> Tensor:
-        if _depends_on_order(x.dtype, value, combine) and 0 not in x.shape:
-            return self._in_order(x, value, combine == "add")
-        return self.build.scatter(x, self.axes, self.index, value, combine=combine)
-
-    def _in_order(self, x: Tensor, value: Value, accumulate: bool) -> Tensor:
-        """ATen sorts the indices, which have been checked and made safe. Whole rows need no index of their own."""
-        build, axes, index = self.build, list(self.axes), list(self.index)
-        while len(index) > 1 and axes and index[-1] is axes[-1] and axes[-1] not in axes_of(*index[:-1]):
-            if axes[-1].extent != x.shape[len(index) - 1]:
-                break
-            del index[-1], axes[-1]
-        refuse_fallback(build, f"{build.origin.op} in deterministic mode")
-
-        def stored(value: Value, axes: Sequence[Axis]) -> Tensor:
-            shape = tuple(axis.extent for axis in axes)
-            return build.store(
-                Tensor(shape, value.dtype, lambda at: substitute(value, dict(zip(axes, at, strict=True))))
-            )
-
-        base = at_least_1d(x)
-        result = Meta.dense(base.shape, x.dtype)
-        indices = [stored(index_value(i), axes) for i in index or [0]]
-        arguments = build.require(base, result.strides), indices, stored(value, self.axes), accumulate
-        return build.call(aten.index_put.default, *arguments, result=result, role="fallback").reshape(x.shape)
-
-
-def _depends_on_order(dtype: torch.dtype, value: Value, combine: str | None) -> bool:
-    """Whether results must repeat bit for bit, and the order in which a kernel's stores land would show."""
-    shows = bool(value.axes) if combine is None else dtype.is_floating_point and combine in ("add", "mul")
-    return shows and torch.are_deterministic_algorithms_enabled()
+        return self.build.scatter(x, self.axes, self.index, value, combine=combine, repeats=True)
 
 
 def _mirror(bits: Value) -> Value:

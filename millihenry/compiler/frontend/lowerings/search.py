@@ -63,4 +63,4 @@ def searchsorted(
 def bucketize(
     build: Builder, needles: Tensor | Scalar, boundaries: Tensor, out_int32: bool = False, right: bool = False
 ) -> Tensor:
-    return searchsorted(build, boundaries, needles, right=right)
+    return searchsorted(build, boundaries, needles, right=right) if boundaries.ndim == 1 else NotImplemented

@@ -35,7 +35,7 @@ def _polygamma(n: int, x: Value) -> Value:
     x, s = cast(x, torch.float64), n + 1
     fraction, sign = x - apply("floor", x), (-1) ** s
     # Left of zero the terms are those on either side of the fraction, less those beyond x.
-    periodic = _power_sum(s, fraction) + sign * _power_sum(s, 1 - fraction)
+    periodic = _power_sum(s, fraction) + sign * _power_sum(s, apply("floor", x) + 1 - x)
     total = _power_sum(s, where(x < 0, 1 - x, x))
     result = where(x < 0, periodic - sign * total, total) * (sign * math.factorial(n))
     if n:

@@ -100,9 +100,9 @@ def slice_backward(build: Builder, grad: Tensor, shape: At, dim: int, start: Ind
     return slice_scatter(build, Tensor.full(shape, 0, grad.dtype), grad, dim, start, end, step)
 
 
-def scattered(build: Builder, x: Tensor, source: Tensor, target: Source, combine: str | None = None) -> Tensor:
+def scattered(build: Builder, x: Tensor, source: Tensor, target: Source, **how: Any) -> Tensor:
     axes = loops(source.shape)
-    return build.scatter(x, axes, target(axes), source[axes], combine=combine)
+    return build.scatter(x, axes, target(axes), source[axes], **how)
 
 
 def _selected(build: Builder, shape: At, dim: int, index: Index) -> Source:
@@ -182,7 +182,7 @@ def unfold_backward(build: Builder, grad: Tensor, shape: At, dim: int, size: Ind
     if at_most(size, step):
         return scattered(build, Tensor.full(shape, 0, grad.dtype), grad, windows)
     wide = torch.promote_types(grad.dtype, torch.float32) if grad.dtype.is_floating_point else torch.int64
-    return scattered(build, Tensor.full(shape, 0, wide), grad, windows, "add")
+    return scattered(build, Tensor.full(shape, 0, wide), grad, windows, combine="add")
 
 
 @lowers(aten.flip.default, prims.rev.default)
