@@ -17,7 +17,7 @@ _HOMES = {
     "extend": "millihenry.extend",
     "Options": "millihenry.compiler.options",
     "Layout": "millihenry.compiler.options",
-    "Target": "millihenry.ir.target",
+    "Target": "millihenry.schedule.target",
     "associative_scan": "millihenry.compiler.frontend.scans.api",
     "jagged": "millihenry.jagged",
 }

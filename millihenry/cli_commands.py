@@ -218,8 +218,8 @@ def _output(name: str | Path) -> Path:
 
 def _read(name: str, options: Options) -> Exported | Program:
     from millihenry.compiler.frontend.exporting import trace
-    from millihenry.ir.parser import ParseError, parse
-    from millihenry.ir.parser_syntax import MAX_CHARACTERS
+    from millihenry.ir.parser import parse
+    from millihenry.ir.parser_syntax import MAX_CHARACTERS, ParseError
 
     with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
         data = file.read(4 * MAX_CHARACTERS + 1)  # enough to be refused

@@ -7,22 +7,23 @@ from typing import Any
 import torch
 
 from millihenry import symbolic
-from millihenry.codegen.outline import Outline
-from millihenry.codegen.tiling import Tiling
-from millihenry.codegen.traffic import bytes_moved
 from millihenry.compiler.frontend import export_private, lowerings
 from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
 from millihenry.compiler.frontend.tensor import Meta
 from millihenry.compiler.frontend.torch_private import pytree
-from millihenry.compiler.passes.merging import bytes_saved
+from millihenry.compiler.passes.fusion.merging import bytes_saved
 from millihenry.ir import interpreter
-from millihenry.ir.parser import ParseError, parse
+from millihenry.ir.access import bytes_moved
+from millihenry.ir.parser import parse
+from millihenry.ir.parser_syntax import ParseError
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Nest, Program
 from millihenry.ir.rewrite import Transform
 from millihenry.ir.values import Apply, Const, IRError, Value
 from millihenry.ir.verifier import verify
 from millihenry.runtime import host
+from millihenry.schedule.space import Outline
+from millihenry.schedule.tiling import Tiling
 from millihenry.symbolic import Axis, Tensor, apply, cast, const, floordiv, mod, reduce_by, where
 
 __all__ = [

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from millihenry.compiler.explain import Recorder
 from millihenry.compiler.options import Options
-from millihenry.ir.target import Target
+from millihenry.schedule.target import Target
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TINY = Target(processors=4, block=8, row=32)  # sends small tensors down the looped and split schedules

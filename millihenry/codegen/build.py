@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from millihenry.codegen import cache
-from millihenry.codegen.tiling import WARP
 from millihenry.runtime.artifact import Artifact, Binary, Build
+from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import WARP
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-REGISTERS = 64 * 1024  # of a processor
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
 
@@ -36,8 +36,8 @@ def inspect(wanted: Build) -> Inspection:
 
     ptx, shared_bytes = compiling.compile_to_ptx(wanted)
     free = _assemble(wanted, _LINE_INFO.sub("", ptx), shared_bytes)
-    # A program that has a processor to itself leaves memory idle while it computes, so try to make room for two.
-    half = REGISTERS // (2 * WARP * wanted.kernel.warps)
+    # One program on an SM leaves memory idle while it computes, so cap the registers if two then fit without spills.
+    half = Target.of_architecture(wanted.capability).registers // (2 * WARP * wanted.kernel.warps)
     if 64 <= half < free.registers and not free.spill_bytes:
         capped = _assemble(wanted, free.ptx.replace("\n.reqntid", f"\n.maxnreg {half}\n.reqntid"), shared_bytes)
         return free if capped.spill_bytes else capped

@@ -14,18 +14,22 @@ from typing import Any
 import sympy
 import torch
 
-from millihenry.codegen.batches import batched, independent_parts
-from millihenry.codegen.kernels import Chooser, Variant, kernel_name, variants
-from millihenry.codegen.outline import addressed
-from millihenry.codegen.traffic import buffer_bytes, bytes_moved
+from millihenry.codegen.horizontal import batched
+from millihenry.codegen.kernel import Function
+from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
+from millihenry.ir.access import bytes_moved
 from millihenry.ir.atoms import Index, Size
 from millihenry.ir.binding import bindings
 from millihenry.ir.index import loops
+from millihenry.ir.liveness import dead_after, peak_bytes
 from millihenry.ir.notation import index_text
 from millihenry.ir.ops import DTYPES
 from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, Store, View, buffers_in, operands_in
 from millihenry.ir.values import Buffer, load
 from millihenry.runtime.artifact import Artifact, Kernel
+from millihenry.schedule.addressing import addressed
+from millihenry.schedule.horizontal import independent_parts
+from millihenry.schedule.target import target_of
 
 RESERVED = "torch device empty zeros view conform operator raise_faults run args stream scratch faults min max _"
 
@@ -37,6 +41,7 @@ class Launch:
     kernel: Kernel
     bytes_moved: int
     origins: tuple[Origin, ...]
+    function: Function  # in the kernel IR
 
     @property
     def name(self) -> str:
@@ -69,11 +74,10 @@ class Generated:
 def generate(program: Program, asserts: bool, chooser: Chooser | None = None, probe: Probe | None = None) -> Generated:
     """With `asserts` a failed check is a device assert; without, the host waits for each checking kernel and raises."""
     module = _Module(asserts, chooser, probe)
-    function = _Function(module, program, set())
-    body = function.write("args")
+    body = _Function(module, program, set()).write("args")
     source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
     artifact = Artifact("\n".join(source).lstrip(), tuple(module.kernels), module.constants)
-    return Generated(artifact, tuple(module.launches), function.peak_bytes)
+    return Generated(artifact, tuple(module.launches), peak_bytes(program))
 
 
 class _Module:
@@ -107,7 +111,6 @@ class _Function:
     def __init__(self, module: _Module, program: Program, known: set[Size]) -> None:
         self.module, self.program, self.known = module, program, known
         self.lines: list[str] = []
-        self.peak_bytes = self.nested_bytes = 0
 
     def name(self, thing: Buffer | Opaque | Size) -> str:
         return self.module.name(thing if isinstance(thing, Size) else (id(self.program), thing), thing.name)
@@ -140,7 +143,6 @@ class _Function:
     def nested(self, program: Program) -> str:
         function, name = _Function(self.module, program, set(self.known)), self.module.name(object(), "body")
         self.lines += [f"def {name}(*args):", *(f"    {line}" for line in function.write(None))]
-        self.nested_bytes = max(self.nested_bytes, function.peak_bytes)
         return name
 
     def receive(self, operands: Operand, text: str) -> None:
@@ -171,45 +173,16 @@ class _Function:
             module.constants[self.name(constant)] = value
         self.receive(program.inputs, "args")
         self.lines += ["args.clear()"] * bool(boxed)
-        lasting = {*program.kept, *program.updates, *program.constants}
-        last_use: dict[Buffer, int] = {}
-        for number, statement in enumerate(program.body):
-            homes = (program.homes[buffer] for buffer in statement.writes if buffer in program.homes)
-            last_use.update(dict.fromkeys((*statement.reads, *statement.writes, *homes), number))
-        dying: dict[int, list[Buffer]] = {}
-        for buffer, number in last_use.items():
-            dying.setdefault(number, []).extend([buffer] * (buffer not in lasting))
-        external = {
-            self.storage(buffer)
-            for buffer in (*buffers_in((program.inputs, program.outputs)), *lasting - {*program.updates.values()})
-            if isinstance(buffer, Buffer)
-        }
-        holders: dict[Buffer, set[Buffer]] = {}
-        live_bytes = 0
-        for number, statement in enumerate(program.body):
-            self.nested_bytes = 0
+        for statement, dead in zip(program.body, dead_after(program), strict=True):
             if isinstance(statement, Nest):
                 self.nest(statement)
             else:
                 self.call(statement)
-            for buffer in statement.writes if isinstance(statement, Nest) or not statement.aliases else ():
-                if (storage := self.storage(buffer)) not in external and not buffer.place:
-                    live_bytes += buffer_bytes(storage) * (not holders.get(storage))
-                    holders.setdefault(storage, set()).add(buffer)
-            self.peak_bytes = max(self.peak_bytes, live_bytes + self.nested_bytes)
-            for buffer in dying.get(number, ()):
-                if buffer in (sharing := holders.get(storage := self.storage(buffer), set())):
-                    sharing.remove(buffer)
-                    live_bytes -= buffer_bytes(storage) * (not sharing)
-            if dying.get(number):
-                self.lines.append(f"del {', '.join(map(self.name, dying[number]))}")
+            self.lines += [f"del {', '.join(map(self.name, dead))}"] * bool(dead)
         for target, final in program.updates.items():
-            if self.storage(final) is not target:
+            if program.storage_of(final) is not target:
                 self.copy(target, final)
         return [*self.lines, f"return {self.operand(program.outputs)}"]
-
-    def storage(self, buffer: Buffer) -> Buffer:
-        return self.program.storages.get(buffer, buffer)
 
     def allocate(self, buffers: Iterable[Buffer], bases: dict[Buffer, Buffer]) -> None:
         for buffer in dict.fromkeys(buffers):
@@ -245,19 +218,21 @@ class _Function:
         nest = nest if effects == nest.effects else Nest(effects, nest.origins)
         parts = independent_parts(nest)
         found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
-        self.module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins))
+        self.module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins, found[0].function))
         for variant in found:
             if len(found) > 1:
-                test = " and ".join(f"{self.index(condition)} >= 0" for condition in variant.assumes)
+                test = " and ".join(f"{self.index(condition)} >= 0" for condition in variant.guards)
                 self.lines.append(f"if {test}:" if test else "else:")
             self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant))
 
     def variants(self, nest: Nest, probed: bool) -> list[Variant]:
         """The nest's kernels, with real buffers for their arguments."""
         effects, flat = addressed(nest, self.program)
-        fenced = not {*map(self.storage, nest.writes)}.isdisjoint(self.storage(each.buffer) for each in nest.loads)
+        in_place = not {*map(self.program.storage_of, nest.writes)}.isdisjoint(
+            self.program.storage_of(each.buffer) for each in nest.loads
+        )
         module, name = self.module, kernel_name(nest.origins)
-        tiled = functools.partial(variants, effects, name, self.program.target, module.asserts, fenced)
+        tiled = functools.partial(variants, effects, name, target_of(self.program), module.asserts, in_place)
         real: dict[Any, Any] = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
         if probed and module.probe is not None:
             sizes = [size for size in Nest(effects).sizes if size in self.known]

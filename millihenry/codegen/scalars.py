@@ -1,147 +1,194 @@
-"""How Triton spells the IR's dtypes, constants and scalar operations."""
+"""Lowers indices, guards and values to blocks, each once, in the outermost loop that binds its axes."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
-from millihenry.ir.ops import HALVES, kind
-from millihenry.ir.values import Apply, Const
+from millihenry.codegen import kernel as K
+from millihenry.codegen.scope import Register, Scope
+from millihenry.ir.atoms import (
+    Atom,
+    Axis,
+    Binary,
+    FloorDiv,
+    Index,
+    Indirect,
+    Max,
+    Min,
+    Size,
+    axes_of,
+    from_terms,
+    ordered_terms,
+    terms,
+)
+from millihenry.ir.bounds import in_range, never_negative
+from millihenry.ir.ops import kind
+from millihenry.ir.ranges import nonnegative
+from millihenry.ir.values import (
+    Apply,
+    Const,
+    Holds,
+    IndexValue,
+    Node,
+    Pick,
+    Value,
+    cast,
+    const,
+    index_value,
+    walk,
+    where,
+)
 
-# In a kernel's body, and in its signature.
-_TYPES = {
-    torch.bool: ("int1", "i1"),
-    torch.uint8: ("uint8", "u8"),
-    torch.int8: ("int8", "i8"),
-    torch.int16: ("int16", "i16"),
-    torch.int32: ("int32", "i32"),
-    torch.int64: ("int64", "i64"),
-    torch.float16: ("float16", "fp16"),
-    torch.bfloat16: ("bfloat16", "bf16"),
-    torch.float32: ("float32", "fp32"),
-    torch.float64: ("float64", "fp64"),
-}
-SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "fast_div": "/", "truncdiv": "//"},
-    **{"bit_and": "&", "bit_or": "|", "bit_xor": "^", "shift_left": "<<", "shift_right": ">>"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
-}
-_ANY_DTYPE = {
-    "neg": "-{0}",
-    "bit_not": "~{0}",
-    "where": "tl.where({0}, {1}, {2})",
-    "random_bits": "random_bits({all})",
-    **{op: f"tl.{op}({{all}})" for op in ("abs", "fma", "floor", "ceil")},
-    **{op: f"{{0}} {sign} {{1}}" for op, sign in INFIX.items()},
-}
-_INTEGER = {
-    "maximum": "tl.maximum({all})",
-    "minimum": "tl.minimum({all})",
-    "floordiv": "floor_divide({all})",
-    "mod": "floor_modulo({all})",
-    "fmod": "{0} % {1}",
-}
-_FLOAT = {
-    **{op: f"tl.{op}({{all}}, propagate_nan=tl.PropagateNan.ALL)" for op in ("maximum", "minimum")},
-    "div": "{0} / {1}",
-    "round": "libdevice.rint({0})",
-    "i0": "libdevice.cyl_bessel_i0({0})",
-    "i1": "libdevice.cyl_bessel_i1({0})",
-    "fast_exp": "libdevice.exp({0})",
-    "fast_tanh": "libdevice.tanh({0})",
-}
-_FLOAT32 = {
-    "div": "tl.div_rn({all})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "fast_exp": "fast_exp({0})",
-    "fast_tanh": "fast_tanh({0})",
+ZERO = K.literal(0)
+# The operations that give a bare number the dtype of the operand beside it.
+_TAKE_LITERALS = {
+    *("add", "sub", "mul", "fast_div", "truncdiv", "fma", "maximum", "minimum", "where"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right"),
 }
 
 
-def _assembly(name: str, note: str, text: str, registers: str, operand: str, dtype: str, pack: int) -> str:
-    call = f'tl.inline_asm_elementwise("{text}", "{registers}", [{operand}], tl.{dtype}, True, {pack})'
-    return f"def {name}(x):\n    # {note}\n    return {call}"
+def wrapped(source: Value, wrap: Index) -> Value:
+    wide = cast(source, torch.int64)
+    return wide if wrap == 0 or never_negative(source) else where(wide < 0, wide + index_value(wrap), wide)
 
 
-_MULTIPLY_ATOMICALLY = """def atomic_mul(pointers, values, mask, spare, BITS: tl.constexpr):
-    # Compare-and-swap takes no mask, so a finished lane swaps an element for itself.
-    words = tl.where(mask, pointers, spare).to(tl.pointer_type(BITS))
-    seen = tl.load(words, volatile=True)
-    while tl.max(mask.to(tl.int32)) > 0:
-        product = (seen.to(values.dtype, bitcast=True) * values).to(BITS, bitcast=True)
-        found = tl.atomic_cas(words, seen, tl.where(mask, product, seen), sem="relaxed")
-        mask = mask & (found != seen)
-        seen = found"""
-
-_RANDOM_BITS = """def random_bits(seed, position):
-    # SplitMix64, in under half of Philox's instructions.
-    z = seed.to(tl.uint64) + (position + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
-    z = (z ^ z >> 27) * 0x94D049BB133111EB
-    return ((z ^ z >> 31) >> 32).to(tl.int32)"""
-
-_PAIRS = "Two at a time: one alone costs as much."
-HELPERS = {
-    "atomic_mul": _MULTIPLY_ATOMICALLY,
-    "random_bits": _RANDOM_BITS,
-    "floor_divide": "def floor_divide(a, b):\n    inexact = (a % b != 0) & ((a < 0) != (b < 0))\n"
-    "    return tl.where(inexact, a // b - 1, a // b)",
-    "floor_modulo": "def floor_modulo(a, b):\n    rest = a % b\n"
-    "    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)",
-    "to_bfloat16": _assembly("to_bfloat16", _PAIRS, "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", "x", "bfloat16", 2),
-    "to_float16": _assembly("to_float16", _PAIRS, "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", "x", "float16", 2),
-    "fast_exp": _assembly(
-        "fast_exp", "2 ** (x * log2(e))", "ex2.approx.ftz.f32 $0, $1;", "=r,r", f"x * {math.log2(math.e)}", "float32", 1
-    ),
-    "fast_tanh": _assembly("fast_tanh", "Good to 11 bits.", "tanh.approx.f32 $0, $1;", "=r,r", "x", "float32", 1),
-}
+def is_valid(source: Value, below: Index, wrap: Index) -> Value:
+    if in_range(source, below, wrap):
+        return const(True, torch.bool)
+    position = wrapped(source, wrap)
+    inside = position < index_value(below)
+    return inside if never_negative(source) else (position >= 0) & inside
 
 
-def type_name(dtype: torch.dtype) -> str:
-    return f"tl.{_TYPES[dtype][0]}"
+def full(constant: Const, shape: K.Shape = ()) -> K.Expr:
+    return K.Full(constant, constant.dtype, shape)
 
 
-def signature_name(dtype: torch.dtype) -> str:
-    return _TYPES[dtype][1]
+def index(number: Index, scope: Scope) -> K.Expr:
+    total = None
+    for monomial, coefficient in ordered_terms(number):
+        factors = [_atom(atom, scope) for atom in monomial]
+        factors += [K.literal(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+        if total is None and coefficient < 0:
+            factors[0] = K.op("neg", factors[0])
+        term = functools.reduce(K.Expr.__mul__, factors)
+        total = term if total is None else total - term if coefficient < 0 else total + term
+    return total or ZERO
 
 
-def number(constant: Const) -> str:
-    return constant.text if math.isfinite(constant.value) else f'float("{constant.text}")'
+def operand(number: Index, scope: Scope) -> K.Expr:
+    """An index as a literal or a variable."""
+    return K.literal(number) if type(number) is int else scope.let(index(number, scope), axes_of(number), "j")
 
 
-def is_plain_literal(constant: Const) -> bool:
-    """Whether Triton takes the bare number, beside a value of the same dtype, for exactly this constant."""
-    if constant.dtype == torch.float32:
-        return constant.text != "-0.0" and not 0 < abs(constant.value) < torch.finfo(torch.float32).tiny
-    return constant.dtype in (torch.int32, torch.int64) and abs(constant.value) < 2**31
+def _atom(atom: Atom, scope: Scope) -> K.Expr:
+    if isinstance(atom, Size):
+        sizes = scope.context.sizes
+        return sizes.setdefault(atom, K.Var(f"n{len(sizes)}", scope.context.index_dtype))
+    scope = scope.hoisted([atom] if isinstance(atom, Axis) else atom.axes)
+    if atom not in scope.known:
+        scope.known[atom] = scope.let(_definition(atom, scope), atom.axes, "j")
+    return scope.known[atom]
 
 
-def filled(shape: Sequence[int], constant: Const) -> str:
-    if constant.dtype in HALVES or 0 < abs(constant.value) < torch.finfo(torch.float32).tiny:
-        wide = "tl.float32" if constant.dtype in HALVES else "tl.float64"
-        return f"tl.full({list(shape)}, {number(constant)}, {wide}).to({type_name(constant.dtype)})"
-    return f"tl.full({list(shape)}, {number(constant)}, {type_name(constant.dtype)})"
+def _definition(atom: Atom, scope: Scope) -> K.Expr:
+    if isinstance(atom, Indirect):
+        safe = where(is_valid(atom.source, atom.below, atom.wrap), wrapped(atom.source, atom.wrap), 0)
+        return value(cast(safe, scope.context.index_dtype), scope)
+    assert isinstance(atom, Binary), f"{atom} is not bound here"
+    left, right = operand(atom.left, scope), operand(atom.right, scope)
+    if isinstance(atom, Min | Max):
+        return K.op("minimum" if isinstance(atom, Min) else "maximum", left, right)
+    if nonnegative(atom.left):
+        return left // right if isinstance(atom, FloorDiv) else left % right
+    return K.op("floordiv" if isinstance(atom, FloorDiv) else "mod", left, right)
 
 
-def spell(node: Apply, operands: Sequence[str], is_block: bool) -> str:
-    source, dtype = node.operands[-1].dtype, node.dtype
-    if node.op == "bitcast":
-        return f"{operands[0]}.to({type_name(dtype)}, bitcast=True)"
-    if node.op == "cast":
-        if dtype == torch.bool:
-            return f"{operands[0]} != 0"
-        if dtype in HALVES and is_block:
-            return f"to_{_TYPES[dtype][0]}({operands[0]})"
-        # Eager wraps a float that is out of a narrow integer's range; a direct conversion would saturate.
-        through = ".to(tl.int64)" * (kind(source) == "f" and kind(dtype) == "i" and dtype.itemsize < 4)
-        return f"{operands[0]}{through}.to({type_name(dtype)})"
+def _comparison(condition: Index, scope: Scope) -> K.Expr:
+    """`condition >= 0`, with the block's last axis alone on the left: so Triton sees that a mask is uniform."""
+    polynomial = terms(condition)
+    last = next((axis for axis in reversed(scope.frame) if (axis,) in polynomial), None)
+    left = {m: c for m, c in polynomial.items() if (m == (last,) if last else m)}
+    rest = from_terms({m: c for m, c in polynomial.items() if m not in left})
+    if not left:
+        return value(const(rest >= 0, torch.bool), scope)
+    if all(coefficient < 0 for coefficient in left.values()):
+        test = index(-from_terms(left), scope) < index(rest + 1, scope)
+    else:
+        test = index(from_terms(left), scope) >= index(-rest, scope)
+    return scope.let(test, axes_of(condition), "m")
+
+
+def mask(conditions: Iterable[Index], scope: Scope) -> K.Expr | None:
+    conditions = list(dict.fromkeys(conditions))
+    test = all_of(_comparison(condition, scope) for condition in conditions)
+    return test and scope.let(test, axes_of(*conditions), "m")
+
+
+def all_of(masks: Iterable[K.Expr | None]) -> K.Expr | None:
+    present = [each for each in masks if each is not None]
+    return functools.reduce(K.Expr.__and__, present) if present else None
+
+
+def value(root: Node, scope: Scope) -> Any:
+    """Its block, or for a fold the blocks of its results."""
+
+    def is_done(node: Node) -> bool:
+        return node in scope.hoisted(node.axes).known or (node is not root and isinstance(node, Const | IndexValue))
+
+    for node in walk([root], is_done, into_folds=False):
+        outer = scope.hoisted(node.axes)
+        if node not in outer.known:  # a loop may compute several folds at once
+            outer.known[node] = _lowered(node, outer)
+    return scope.hoisted(root.axes).known[root]
+
+
+def blocks(values: Sequence[Value], axes: frozenset[Axis], scope: Scope) -> list[K.Expr]:
+    return [K.broadcast(value(each, scope), scope.shape(axes)) for each in values]
+
+
+def _lowered(node: Node, scope: Scope) -> Any:
+    match node:
+        case Register():
+            return scope.hoisted(()).known[node]
+        case Pick(fold, slot):
+            return value(fold, scope)[slot]
+        case Holds(conditions):
+            return mask(conditions, scope)
+        case Const():
+            return scope.let(full(node), node.axes, "c")
+        case IndexValue(number) | Apply("cast", (IndexValue(number),), torch.int32 | torch.float32 | torch.float64):
+            block = operand(number, scope)
+            return scope.let(block if node.dtype == scope.context.index_dtype else block.to(node.dtype), node.axes)
+        case Apply(name, operands):
+            bare = name in _TAKE_LITERALS and not all(isinstance(each, Const) for each in operands[name == "where" :])
+            given: list[Any] = [bare and _literal(each) or value(each, scope) for each in operands]
+            return scope.let(_applied(node, given), node.axes)
+    return scope.context.lowerings[type(node)](node, scope)
+
+
+def _literal(x: Value) -> K.Expr | None:
+    """The bare number, if Triton takes that for exactly this constant."""
+    if not isinstance(x, Const):
+        return None
+    if x.dtype == torch.float32:
+        is_exact = x.text != "-0.0" and not 0 < abs(x.value) < torch.finfo(torch.float32).tiny
+    else:
+        is_exact = x.dtype in (torch.int32, torch.int64) and abs(x.value) < 2**31
+    return K.Literal(x.text, x.dtype) if is_exact else None
+
+
+def _applied(node: Apply, operands: Sequence[K.Expr]) -> K.Expr:
+    source, dtype, first = node.operands[-1].dtype, node.dtype, operands[0]
+    if node.op == "cast" and dtype == torch.bool:
+        return K.op("ne", first, 0)
+    if node.op == "cast" and (kind(source), kind(dtype)) == ("f", "i") and dtype.itemsize < 4:
+        return first.to(torch.int64).to(dtype)  # eager wraps, where a direct conversion would saturate
     divisor = getattr(node.operands[-1], "value", 0) if node.op in ("floordiv", "mod") and source.itemsize >= 4 else 0
     if 0 < divisor < 2**31 and divisor.bit_count() == 1:
-        return operands[0] + (f" & {divisor - 1}" if node.op == "mod" else f" >> {divisor.bit_length() - 1}")
-    special = _INTEGER if kind(source) != "f" else _FLOAT | _FLOAT32 if source == torch.float32 else _FLOAT
-    template = special.get(node.op) or _ANY_DTYPE.get(node.op) or f"libdevice.{node.op}({{all}})"
-    return template.format(*operands, all=", ".join(operands))
+        return first & divisor - 1 if node.op == "mod" else first >> divisor.bit_length() - 1
+    return K.Op(node.op, tuple(operands), dtype, K.merged(operands))

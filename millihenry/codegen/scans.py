@@ -1,150 +1,121 @@
-"""Writes scans: within a block, with a carry from step to step of a loop, and across programs by looking back."""
+"""Lowers scans: within a block, with a carry from one iteration of a loop to the next, and by decoupled look-back."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Sequence
 
 import torch
 
-from millihenry.codegen import scalars
-from millihenry.codegen.emitter import Emitter, as_tuple
-from millihenry.codegen.tiling import WARP
-from millihenry.codegen.writer import Register, Scope
+from millihenry.codegen import kernel as K
+from millihenry.codegen.reductions import combiner_function, masked, reduced
+from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
+from millihenry.codegen.scope import Scope
 from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.folds import combined, combiner
 from millihenry.ir.index import normal, prod
-from millihenry.ir.values import (
-    Combine,
-    Fold,
-    Holds,
-    Node,
-    Value,
-    apply,
-    bitcast,
-    cast,
-    const,
-    where,
-)
+from millihenry.ir.ops import SIGNED
+from millihenry.ir.values import Combine, Fold, Holds, Value, apply, bitcast, cast, const, where
+from millihenry.schedule.tiling import WARP
+
+SCRATCH = K.Var("scratch", torch.int64)
+_READY = 1 << 32  # the flag beside the 32 bits of data in each word of scratch
 
 
-class ScanEmitter(Emitter):
-    def node(self, node: Node, scope: Scope) -> Any:
-        return self.scan(node, scope) if isinstance(node, Fold) and node.at is not None else super().node(node, scope)
-
-    def scan(self, fold: Fold, scope: Scope) -> list[str]:
-        axis, combine, operands = fold.axis, fold.combine, fold.operands
-        if (fold.reverse or self.dims[axis].start != 0) and self.inside([axis]):  # idle lanes come first
-            if combine.identity is not None:
-                operands = tuple(self.masked(axis, operands, combine.identity))
-            else:
-                combine, operands = _skipping(combine), (*operands, Holds(tuple(self.inside([axis]))))
-        names = self.blocks_of(operands, fold.axes, scope)
-        reverse = fold.reverse and axis not in self.mirrored
-        if axis in self.lanes:
-            names = self.scan_lanes(combine, names, axis, self.shape(fold.axes), reverse, scope)
-        if self.modes[axis] == "held":
-            return names
-        partial = [Register(name, value.dtype, fold.axes) for name, value in zip(names, operands, strict=True)]
-        last = f"{self.arange(axis, self.blocks[axis])} == {0 if reverse else self.blocks[axis] - 1}"
-
-        def ends(values: Sequence[Value]) -> list[Value]:
-            return [self.one_lane(value, axis, last, fold.axes, scope) for value in values]
-
-        def after(carry: Sequence[Value], started: str, values: Sequence[Value]) -> list[Value]:
-            flag = Register(self.assign(scope, started, "m"), torch.bool, frozenset())
-            return [where(flag, *pair) for pair in zip(combined(combine, carry, values), values, strict=True)]
-
-        if self.modes[axis] == "chain":
-            result = self.look_back(fold, combine, ends(partial), after, scope)(partial)
+def scan(fold: Fold, scope: Scope) -> list[K.Expr]:
+    grid, axis, combine, operands = scope.context.grid, fold.axis, fold.combine, fold.operands
+    if (fold.reverse or grid.dims[axis].start != 0) and grid.inside([axis]):  # masked elements come first
+        if combine.identity is not None:
+            operands = tuple(masked(axis, operands, combine.identity, scope))
         else:
-            assert scope.axis is axis and scope.parent is not None
-            shape = self.shape(fold.axes - {axis})
-            starts = [scalars.filled(shape, const(0, value.dtype)) for value in operands]
-            carry = [
-                Register(self.assign(scope.parent, start, "carry"), value.dtype, fold.axes)
-                for start, value in zip(starts, operands, strict=True)
-            ]
-            result = after(carry, f"{scope.names['counter']} > 0", partial)
-            new = [self.value(end, scope) for end in ends(result)]
-            scope.lines.append(f"{', '.join(register.name for register in carry)} = {', '.join(new)}")
-        return [self.value(value, scope) for value in result]
+            combine, operands = _skipping(combine), (*operands, Holds(tuple(grid.inside([axis]))))
+    results, reverse = blocks(operands, fold.axes, scope), fold.reverse and axis not in grid.mirrored
+    if axis in scope.frame:
+        results = _within_block(combine, results, axis, reverse, scope)
+    if grid.modes[axis] == "held":
+        return results
+    partial = [scope.register(block, fold.axes) for block in results]
 
-    def scan_lanes(
-        self, combine: Combine, blocks: list[str], axis: Axis, shape: list[int], reverse: bool, scope: Scope
-    ) -> list[str]:
-        """Without its dimensions of size 1: Triton may repeat threads along one, and then shuffles the wrong lanes."""
-        kept = [size for size in shape if size > 1]
-        position = sum(size > 1 for size in shape[: self.position(axis)])
-        options = f"{position}, {self.function(combine)}" + ", reverse=True" * reverse
-        blocks = blocks if kept == shape else [f"tl.reshape({block}, {kept})" for block in blocks]
-        names = self.unpack(scope, f"tl.associative_scan({as_tuple(blocks)}, {options})", len(blocks))
-        return names if kept == shape else [self.assign(scope, f"tl.reshape({name}, {shape})") for name in names]
+    def ends(values: Sequence[Value]) -> list[Value]:
+        if axis not in scope.frame:
+            return list(values)
+        is_last = K.op("eq", scope.arange(axis, grid.blocks[axis]), 0 if reverse else grid.blocks[axis] - 1)
+        return [_pick(each, fold, is_last, scope) for each in values]
 
-    def one_lane(self, value: Value, axis: Axis, chosen: str, axes: frozenset[Axis], scope: Scope) -> Value:
-        """The value where `chosen` holds along `axis`, bit for bit. Its `axes` still say where it is computed."""
-        if axis not in self.lanes:
-            return value
-        text = f"tl.sum(tl.where({chosen}, {self.value(_to_bits(value), scope)}, 0), {self.along(axis, axes)})"
-        bits = Register(self.assign(scope, text), _to_bits(value).dtype, axes)
-        return _from_bits(bits, value.dtype)
+    if grid.modes[axis] == "chain":
+        carry, started = _look_back(fold, combine, ends(partial), scope)
+        return [value(each, scope) for each in _after(combine, carry, started, partial, scope)]
+    assert scope.axis is axis and scope.parent is not None and scope.counter is not None
+    shape = scope.shape(fold.axes - {axis})
+    carried = tuple(scope.parent.assign(full(const(0, each.dtype), shape), "carry") for each in operands)
+    result = _after(combine, [scope.register(each, fold.axes) for each in carried], scope.counter > 0, partial, scope)
+    scope.add(K.Assign(carried, tuple(value(end, scope) for end in ends(result))))
+    return [value(each, scope) for each in result]
 
-    def look_back(
-        self, fold: Fold, combine: Combine, totals: list[Value], after: Callable[..., list[Value]], scope: Scope
-    ) -> Callable[[Sequence[Value]], list[Value]]:
-        """A scan across programs, in one pass. Returns what applies the earlier tiles' carry to this one's values.
 
-        Tile k publishes its own total in slot k + 1, except that the last tile of each window publishes the total of
-        all tiles so far. So a tile combines the slots from its window's first up to its own, always in the same order.
-        A slot holds 32 bits of data beside a flag in each word, so no fence is needed.
-        """
-        axis, tile = fold.axis, self.operand(self.tile[fold.axis], scope)
-        others = [other for other in self.tiles if other is not axis]
-        beside = math.prod(self.blocks[other] for other in others)
-        window = max(WARP * self.tiling.warps // beside, 2)  # a slot for each thread, so that none has a stale copy
-        padded = [self.tiles[other] * self.blocks[other] for other in others]
-        row: Index = 0
-        for other, extent in zip(others, padded, strict=True):
-            row = row * extent + other
-        plane = prod([*padded, self.tiles[axis] + 1])
-        words = [word for total in totals for word in _words(total)]
-        starts = [
-            self.operand(normal(self.scratch + n * plane + row * (self.tiles[axis] + 1)), scope)
-            for n in range(len(words))
-        ]
-        self.scratch = normal(self.scratch + len(words) * plane)
-        closes = self.assign(scope, f"({tile} + 1) % {window} == 0" if tile != "0" else "program < 0", "m")
+def _after(
+    combine: Combine, carry: Sequence[Value], started: K.Expr, values: Sequence[Value], scope: Scope
+) -> list[Value]:
+    flag = scope.register(scope.assign(started, "m"), frozenset())
+    return [where(flag, *pair) for pair in zip(combined(combine, carry, values), values, strict=True)]
 
-        def publish(values: Sequence[Value], when: str) -> None:
-            for start, word in zip(starts, (word for value in values for word in _words(value)), strict=True):
-                flagged = self.value(word | 1 << 32, scope)
-                scope.lines.append(
-                    f'tl.atomic_xchg(scratch + ({start} + {tile} + 1), {flagged}, {when}, sem="relaxed")'
-                )
 
-        publish(totals, f"~{closes}")
-        slots = self.assign(scope, f"{tile} // {window} * {window} + {self.arange(axis, window)}", "j")
-        wanted = self.assign(scope, f"({slots} > 0) & ({slots} <= {tile})", "m")
-        names = [self.fresh("word") for _ in words]
-        reads = [
-            f"{name} = tl.load(scratch + ({start} + {slots}), {wanted}, other={1 << 32}, volatile=True)"
-            for name, start in zip(names, starts, strict=True)
-        ]
-        scope.lines += reads
-        scope.block(f"while tl.min(({' & '.join(names)}) >> 32) == 0:", reads)
-        pieces = iter(Register(name, torch.int64, fold.axes) for name in names)
-        found = [_from_words([next(pieces) for _ in _words(total)], total.dtype) for total in totals]
-        blocks = [*(self.value(value, scope) for value in found), f"{wanted} & ({names[0]} != 0)"]
-        shape = [window if each is axis else size for each, size in zip(self.lanes, self.shape(fold.axes), strict=True)]
-        scanned = self.scan_lanes(_skipping(combine), blocks, axis, shape, False, scope)
-        carry = [
-            self.one_lane(Register(name, total.dtype, fold.axes), axis, f"{slots} == {tile}", fold.axes, scope)
-            for name, total in zip(scanned, totals, strict=False)
-        ]
-        started = f"{tile} > 0" if tile != "0" else "program < 0"
-        publish(after(carry, started, totals), closes)
-        return lambda values: after(carry, started, values)
+def _within_block(combine: Combine, operands: list[K.Expr], axis: Axis, reverse: bool, scope: Scope) -> list[K.Expr]:
+    """Without its dimensions of size 1: Triton may repeat threads along one, and then shuffles the wrong lanes."""
+    shape = operands[0].shape
+    kept = tuple(side for side in shape if side.size > 1)
+    squeezed, position = tuple(K.reshape(each, kept) for each in operands), [side.axis for side in kept].index(axis)
+    results = scope.unpack(K.Scan(combiner_function(combine, scope), squeezed, position, reverse))
+    return results if kept == shape else [scope.assign(K.reshape(each, shape)) for each in results]
+
+
+def _pick(x: Value, fold: Fold, chosen: K.Expr, scope: Scope) -> Value:
+    """The value where `chosen` holds along the scan, bit for bit."""
+    (bits,) = reduced("add", [K.op("where", chosen, value(_to_bits(x), scope), 0)], fold.axis, scope)
+    return _from_bits(scope.register(bits, fold.axes), x.dtype)
+
+
+def _look_back(fold: Fold, combine: Combine, totals: list[Value], scope: Scope) -> tuple[list[Value], K.Expr]:
+    """The carry from the earlier tiles, which other programs scan, and whether there are any.
+
+    Tile k publishes its own total in slot k + 1, except that the last tile of each window publishes the total of all
+    tiles so far. So a tile combines the slots from its window's first up to its own, always in the same order. Each
+    word of a slot has its own flag, so no fence is needed.
+    """
+    context, grid, axis = scope.context, scope.context.grid, fold.axis
+    tile, others = operand(grid.tile[axis], scope), [other for other in grid.tiles if other is not axis]
+    beside = math.prod(grid.blocks[other] for other in others)
+    window = max(WARP * grid.tiling.warps // beside, 2)  # a slot for each thread, so that none has a stale copy
+    padded = [grid.tiles[other] * grid.blocks[other] for other in others]
+    row: Index = 0
+    for other, extent in zip(others, padded, strict=True):
+        row = row * extent + other
+    plane, count = prod([*padded, grid.tiles[axis] + 1]), sum(len(_words(total)) for total in totals)
+    starts = [operand(normal(context.scratch + n * plane + row * (grid.tiles[axis] + 1)), scope) for n in range(count)]
+    context.scratch = normal(context.scratch + count * plane)
+    never = scope.known[grid.program] < 0  # for a single tile: Triton cannot negate a Python bool
+    closes = scope.assign(never if tile == ZERO else K.op("eq", (tile + 1) % window, 0), "m")
+
+    def publish(values: Sequence[Value], when: K.Expr) -> None:
+        for start, word in zip(starts, (word for each in values for word in _words(each)), strict=True):
+            scope.add(K.Atomic("exchange", SCRATCH, SCRATCH + (start + tile + 1), value(word | _READY, scope), when))
+
+    publish(totals, ~closes)
+    slots = scope.assign(tile // window * window + scope.arange(axis, window), "j")
+    wanted = scope.assign((slots > 0) & (slots <= tile), "m")
+    loads = [K.Load(SCRATCH + (start + slots), wanted, K.literal(_READY), "volatile") for start in starts]
+    words = [scope.assign(each, "word") for each in loads]
+    is_missing = K.op("eq", K.Reduce("minimum", (functools.reduce(operator.and_, words) >> 32,)), 0)
+    scope.add(K.While(is_missing, tuple(K.Assign((word,), (each,)) for word, each in zip(words, loads, strict=True))))
+    pieces = iter(scope.register(word, fold.axes) for word in words)
+    found = [value(_from_words([next(pieces) for _ in _words(total)], total.dtype), scope) for total in totals]
+    scanned = _within_block(_skipping(combine), [*found, wanted & K.op("ne", words[0], 0)], axis, False, scope)
+    carry = [_pick(scope.register(each, fold.axes), fold, K.op("eq", slots, tile), scope) for each in scanned[:-1]]
+    started = never if tile == ZERO else tile > 0
+    publish(_after(combine, carry, started, totals, scope), closes)
+    return carry, started
 
 
 def _skipping(combine: Combine) -> Combine:
@@ -159,12 +130,12 @@ def _skipping(combine: Combine) -> Combine:
 
 def _to_bits(value: Value) -> Value:
     if value.dtype.is_floating_point:
-        value = bitcast(value, scalars.SIGNED[value.dtype.itemsize])
+        value = bitcast(value, SIGNED[value.dtype.itemsize])
     return value if value.dtype == torch.int64 else cast(value, torch.int32)
 
 
 def _from_bits(bits: Value, dtype: torch.dtype) -> Value:
-    return bitcast(cast(bits, scalars.SIGNED[dtype.itemsize]), dtype) if dtype.is_floating_point else cast(bits, dtype)
+    return bitcast(cast(bits, SIGNED[dtype.itemsize]), dtype) if dtype.is_floating_point else cast(bits, dtype)
 
 
 def _words(value: Value) -> list[Value]:

@@ -18,17 +18,17 @@ import torch
 
 from millihenry.codegen.build import build, inspect, on_threads
 from millihenry.codegen.host import Generated, Site
-from millihenry.codegen.kernels import Chooser, Variant
-from millihenry.codegen.outline import Outline
-from millihenry.codegen.tiling import Tiling, neighbours
+from millihenry.codegen.variants import Chooser, Variant
 from millihenry.compiler.timing import Stopwatch
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import replace
-from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Build, Kernel
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.torch_private import reinterpret
+from millihenry.schedule.space import Outline
+from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import Tiling, neighbours
 
 ROUNDS = 4
 REPEATS = 7
@@ -195,7 +195,7 @@ class _Arguments:
         return int(replace(index, lambda atom: self.values.get(atom, atom)))
 
     def suit(self, variant: Variant) -> bool:
-        holds = all(self.number(condition) >= 0 for condition in variant.assumes)
+        holds = all(self.number(condition) >= 0 for condition in variant.guards)
         return holds and self.device is not None and self.number(variant.programs) > 0
 
     def prepare(self, variant: Variant, launch: Callable[..., None]) -> Callable[[], None]:

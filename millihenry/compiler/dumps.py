@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from millihenry.codegen import kernel as kernel_ir
+from millihenry.codegen.host import Launch
 from millihenry.compiler.options import Options
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Program
@@ -34,10 +36,13 @@ def writer(folder: Path) -> Dump:
     return write
 
 
-def dump_code(dump: Dump, artifact: Artifact) -> None:
+def dump_code(dump: Dump, artifact: Artifact, launches: Sequence[Launch] = ()) -> None:
     dump("host.py", lambda: artifact.host)
+    functions = {launch.kernel: launch.function for launch in launches}
     for number, kernel in enumerate(artifact.kernels):
         dump(f"k{number}_{kernel.name}.py", functools.partial(_standalone, kernel))
+        if kernel in functions:
+            dump(f"k{number}_{kernel.name}.kernel", functools.partial(kernel_ir.to_text, functions[kernel]))
 
 
 def _standalone(kernel: Kernel) -> str:

@@ -20,7 +20,6 @@ from millihenry.ir.atoms import Index
 from millihenry.ir.binding import bindings
 from millihenry.ir.notation import index_text
 from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
-from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer
 from millihenry.runtime import archive, trees
 from millihenry.runtime.archive import ArtifactError
@@ -28,6 +27,7 @@ from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.interface import Dimension, Input, Interface
 from millihenry.runtime.model import CompiledModel
 from millihenry.runtime.versions import TARGETS
+from millihenry.schedule.target import Target
 
 DEFAULT_TARGETS = ("sm_90",)
 

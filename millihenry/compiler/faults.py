@@ -13,8 +13,8 @@ import torch
 
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Nest, Origin, Program
-from millihenry.ir.target import Target
 from millihenry.ir.verifier import IllFormed
+from millihenry.schedule.target import Target, target_of
 
 NAMED_OPERATORS = 6
 
@@ -33,7 +33,7 @@ def blaming(stage: str, program: Program, command: str) -> Iterator[None]:
     except Exception as error:
         named = [each for each in suspects(error) if isinstance(each, Nest | Call) and each.origins]
         statements = named[:1] or program.body
-        if (target := program.target) != Target():
+        if (target := target_of(program)) != Target():
             command += f" --machine {target.processors},{target.block},{target.row}"
         origins = [origin for statement in statements for origin in statement.origins]
         raise fault(stage, error, origins, lambda: to_text(program), ".ir", command) from error

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from millihenry.codegen.outline import Outline
-from millihenry.codegen.tiling import Tiling
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.target import Target
+from millihenry.schedule.space import Outline
+from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import Tiling
 
 
 class Layout(enum.Enum):

@@ -20,16 +20,16 @@ from millihenry.compiler.dumps import dump_code, dumper
 from millihenry.compiler.faults import blaming
 from millihenry.compiler.options import Options
 from millihenry.compiler.passes import Pass, default_passes
-from millihenry.compiler.passes.fuse import fuse
+from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.memory import plan_memory
 from millihenry.compiler.verification import check_results
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Operand, Program
-from millihenry.ir.target import Target
 from millihenry.ir.verifier import verify
 from millihenry.runtime import versions
 from millihenry.runtime.artifact import Artifact, Build
 from millihenry.runtime.executable import Executable
+from millihenry.schedule.target import Target
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,6 @@ class Compiled:
     artifact: Artifact = field(default_factory=lambda: Artifact("", ()))
     device: torch.device = torch.device("cpu")
     steps: Sequence[Step] = ()
-
-
-def target_of(device: torch.device) -> Target:
-    if device.type != "cuda":
-        return Target()
-    versions.capability(device)  # refuses a GPU that we do not support, before any work
-    return Target(processors=torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def everywhere(step: Pass, program: Program) -> Program:
@@ -132,7 +125,7 @@ def compile_to_source(
     chooser = options.tiling and functools.partial(options.tiling)  # a new object, so that no memo answers for it
     with generating(optimised):
         code = generate(optimised, asserts, chooser)
-    dump_code(dumper(options, steps[0].program), code.artifact)
+    dump_code(dumper(options, steps[0].program), code.artifact, code.launches)
     return Compiled(None, program, optimised, code.launches, code.temp_bytes, code.artifact, device, steps)
 
 
@@ -149,7 +142,7 @@ def add_binaries(artifact: Artifact, device: torch.device) -> None:
 
 def compile_program(program: Program, device: torch.device, options: Options) -> Compiled:
     asserts = device.type == "cuda" and options.bounds == "assert"
-    compiled = compile_to_source(program, device, target_of(device), options, asserts)
+    compiled = compile_to_source(program, device, Target.of_device(device), options, asserts)
     with generating(compiled.optimised):
         add_binaries(compiled.artifact, device)
     run = Executable(compiled.artifact, device, build)

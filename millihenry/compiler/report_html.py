@@ -9,12 +9,12 @@ from html import escape
 
 from millihenry.codegen.build import Inspection, inspect, on_threads
 from millihenry.codegen.host import Launch
-from millihenry.codegen.traffic import bytes_moved
-from millihenry.compiler.passes.fuse import why_apart
-from millihenry.compiler.passes.merging import dependences
+from millihenry.compiler.passes.fusion.fuse import why_apart
 from millihenry.compiler.pipeline import Compiled, Step
 from millihenry.compiler.report import Report, callee, count_checks
 from millihenry.compiler.timing import Timing
+from millihenry.ir.access import bytes_moved
+from millihenry.ir.dependences import dependences
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Nest, statements
 from millihenry.runtime import versions

@@ -27,6 +27,7 @@ from millihenry.compiler.replayability import usage_of
 from millihenry.runtime.artifact import Artifact
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.replay import Replayer, Runner, Usage
+from millihenry.schedule.target import target_of
 
 Keep = Callable[[Artifact, Usage], None]
 
@@ -92,7 +93,7 @@ def with_modes(compiled: Compiled, options: Options, saved: int = 0, keep: Keep 
 
     if options.autotune and _can_measure(device):
         write = functools.partial(generate, program, device.type == "cuda" and options.bounds == "assert")
-        run = Tuning(device, Tuner(program.target, options.tiling), write, keep_tuned)
+        run = Tuning(device, Tuner(target_of(program), options.tiling), write, keep_tuned)
     else:
         keep(compiled.artifact, usage)
     return Replayer(run, device, usage, saved) if options.cuda_graphs else run

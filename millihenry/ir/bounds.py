@@ -6,12 +6,12 @@ import math
 
 import torch
 
-from millihenry.ir.atoms import Index, terms
+from millihenry.ir.atoms import Index, Indirect, atoms_of, terms
 from millihenry.ir.folds import arg_extreme, simple_op
 from millihenry.ir.index import extreme, floordiv, maximum, minimum, normal
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import kind
-from millihenry.ir.ranges import at_most, interval, nonnegative
+from millihenry.ir.ranges import at_most, interval, nonnegative, within
 from millihenry.ir.values import Apply, Const, IndexValue, Pick, Value
 
 Bounds = tuple[Index, Index]  # both included
@@ -99,3 +99,22 @@ def in_range(value: Value, below: Index, wrap: Index = 0) -> bool:
     low, high = bounds(value)
     wraps_in = nonnegative(low) or (nonnegative(low + wrap) and at_most(wrap, below))
     return wraps_in and at_most(high + 1, below)
+
+
+def as_index(value: Value) -> Index | None:
+    match value:
+        case IndexValue(index):
+            return index
+        case Const() if kind(value.dtype) == "i" and abs(value.value) < 2**62:
+            return value.value
+        case Apply("cast", (IndexValue(index),)) if kind(value.dtype) == "i" and fits(index, value.dtype):
+            return index
+    return None
+
+
+def as_shifted(index: Index, below: Index) -> tuple[Indirect, int] | None:
+    """`(symbol, c)` if the index is an indirect symbol plus a constant `c` that is itself safe to fall back on."""
+    match atoms_of(index):
+        case [Indirect() as symbol] if type(shift := normal(index - symbol)) is int:
+            return (symbol, shift) if shift == 0 or within(shift, below) else None
+    return None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
+SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 DTYPES = {
     "bool": torch.bool,
     "u8": torch.uint8,

@@ -16,7 +16,6 @@ import sympy
 from millihenry.ir.atoms import Axis, Index, Size, leaves_of
 from millihenry.ir.index import Guard, dense_strides, guard
 from millihenry.ir.rewrite import Rewriter
-from millihenry.ir.target import Target
 from millihenry.ir.values import Buffer, Fold, Load, Node, Value, indices_of, sources_of, walk
 
 STORE_COMBINES = ("add", "mul", "maximum", "minimum")
@@ -231,7 +230,7 @@ class Program:
     constants: Mapping[Buffer | Opaque, Any] = field(default_factory=dict)
     homes: Mapping[Buffer, Buffer] = field(default_factory=dict)  # a buffer, and the dead one whose storage it takes
     donated: frozenset[Buffer] = frozenset()  # inputs whose storage the caller has no further use for
-    target: Target = Target()  # what the cost models plan for; no part of the program's meaning or text
+    target: Any = None  # the `schedule.Target` that it is planned for; no part of its meaning or text
 
     def strides_of(self, buffer: Buffer) -> tuple[Index, ...]:
         return self.strides[buffer] if buffer in self.strides else dense_strides(buffer.shape)
@@ -252,6 +251,9 @@ class Program:
         for buffer in (b for statement in self.body for b in statement.writes if b in self.homes):
             first[buffer] = first.get(self.homes[buffer], self.homes[buffer])
         return first
+
+    def storage_of(self, buffer: Buffer) -> Buffer:
+        return self.storages.get(buffer, buffer)
 
     def with_body(self, body: list[Statement]) -> Program:
         return replace(self, body=tuple(body))

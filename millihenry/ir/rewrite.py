@@ -22,6 +22,7 @@ from millihenry.ir.values import (
     Pick,
     Value,
     Wrapper,
+    const,
     holds,
     index_value,
     indirect,
@@ -39,8 +40,8 @@ class Rewriter:
 
     enters_folds = True
 
-    def __init__(self) -> None:
-        self.done: dict[Node, Any] = {}
+    def __init__(self, replacements: Mapping[Any, Any] | None = None) -> None:
+        self.done: dict[Node, Any] = dict(replacements or {})
         self.indices: dict[Index, Index] = {}
 
     def value(self, root: N) -> N:
@@ -181,3 +182,10 @@ def bind(combine: Combine, axis: Axis, operands: tuple[Value, ...], at: Index | 
     if canonical is axis:
         return draft
     return Fold(combine, canonical, tuple(map(Substitution({axis: canonical}).value, operands)), at, reverse)
+
+
+def where_failed(conditions: Iterable[Index], value: Value) -> Value:
+    """What the value is wherever one of the conditions fails."""
+    limits = set(conditions)
+    failed = Transform(lambda v: const(False, v.dtype) if isinstance(v, Holds) and limits <= set(v.guard) else None)
+    return failed.value(value)

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 from millihenry.codegen.build import build
 from millihenry.codegen.host import generate
-from millihenry.codegen.tiling import assumptions, longest, power_of_two
 from millihenry.compiler.frontend.torch_private import aot_compile, hint
 from millihenry.compiler.frontend.writes import Writes
 from millihenry.compiler.passes import default_passes
@@ -23,6 +22,7 @@ from millihenry.ir.parser import parse
 from millihenry.ir.printer import to_text
 from millihenry.ir.verifier import verify
 from millihenry.runtime.artifact import Build
+from millihenry.schedule.tiling import assumptions, longest, power_of_two
 from tests.support import DEVICE, assert_accurate, compiled, to_device
 
 # A rounded result may differ by this share of the largest magnitude that eager met, going by the coarsest dtype.

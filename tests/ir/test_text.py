@@ -14,7 +14,8 @@ from millihenry.ir.atoms import Axis
 from millihenry.ir.index import floordiv, minimum, mod, size
 from millihenry.ir.notation import index_text
 from millihenry.ir.ops import DTYPES, OPS, kind
-from millihenry.ir.parser import ParseError, parse
+from millihenry.ir.parser import parse
+from millihenry.ir.parser_syntax import ParseError
 from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Check, Nest, Origin, Program, Store
 from millihenry.ir.values import Apply, Buffer, IRError, Load, Param, apply, cast, const, load

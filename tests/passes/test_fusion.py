@@ -2,13 +2,13 @@
 
 import pytest
 
-from millihenry.compiler.passes.fuse import fuse
+from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.layouts import assign_layouts
 from millihenry.compiler.passes.prune import prune
 from millihenry.compiler.passes.skip_copies import skip_copies
 from millihenry.compiler.passes.unroll_folds import unroll_folds
-from millihenry.ir.target import Target
+from millihenry.schedule.target import Target
 from tests.passes.harness import after, checks, written
 
 

@@ -7,8 +7,8 @@ import torch
 
 from millihenry.codegen.build import inspect
 from millihenry.codegen.host import generate
-from millihenry.ir.target import Target
 from millihenry.runtime.artifact import Build
+from millihenry.schedule.target import Target
 from tests.passes.harness import optimised
 from tests.support import DEVICE, check, compiled, ramp
 

@@ -5,17 +5,16 @@ import torch
 
 from millihenry.compiler.passes import default_passes
 from millihenry.compiler.passes.batch_alike import batch_alike
-from millihenry.compiler.passes.chunks import column_chunks
 from millihenry.compiler.passes.combine_runs import combine_runs
+from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.order_folds import order_folds
-from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
 from millihenry.ir.index import replace
 from millihenry.ir.printer import to_text
-from millihenry.ir.target import Target
+from millihenry.schedule.target import Target
 from tests.passes.harness import after, read, runners, written
 from tests.support import TINY, check, to_device
 
@@ -76,7 +75,8 @@ def test_column_sums_ride_along_and_read_odd_rows_side_by_side(rows, width, less
     """
     program = after([split_reductions, share_sweeps], text, Target(processors=4, block=16, row=64))
     (reader,) = (nest for nest in program.nests if program.inputs[0] in nest.reads)
-    assert column_chunks(reader).phases == phases
+    assert max(store.buffer.numel for store in reader.stores if store.value.height) % (width * phases) == 0
+    assert (len(reader.axes) == 4) == (phases > 1)
 
 
 def test_column_sums_of_a_result_join_those_of_the_input():
@@ -201,7 +201,7 @@ def test_groups_of_channels_that_lie_side_by_side_are_reduced_as_columns(positio
             return y
     """
     program = after([order_folds, split_reductions], text, Target(processors=4, block=16, row=64))
-    assert column_chunks(program.nests[0]).phases == 3
+    assert program.nests[0].writes[0].shape[-2:] == (4, 3)
 
 
 @pytest.mark.parametrize(("half", "stores"), [(16, 2), (4, 1)])

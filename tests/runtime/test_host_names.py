@@ -9,7 +9,8 @@ from handwritten import DEVICE
 
 from millihenry.runtime.artifact import Artifact
 from millihenry.runtime.executable import Executable
-from millihenry.runtime.host import conform, operator, raise_faults
+from millihenry.runtime.host import operator, raise_faults
+from millihenry.runtime.layouts import conform
 
 
 def run(expression, *args, **constants):

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from millihenry.compiler.frontend import determinism, torch_private
-from millihenry.compiler.frontend.strided import as_affine, same_addresses
+from millihenry.compiler.frontend.strided import same_addresses
 from millihenry.compiler.frontend.tensor import At, Meta, Tensor
+from millihenry.ir.access import as_view
 from millihenry.ir.atoms import Axis, Index, Size
 from millihenry.ir.index import Guard, dense_strides, dot, guard, loops, minimum, normal, size
 from millihenry.ir.ops import DTYPES
@@ -177,7 +178,7 @@ class Builder:
         if x.aliases and x.strides is not None and same_addresses(buffer.shape, base, self.eager[buffer]):
             found = x.strides, self.offset(x)
         elif isinstance(element := x[(axes := loops(x.shape))], Load) and not element.guard:
-            found = as_affine(dot(element.index, base), axes)
+            found = as_view(dot(element.index, base), axes)
         if found is None or x.dtype != buffer.dtype or not same_addresses(x.shape, found[0], like or found[0]):
             return None
         self.pin(buffer, base)

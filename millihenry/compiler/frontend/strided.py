@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from millihenry.ir.atoms import Axis, Index, estimate, varies
-from millihenry.ir.index import dense_strides, dot, linear, normal, prod, unflatten
+from millihenry.ir.atoms import Index
+from millihenry.ir.index import dense_strides, dot, prod, unflatten
 from millihenry.ir.interning import memoised
 
 Shape = tuple[Index, ...]
@@ -40,14 +40,6 @@ def reshaper(new: Shape, old: Shape) -> Callable[[Shape], list[Index]]:
 
 def same_addresses(shape: Shape, first: Shape, second: Shape) -> bool:
     return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
-
-
-def as_affine(address: Index, axes: Sequence[Axis]) -> tuple[Shape, Index] | None:
-    """The strides and offset that give `address` over `axes`, if there are any."""
-    weights = dict(linear(normal(address)))
-    strides = tuple(weights.pop((axis,), 0) for axis in axes)
-    offset = weights.pop((), 0)
-    return None if weights or varies(offset) or any(estimate(stride) < 0 for stride in strides) else (strides, offset)
 
 
 def dense_order(shape: Shape, strides: Shape) -> list[int] | None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.compress_padding import compress_padding
-from millihenry.compiler.passes.fuse import fuse
+from millihenry.compiler.passes.fusion.fuse import fuse
+from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.invert_scatters import invert_scatters
 from millihenry.compiler.passes.layouts import assign_layouts
@@ -17,7 +18,6 @@ from millihenry.compiler.passes.postpone_calls import postpone_calls
 from millihenry.compiler.passes.propagate_indices import propagate_indices
 from millihenry.compiler.passes.prove_bounds import prove_bounds
 from millihenry.compiler.passes.prune import prune
-from millihenry.compiler.passes.share_sweeps import share_sweeps
 from millihenry.compiler.passes.skip_copies import skip_copies
 from millihenry.compiler.passes.split_axes import split_axes
 from millihenry.compiler.passes.split_reductions import split_reductions

@@ -8,15 +8,16 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict, deque
 
-from millihenry.codegen.batches import can_batch
-from millihenry.codegen.traffic import buffer_bytes
-from millihenry.compiler.passes.merging import dependences
-from millihenry.compiler.passes.producers import joined
-from millihenry.compiler.passes.split_axes import moved
+from millihenry.ir.access import buffer_bytes
 from millihenry.ir.atoms import Axis, Index
+from millihenry.ir.dependences import dependences
+from millihenry.ir.inlining import joined
+from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Statement
 from millihenry.ir.rewrite import Substitution
-from millihenry.ir.values import Buffer
+from millihenry.ir.values import Apply, Buffer
+from millihenry.schedule.horizontal import can_batch
+from millihenry.schedule.target import target_of
 
 MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes
 LEAST_MEMBERS = 3
@@ -24,11 +25,11 @@ LEAST_MEMBERS = 3
 
 def batch_alike(program: Program) -> Program:
     graph, updates = dependences(program), set(program.updates.values())
-    kinds: dict[int, tuple[object, int]] = {}  # a nest's operators, and how many nests of those lead up to it
+    kinds: dict[int, tuple[object, int]] = {}  # a nest's operations, and how many nests of those lead up to it
     waiting: dict[object, deque[tuple[int, Nest]]] = defaultdict(deque)
     for number, statement in enumerate(program.body):
         if isinstance(statement, Nest) and not statement.bases and can_batch(statement):
-            ops = frozenset(origin.op for origin in statement.origins)
+            ops = _operations(statement)
             stages = [kinds[n][1] + 1 for n in graph.predecessors(number) if n in kinds and kinds[n][0] == ops]
             kinds[number] = ops, max(stages, default=0)
             waiting[kinds[number]].append((number, statement))
@@ -53,9 +54,13 @@ def batch_alike(program: Program) -> Program:
     return program.with_body(body)
 
 
+def _operations(nest: Nest) -> frozenset[object]:
+    return frozenset([*(node.op for node in nest.nodes if isinstance(node, Apply)), *(f.combine for f in nest.folds)])
+
+
 def _may_hurry(nest: Nest, updates: set[Buffer], program: Program) -> bool:
     """Running it early must not take up much memory."""
-    return all(b in updates or buffer_bytes(b) <= 16 * program.target.block for b in nest.writes)
+    return all(b in updates or buffer_bytes(b) <= 16 * target_of(program).block for b in nest.writes)
 
 
 def _side_by_side(members: list[Nest]) -> Nest:

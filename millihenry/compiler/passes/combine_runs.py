@@ -12,14 +12,15 @@ from dataclasses import replace
 
 import torch
 
-from millihenry.codegen.traffic import points
-from millihenry.compiler.passes.names import fresh_names, unused_names
-from millihenry.compiler.passes.split_axes import moved
+from millihenry.ir.access import points
 from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index import Guard, ceildiv, guard, minimum, normal, prod, unflatten
+from millihenry.ir.loops import moved
+from millihenry.ir.names import fresh_names, unused_names
 from millihenry.ir.program import Call, Effect, Nest, Origin, Program, Statement, Store
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Value, apply, cast, holds, index_value, indirect, load, where
+from millihenry.schedule.target import target_of
 
 RUN = 8  # updates that a thread takes in turn
 
@@ -31,7 +32,7 @@ def combine_runs(program: Program) -> Program:
         found = _flattened(statement, program) if isinstance(statement, Nest) else None
         if found is not None:
             nest, axis = found
-            (store,), target = nest.stores, program.target
+            (store,), target = nest.stores, target_of(program)
             width = points(store.axes) // max(estimate(axis.extent), 1)
             if 2 * width >= target.block and points(store.axes) >= 256 * target.processors * target.block:
                 sorting, nest = _sorted(nest, axis, names)
@@ -55,7 +56,7 @@ def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
     symbols = indirects_of(*store.index)
     plain = axes_of(*(index for index in store.index if index not in symbols))
     updates = [axis for axis in store.axes if axis in axes_of(*symbols)]
-    large = points(store.axes) >= RUN * program.target.processors * program.target.block
+    large = points(store.axes) >= RUN * target_of(program).processors * target_of(program).block
     if not updates or not large or not plain.isdisjoint(updates) or store.guard:
         return None
     extents = [axis.extent for axis in updates]

@@ -14,14 +14,13 @@ from collections.abc import Iterator
 import torch
 
 from millihenry.compiler.passes.inline import inline
-from millihenry.compiler.passes.names import fresh_names, unused_names
-from millihenry.compiler.passes.narrow_ranges import where_failed
 from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
-from millihenry.ir.folds import reduce
 from millihenry.ir.index import exact_quotient, guard, minimum, normal
+from millihenry.ir.loops import rfactor, with_results
+from millihenry.ir.names import fresh_names, unused_names
 from millihenry.ir.program import Call, Nest, Program, Statement, Store
-from millihenry.ir.rewrite import Rewriter, substitute
-from millihenry.ir.values import Buffer, Fold, Holds, Pick, cast, holds, index_value, indices_of, load, walk, where
+from millihenry.ir.rewrite import substitute, where_failed
+from millihenry.ir.values import Buffer, Fold, Holds, cast, holds, index_value, indices_of, load, walk, where
 
 
 def compress_padding(program: Program) -> Program:
@@ -51,15 +50,8 @@ def _row_by_row(nest: Nest, names: Iterator[str]) -> list[Nest] | None:
         unused = unused_names(nest)
         row, within = Axis(next(unused), exact_quotient(fold.axis.extent, size)), Axis(next(unused), size)
         axes = (row, *(axis for axis in nest.axes if axis in fold.axes))
-        operands = [substitute(operand, {fold.axis: row * size + within}) for operand in fold.operands]
-        stores = [
-            Store(Buffer(next(names), value.dtype, tuple(axis.extent for axis in axes), ""), axes, axes, value)
-            for value in reduce(fold.combine, within, operands)
-        ]
-        finish = Rewriter()
-        for slot, total in enumerate(reduce(fold.combine, row, [load(store.buffer, axes) for store in stores])):
-            finish.done[Pick(fold, slot)] = total
-        return [Nest(tuple(stores), nest.origins), nest.rebuilt(finish)]
+        stores, totals = rfactor(fold, [row], within, row * size + within, axes, names)
+        return [Nest(tuple(stores), nest.origins), with_results(nest, {fold: totals})]
     return None
 
 

@@ -9,17 +9,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from millihenry.codegen.traffic import buffer_bytes, footprints, points
-from millihenry.compiler.passes.producers import Inliner, joined, solve
 from millihenry.compiler.passes.prune import prune
+from millihenry.ir.access import buffer_bytes, footprints, inverse, points
 from millihenry.ir.atoms import axes_of, estimate, indirects_of, varies
+from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Origin, Program, Statement, Store
 from millihenry.ir.values import Apply, Buffer, Const, Holds, Load
+from millihenry.schedule.target import target_of
 
 MOST_NODES = 256
 MOST_LOADS = 32
-INSTRUCTIONS_PER_BYTE = 8  # what a GPU executes while it moves one
+UNFUSED = 0.36  # how often a producer that stays takes a launch of its own, and does not join another
 SHARED_BY = 16  # a thread computes a broadcast value once for about this many elements
 
 
@@ -71,7 +72,7 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
     (store,) = producer.stores
     if store.value.height or len(producer.nodes) > MOST_NODES or len(producer.loads) > MOST_LOADS:
         return False
-    if solve(store, store.index) is None:
+    if inverse(store, store.index) is None:
         return False
     if not required and any(isinstance(node, Holds) and indirects_of(*node.guard) for node in producer.nodes):
         return True  # padding is never worth storing, and the hints cannot tell how much of it there is
@@ -83,11 +84,12 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
             continue  # a check will share a nest, and so its loads, with the reader that it protects
         counts = list(map(_evaluations, loads))
         # The cache serves a reader's regular repeats, but not its gathers.
-        share = min(sum(counts) / elements, math.inf if any(indirects_of(*each.index) for each in loads) else 1)
+        fraction = min(sum(counts) / elements, math.inf if any(indirects_of(*each.index) for each in loads) else 1)
         already = footprints(each for each in reader.loads if each.buffer in read) if len(reader.loads) > 1 else {}
-        saved += share * (size - sum(max(amount - already.get(buffer, 0), 0) for buffer, amount in read.items()))
+        saved += fraction * (size - sum(max(amount - already.get(buffer, 0), 0) for buffer, amount in read.items()))
         evaluations += sum(max(count, points(reader.axes) / SHARED_BY) for count in counts)
     instructions = sum(_cost(node) for node in producer.nodes if isinstance(node, Apply))
-    repeated = (evaluations - (0 if required else elements)) * instructions / INSTRUCTIONS_PER_BYTE
-    launch = 0 if required else 16 * program.target.processors * program.target.block  # as bytes
-    return saved > 0 and repeated <= saved + launch
+    target = target_of(program)
+    repeated = (evaluations - (0 if required else elements)) * instructions / target.scalar_rate
+    launch = 0 if required else target.launch_seconds * UNFUSED
+    return saved > 0 and repeated <= saved / target.bandwidth + launch

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from millihenry.codegen.traffic import access_bytes, by_stride, step
+from millihenry.ir.access import access_bytes, address_of, by_stride, step
 from millihenry.ir.atoms import axes_of, estimate
-from millihenry.ir.index import dense_strides, dot
+from millihenry.ir.index import dense_strides
 from millihenry.ir.program import Program
 
 
@@ -26,7 +26,7 @@ def assign_layouts(program: Program) -> Program:
                 continue
             moving = [axis for axis in store.axes if axis.extent != 1]
             for each in sorted(nest.loads, key=access_bytes, reverse=True):
-                address = dot(each.index, laid_out.strides_of(each.buffer))
+                address = address_of(each, laid_out)
                 if all(step(address, axis) not in (0, None) for axis in moving):
                     rank = {axis: n for n, axis in enumerate(by_stride(moving, [address]))}
                     depths = [max((rank.get(a, -1) for a in axes_of(index)), default=-1) for index in store.index]

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from millihenry.codegen.traffic import moving_rows
-from millihenry.ir.atoms import Axis, Index, estimate, varies
-from millihenry.ir.index import dense_strides, dot, linear
+from millihenry.ir.access import affine
+from millihenry.ir.atoms import Index, estimate, varies
+from millihenry.ir.index import dense_strides, dot
 from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Fold, Load, Node, sources_of, walk
+from millihenry.schedule.space import grid_axes
 
 
 def plan_memory(program: Program) -> Program:
@@ -96,15 +97,15 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
 
 def _reads_own_row(fold: Fold, store: Store, address: Index, old: Buffer, nest: Nest, program: Program) -> bool:
     """Whether the store waits for this reduction, which reads of `old` only what its own program will overwrite."""
-    rows = moving_rows(nest)
-    swept = [axis for axis in store.axes if axis not in rows and axis.extent != 1]
+    rows = grid_axes(nest)
+    serial = [axis for axis in store.axes if axis not in rows and axis.extent != 1]
     if fold.at is not None or not fold.axes <= rows or fold not in walk([store.value]):
         return False
     if not rows:
         return True
-    if len(swept) != 1 or swept[0].extent != fold.axis.extent or varies(fold.axis.extent):
+    if len(serial) != 1 or serial[0].extent != fold.axis.extent or varies(fold.axis.extent):
         return False
-    own = Substitution({swept[0]: fold.axis}).index(address)
+    own = Substitution({serial[0]: fold.axis}).index(address)
     direct = walk(fold.operands, lambda node: isinstance(node, Fold) and fold.axis not in node.axes)
     lower = (node for node in walk(fold.operands) if isinstance(node, Fold))
     return all(_reads_own_row(each, store, address, old, nest, program) for each in lower) and all(
@@ -117,12 +118,7 @@ def _reads_own_row(fold: Fold, store: Store, address: Index, old: Buffer, nest: 
 def _is_injective(store: Store) -> bool:
     if store.base is None:
         return True
-    used = [[atoms for atoms in linear(index) if atoms] for index in store.index]
     plain = {
-        atoms[0]
-        for terms in used
-        if len(terms) == 1
-        for atoms in terms
-        if len(atoms) == 1 and isinstance(atoms[0], Axis)
+        axis for strides, rest in map(affine, store.index) if len(strides) == 1 and not varies(rest) for axis in strides
     }
     return all(axis in plain or axis.extent == 1 for axis in store.axes)

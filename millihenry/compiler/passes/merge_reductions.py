@@ -10,30 +10,25 @@ and both right-hand sums have a one-sweep combine function.
 
 from __future__ import annotations
 
-from millihenry.codegen.traffic import row_axes
-from millihenry.compiler.passes.rows import rows_per_program, too_few_rows
-from millihenry.ir.atoms import estimate, varies
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
 from millihenry.ir.index import guard
+from millihenry.ir.loops import per_nest
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Rewriter, substitute
 from millihenry.ir.values import Apply, Fold, Node, Pick, Value, apply, const, holds, walk, where
+from millihenry.schedule.reductions import prefers_online
 
 
 def merge_reductions(program: Program) -> Program:
-    return program.with_body([_merged(each, program) if isinstance(each, Nest) else each for each in program.body])
+    return per_nest(program, lambda nest: _merged(nest, program))
 
 
 def _merged(nest: Nest, program: Program) -> Nest:
-    is_rewritten = any(set(store.axes) - set(row_axes(nest)) for store in nest.stores)
-    longest_held = program.target.row // (1 if is_rewritten else 2)  # for statistics alone, a loop is as good
     for fold in nest.folds:
-        if fold.height > 1 and fold.at is None and fold.axes <= set(nest.axes) and simple_op(fold.combine) == "add":
-            held = estimate(fold.axis.extent) * rows_per_program(nest, program) <= longest_held
-            if (varies(fold.axis.extent) or not held or too_few_rows(nest, program)) and (changes := _one_sweep(fold)):
-                rewriter = Rewriter()
-                rewriter.done.update(changes)
-                return _merged(nest.rebuilt(rewriter), program)
+        is_sum = fold.at is None and simple_op(fold.combine) == "add"
+        changes = is_sum and fold.height > 1 and fold.axes <= {*nest.axes} and _online(fold)
+        if changes and prefers_online(fold, nest, program):
+            return _merged(nest.rebuilt(Rewriter(changes)), program)
     return nest
 
 
@@ -49,14 +44,12 @@ def _earlier(fold: Fold, op: str, x: Value, k: Value) -> Pick | None:
     return None
 
 
-def _one_sweep(fold: Fold) -> dict[Node, Value] | None:
+def _online(fold: Fold) -> dict[Node, Value] | None:
     axis, total = fold.axis, Pick(fold, 0)
     match fold.operands[0]:
         case Apply("fast_exp", (Apply("sub", (x, k)),)) if (peak := _earlier(fold, "maximum", x, k)) is not None:
             new_peak, scaled = reduce(online_softmax(x.dtype), axis, [x, const(1, x.dtype)])
-            rewriter = Rewriter()
-            rewriter.done[peak] = new_peak
-            rescaled = scaled * apply("fast_exp", new_peak - rewriter.value(k))
+            rescaled = scaled * apply("fast_exp", new_peak - Rewriter({peak: new_peak}).value(k))
             return {peak: new_peak, total: where(holds(guard(axis.extent - 1)), rescaled, 0)}
         case Apply("mul", (Apply("sub", (x, k)) as gap, same)) if gap is same and x.dtype.is_floating_point:
             scanned = any(isinstance(node, Fold) and node.at is not None for node in walk([x]))  # no first on its own

@@ -1,21 +1,21 @@
 """Shrinks a reduction to the range in which a guard holds: a jagged row's own length, or the one hot element.
 
-Outside that range the operand must not depend on the axis. Its share is then added in closed form, and only where
+Outside that range the operand must not depend on the axis. Its outside is then added in closed form, and only where
 there is any, since `0 * -inf` is NaN.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 
-from millihenry.compiler.passes.propagate_indices import as_index
 from millihenry.ir.atoms import Axis, FloorDiv, Index, axes_of, estimate, indirects_of, varies
-from millihenry.ir.folds import arg_extreme, combined, reduce, simple_op
+from millihenry.ir.bounds import as_index
+from millihenry.ir.folds import arg_extreme, combined, simple_op
 from millihenry.ir.index import guard, linear, maximum, minimum, normal
-from millihenry.ir.program import Nest, Program
-from millihenry.ir.rewrite import Transform, substitute
+from millihenry.ir.loops import per_nest, reindexed
+from millihenry.ir.names import unused_names
+from millihenry.ir.program import Program
+from millihenry.ir.rewrite import Transform, where_failed
 from millihenry.ir.values import (
     Apply,
     Const,
@@ -36,14 +36,7 @@ from millihenry.ir.values import (
 
 def narrow_ranges(program: Program) -> Program:
     narrowing = Transform(_narrowed)
-    return program.with_body([s.rebuilt(narrowing) if isinstance(s, Nest) and s.folds else s for s in program.body])
-
-
-def where_failed(conditions: Iterable[Index], value: Value) -> Value:
-    """What the value is wherever one of the conditions fails."""
-    limits = set(conditions)
-    failed = Transform(lambda v: const(False, v.dtype) if isinstance(v, Holds) and limits <= set(v.guard) else None)
-    return failed.value(value)
+    return per_nest(program, lambda nest: nest.rebuilt(narrowing) if nest.folds else nest)
 
 
 def _narrowed(value: Value) -> Value | None:
@@ -78,17 +71,15 @@ def _within(test: Holds, fold: Fold) -> list[Value] | None:
         padding, ends = _past_masks(padding, axis, position)
         count = minimum(maximum(count, *(end * step for end in ends)), axis.extent)
     skipped = normal(axis.extent - count)
-    share = _share(fold, padding, skipped, count if start == 0 else None)
-    if share is None or skipped == 0:
+    outside = _padding_total(fold, padding, skipped, count if start == 0 else None)
+    if outside is None or skipped == 0:
         return None
-    inner = Axis("n", count)
-    while any(inner.name == free.name for free in (axis, *fold.axes)):
-        inner = Axis(inner.name + "n", count)
-    results = reduce(fold.combine, inner, [substitute(operand, {axis: start + inner}) for operand in fold.operands])
-    if not share:
+    inner = Axis(next(unused_names(axis, *fold.axes)), count)
+    results = reindexed(fold, inner, start + inner)
+    if not outside:
         return results
     any_skipped, identity = holds(guard(skipped - 1)), fold.combine.identity or ()
-    return combined(fold.combine, results, [where(any_skipped, *pair) for pair in zip(share, identity, strict=True)])
+    return combined(fold.combine, results, [where(any_skipped, *pair) for pair in zip(outside, identity, strict=True)])
 
 
 def _past_masks(value: Value, axis: Axis, position: Index) -> tuple[Value, list[Index]]:
@@ -117,7 +108,7 @@ def _past_masks(value: Value, axis: Axis, position: Index) -> tuple[Value, list[
     return past.value(value), ends
 
 
-def _share(fold: Fold, padding: Value, skipped: Index, first: Index | None) -> list[Value] | None:
+def _padding_total(fold: Fold, padding: Value, skipped: Index, first: Index | None) -> list[Value] | None:
     """The fold of `skipped` elements of padding, of which the first is at `first`. Empty if it changes nothing."""
     op, times = simple_op(fold.combine), cast(index_value(skipped), padding.dtype)
     if fold.axis in padding.axes:

@@ -5,26 +5,20 @@ Lowerings follow eager's strides, but inlining a copy can put another layout ben
 
 from __future__ import annotations
 
-from millihenry.compiler.passes.rows import main_address
 from millihenry.ir.atoms import Axis, FloorDiv, Index, varies
-from millihenry.ir.folds import reduce
 from millihenry.ir.index import exact_quotient, linear, unflatten
+from millihenry.ir.loops import per_nest, reindexed, with_results
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.rewrite import Rewriter, Substitution
-from millihenry.ir.values import Pick
+from millihenry.schedule.reductions import main_address
 
 
 def order_folds(program: Program) -> Program:
-    return program.with_body([_ordered(each, program) if isinstance(each, Nest) else each for each in program.body])
+    def ordered(nest: Nest) -> Nest:
+        innermost = (fold for fold in nest.folds if fold.height == 1 and fold.at is None)
+        turns = {fold: _turned(fold.axis, main_address(nest, program)) for fold in innermost}
+        return with_results(nest, {fold: reindexed(fold, fold.axis, turn) for fold, turn in turns.items() if turn})
 
-
-def _ordered(nest: Nest, program: Program) -> Nest:
-    rewriter = Rewriter()
-    for fold in nest.folds:
-        if fold.height == 1 and fold.at is None and (position := _turned(fold.axis, main_address(nest, program))):
-            results = reduce(fold.combine, fold.axis, [*map(Substitution({fold.axis: position}).value, fold.operands)])
-            rewriter.done.update({Pick(fold, slot): result for slot, result in enumerate(results)})
-    return nest.rebuilt(rewriter) if rewriter.done else nest
+    return per_nest(program, ordered)
 
 
 def _turned(axis: Axis, address: Index) -> Index | None:

@@ -5,8 +5,8 @@ It pays if both the call's results and what those statements free outweigh the o
 
 from __future__ import annotations
 
-from millihenry.codegen.traffic import buffer_bytes
-from millihenry.compiler.passes.merging import dependences
+from millihenry.ir.access import buffer_bytes
+from millihenry.ir.dependences import dependences
 from millihenry.ir.program import Call, Program, buffers_in
 
 FURTHEST = 3  # statements

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from millihenry.ir.atoms import Index, Indirect, atoms_of, varies
-from millihenry.ir.bounds import fits, never_negative
+from millihenry.ir.atoms import Index, atoms_of, varies
+from millihenry.ir.bounds import as_index, as_shifted, fits, never_negative
 from millihenry.ir.index import equal, floordiv, guard, maximum, minimum, mod, normal
+from millihenry.ir.loops import per_nest
 from millihenry.ir.ops import kind
-from millihenry.ir.program import Nest, Program
+from millihenry.ir.program import Program
 from millihenry.ir.ranges import at_most, nonnegative, within
 from millihenry.ir.rewrite import Transform
-from millihenry.ir.values import Apply, Const, Holds, IndexValue, Value, cast, holds, index_value, indirect
+from millihenry.ir.values import Apply, Holds, Value, cast, holds, index_value, indirect
 
 _ARITHMETIC: dict[str, Callable[..., Index | None]] = {
     "add": lambda a, b: a + b,
@@ -41,25 +42,6 @@ MOST_DEPTH = 8  # of nested divisions and extrema; past it, values are cheaper t
 
 def _divides(divisor: Index) -> bool:
     return not varies(divisor) and at_most(1, divisor)
-
-
-def as_index(value: Value) -> Index | None:
-    match value:
-        case IndexValue(index):
-            return index
-        case Const() if kind(value.dtype) == "i" and abs(value.value) < 2**62:
-            return value.value
-        case Apply("cast", (IndexValue(index),)) if kind(value.dtype) == "i" and fits(index, value.dtype):
-            return index
-    return None
-
-
-def as_shifted(index: Index, below: Index) -> tuple[Indirect, int] | None:
-    """`(symbol, c)` if the index is an indirect symbol plus a constant `c` that is itself safe to fall back on."""
-    match atoms_of(index):
-        case [Indirect() as symbol] if type(shift := normal(index - symbol)) is int:
-            return (symbol, shift) if shift == 0 or within(shift, below) else None
-    return None
 
 
 def _symbolic(value: Value) -> Value | None:
@@ -91,4 +73,4 @@ class _Propagation(Transform):
 
 def propagate_indices(program: Program) -> Program:
     propagation = _Propagation(_symbolic)
-    return program.with_body([each.rebuilt(propagation) if isinstance(each, Nest) else each for each in program.body])
+    return per_nest(program, lambda nest: nest.rebuilt(propagation))

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from millihenry.compiler.passes.propagate_indices import as_index, as_shifted
 from millihenry.compiler.passes.prune import prune
-from millihenry.ir.bounds import in_range, never_negative
+from millihenry.ir.bounds import as_index, as_shifted, in_range, never_negative
 from millihenry.ir.index import minimum
-from millihenry.ir.program import Check, Nest, Program, Statement
+from millihenry.ir.loops import per_nest
+from millihenry.ir.program import Check, Nest, Program
 from millihenry.ir.ranges import at_most
 
 
 def prove_bounds(program: Program) -> Program:
-    body: list[Statement] = []
-    for statement in program.body:
-        if isinstance(statement, Nest) and len(statement.stores) < len(statement.effects):
-            statement = Nest((*_needed(statement), *statement.stores), statement.origins)
-        body.append(statement)
-    return prune(program.with_body(body))
+    def proved(nest: Nest) -> Nest:
+        return nest if nest.stores == nest.effects else Nest((*_needed(nest), *nest.stores), nest.origins)
+
+    return prune(per_nest(program, proved))
 
 
 def _needed(nest: Nest) -> list[Check]:

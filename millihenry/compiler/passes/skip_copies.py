@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from millihenry.compiler.passes.producers import solve
 from millihenry.compiler.passes.prune import prune
+from millihenry.ir.access import address_of, inverse
 from millihenry.ir.index import dot, normal
 from millihenry.ir.program import Call, Nest, Operand, Program, Statement, Store, View
 from millihenry.ir.ranges import interval
@@ -55,5 +55,5 @@ def _copies(store: Store, source: Load, program: Program) -> bool:
     strides = program.strides
     if store.base is not None or store.guard or source.guard or source.buffer.place or store.buffer not in strides:
         return False
-    gap = normal(dot(store.index, strides[store.buffer]) - dot(source.index, program.strides_of(source.buffer)))
-    return interval(gap) == (0, 0) and solve(store, store.index) is not None
+    gap = normal(dot(store.index, strides[store.buffer]) - address_of(source, program))
+    return interval(gap) == (0, 0) and inverse(store, store.index) is not None

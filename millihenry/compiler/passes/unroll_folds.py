@@ -5,28 +5,20 @@ Without the fold it is a producer like any other, which `inline` can keep out of
 
 from __future__ import annotations
 
-import functools
-
-from millihenry.codegen.traffic import points
-from millihenry.ir.folds import combined
+from millihenry.ir.access import points
+from millihenry.ir.loops import per_nest, unrolled, with_results
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.rewrite import Rewriter, Substitution
-from millihenry.ir.values import Fold, Load, Pick, walk
+from millihenry.ir.values import Fold, Load, walk
 
 MOST_TERMS = 8
 
 
 def unroll_folds(program: Program) -> Program:
-    return program.with_body([_unrolled(each) if isinstance(each, Nest) else each for each in program.body])
+    def spelled_out(nest: Nest) -> Nest:
+        short = filter(_is_short_outer_product, nest.folds)
+        return with_results(nest, {fold: unrolled(fold.combine, fold.axis, fold.operands) for fold in short})
 
-
-def _unrolled(nest: Nest) -> Nest:
-    rewriter = Rewriter()
-    for fold in filter(_is_short_outer_product, nest.folds):
-        terms = ([*map(Substitution({fold.axis: n}).value, fold.operands)] for n in range(int(fold.axis.extent)))
-        results = functools.reduce(functools.partial(combined, fold.combine), terms)
-        rewriter.done.update({Pick(fold, slot): result for slot, result in enumerate(results)})
-    return nest.rebuilt(rewriter) if rewriter.done else nest
+    return per_nest(program, spelled_out)
 
 
 def _is_short_outer_product(fold: Fold) -> bool:

@@ -5,10 +5,10 @@ Each element then costs one branch and not all of them, and the pieces share wha
 
 from __future__ import annotations
 
-from millihenry.codegen.traffic import step
-from millihenry.compiler.passes.split_axes import moved
+from millihenry.ir.access import address_of, step
 from millihenry.ir.atoms import Axis, Index, estimate, varies
-from millihenry.ir.index import dot, exact_quotient, linear, normal
+from millihenry.ir.index import exact_quotient, linear, normal
+from millihenry.ir.loops import moved, per_nest
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Holds
 
@@ -17,7 +17,7 @@ LEAST_RUN = 64  # contiguous bytes that a piece must keep
 
 
 def unroll_pieces(program: Program) -> Program:
-    return program.with_body([_unrolled(each, program) if isinstance(each, Nest) else each for each in program.body])
+    return per_nest(program, lambda nest: _unrolled(nest, program))
 
 
 def _unrolled(nest: Nest, program: Program) -> Nest:
@@ -29,7 +29,7 @@ def _unrolled(nest: Nest, program: Program) -> Nest:
         if type(count) is not int or not 1 < count <= MOST_PIECES:
             continue
         for store in nest.stores:
-            stride = step(dot(store.index, program.strides_of(store.buffer)), axis)
+            stride = step(address_of(store, program), axis)
             if stride is None or abs(estimate(stride * length)) * store.buffer.dtype.itemsize < LEAST_RUN:
                 return nest
         within = Axis(axis.name, length)

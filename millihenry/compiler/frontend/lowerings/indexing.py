@@ -9,7 +9,8 @@ import torch
 
 from millihenry.compiler.frontend.builder import Builder
 from millihenry.compiler.frontend.lowerings import lowers
-from millihenry.compiler.frontend.lowerings.compaction import check_equal, true_positions
+from millihenry.compiler.frontend.lowerings.assertions import check_equal
+from millihenry.compiler.frontend.lowerings.compaction import true_positions
 from millihenry.compiler.frontend.tensor import At, Scalar, Tensor, scalar, with_item
 from millihenry.ir.atoms import Index
 from millihenry.ir.index import guard, minimum, unflatten

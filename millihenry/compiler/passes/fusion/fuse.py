@@ -6,21 +6,22 @@ The rest of this file decides whether the result is a good kernel: nothing is co
 
 from __future__ import annotations
 
-from millihenry.codegen.traffic import bytes_moved, footprints, moving_rows, points
-from millihenry.compiler.passes.align_axes import aligned
-from millihenry.compiler.passes.merging import Score, bytes_saved, merge_nests
-from millihenry.compiler.passes.producers import Inliner, joined, solve
-from millihenry.compiler.passes.rows import can_carry_columns, rows_per_program, too_few_rows
-from millihenry.compiler.passes.split_axes import moved
+from millihenry.compiler.passes.fusion.align_axes import aligned
+from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
+from millihenry.ir.access import bytes_moved, footprints, inverse, points
 from millihenry.ir.atoms import Axis, estimate, varies
 from millihenry.ir.index import prod
+from millihenry.ir.inlining import Inliner, joined
+from millihenry.ir.loops import moved
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.ranges import interval
-from millihenry.ir.target import Target
+from millihenry.schedule.reductions import can_host_column_sums, needs_split, rows_per_program
+from millihenry.schedule.space import grid_axes
+from millihenry.schedule.target import Target, target_of
 
 MOST_NODES = 768
 MOST_BUFFERS = 96  # far below CUDA's limit on a kernel's parameters
-SWEEP_PER_FOLD = 4  # a store's sweep may be this many times as long as the fold that it joins
+SERIAL_PER_FOLD = 4  # a store's serial loop may be this many times as long as the fold that it joins
 
 
 def fuse(program: Program, score: Score = bytes_saved) -> Program:
@@ -51,7 +52,7 @@ def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
     merged = join(first, second)
     if merged is None:
         return "a program would need what other programs compute"
-    if not _scans_fit(merged, program.target):
+    if not _scans_fit(merged, target_of(program)):
         return "their scans cannot share a loop"
     return merged if _is_good(merged, first, second, program) else "their shapes differ, or parallelism would be lost"
 
@@ -91,12 +92,12 @@ def join(first: Nest, second: Nest) -> Nest | None:
     for each in fed:
         store = stores[each.buffer]
         same = each.index == store.index and store.base is None and not store.guard
-        if (point := {} if same else solve(store, each.index)) is None:
+        if (point := {} if same else inverse(store, each.index)) is None:
             return None
         points_read.append(point)
     effects = (second.rebuilt(Inliner(stores)) if fed else second).effects
     merged = Nest((*first.effects, *effects), joined(first.origins, second.origins))
-    rows = moving_rows(merged)
+    rows = grid_axes(merged)
     for point in points_read:
         if any(index != axis if axis in rows else index in rows for axis, index in point.items()):
             return None
@@ -122,22 +123,22 @@ def _scans_fit(nest: Nest, target: Target) -> bool:
 
 
 def _is_good(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
-    rows = moving_rows(merged)
+    rows = grid_axes(merged)
     if not merged.folds:
-        # One domain, which checks may cover in part. Ragged sweeps stay as they were.
-        widest = max((moving_rows(part) for part in (first, second)), key=len)
-        return rows == widest and all(moving_rows(part) == rows for part in (first, second) if part.stores)
+        # One domain, which checks may cover in part. Ragged loops stay as they were.
+        widest = max((grid_axes(part) for part in (first, second)), key=len)
+        return rows == widest and all(grid_axes(part) == rows for part in (first, second) if part.stores)
     longest = max(estimate(fold.axis.extent) for fold in merged.folds)
     for part in (first, second):
-        own = moving_rows(part)
+        own = grid_axes(part)
         if own != rows if part.folds else not rows <= own and bool(part.stores):
             return False
-        swept = max(points(set(effect.axes) - rows) for effect in part.effects)
-        if own - rows and (swept > SWEEP_PER_FOLD * longest or too_few_rows(merged, program)):
+        serial = max(points(set(effect.axes) - rows) for effect in part.effects)
+        if own - rows and (serial > SERIAL_PER_FOLD * longest or needs_split(merged, program)):
             return False
-        is_long = own - rows and rows_per_program(merged, program) == 1 and not can_carry_columns(merged, program)
+        is_long = own - rows and rows_per_program(merged, program) == 1 and not can_host_column_sums(merged, program)
         if is_long and _has_column_sums(part, rows, program):
-            return False  # it can join those or the row's reductions, not both, and only the first is one sweep
+            return False  # rows this long cannot also hold the column sums, and sharing a kernel with those saves more
     return True
 
 
@@ -146,4 +147,4 @@ def _has_column_sums(nest: Nest, rows: set[Axis], program: Program) -> bool:
     read, count = footprints(nest.loads), prod(axis.extent for axis in rows)
     bulk = {buffer for buffer, size in read.items() if 2 * size > max(read.values())}
     across = (other for other in program.nests if any(fold.axis.extent == count for fold in other.folds))
-    return len(bulk) > 1 and any(bulk <= {*other.reads} and points(moving_rows(other)) != count for other in across)
+    return len(bulk) > 1 and any(bulk <= {*other.reads} and points(grid_axes(other)) != count for other in across)

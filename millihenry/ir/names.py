@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from millihenry.ir.atoms import Axis
 from millihenry.ir.program import Nest, Program, buffers_in
 
 
@@ -14,6 +15,7 @@ def fresh_names(program: Program, stem: str) -> Iterator[str]:
     return (name for n in itertools.count() if (name := f"{stem}{n}") not in taken)
 
 
-def unused_names(*nests: Nest) -> Iterator[str]:
-    taken = {axis.name for nest in nests for axis in nest.axes}
+def unused_names(*beside: Nest | Axis) -> Iterator[str]:
+    """For new axes, which must not be mistaken for any of these."""
+    taken = {axis.name for each in beside for axis in (each.axes if isinstance(each, Nest) else [each])}
     return (name for n in itertools.count() if (name := f"i{n}") not in taken)

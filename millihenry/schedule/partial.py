@@ -1,66 +1,67 @@
-"""A tiling in the making, with the facts about its outline that the cost model goes by."""
+"""A tiling while it is being chosen, with the facts about its outline that the heuristics go by."""
 
 from __future__ import annotations
 
 import math
 
-from millihenry.codegen.outline import SHORT_RUN, Dim, Outline, large_accesses
-from millihenry.codegen.traffic import Access, step
+from millihenry.ir.access import Access, step
 from millihenry.ir.atoms import estimate, indirects_of
 from millihenry.ir.index import replace
 from millihenry.ir.ranges import factor
-from millihenry.ir.target import Target
 from millihenry.ir.values import Load
+from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses
+from millihenry.schedule.target import Target
 
-MEASURED_BLOCK = 1024  # the `Target.block` that the cost model's counts of lanes are for
+MEASURED_BLOCK = 1024  # the `Target.block` that the launch configurations are for
 
 
 def is_jagged(dim: Dim) -> bool:
     return bool(indirects_of(dim.axis.extent))
 
 
-class Plan:
-    """It starts with blocks of one lane, and a loop for every sweep."""
+class PartialTiling:
+    """It starts with blocks of one element, and a loop for every serial dimension."""
 
     def __init__(self, outline: Outline, target: Target) -> None:
         self.outline, self.nest, self.target, self.vector = outline, outline.nest, target, outline.vector
         self.modes = {dim: "grid" if dim.spread else "loop" for dim in outline.dims}
         self.blocks = dict.fromkeys(outline.dims, 1)
-        self.sweeps = [dim for dim in reversed(outline.dims) if not dim.spread]
-        self.spread = [dim for dim in reversed(outline.dims) if dim.spread]
+        self.serial = [dim for dim in reversed(outline.dims) if not dim.spread]
+        self.parallel = [dim for dim in reversed(outline.dims) if dim.spread]
         self.large = large_accesses(self.nest)
         self.streams = sum(isinstance(access, Load) for access in self.large)  # the large loads
         # The sets of dimensions that share a block.
         domains = [*(effect.axes for effect in self.nest.effects), *({*f.axes, f.axis} for f in self.nest.folds)]
         self.groups = {frozenset(dim for dim in outline.dims if dim.spread or dim.axis in axes) for axes in domains}
-        contiguous = [dim for dim in self.spread if dim.contiguous]
-        # Lanes run across the rows, where those and not the sweep are contiguous.
-        is_across = contiguous and self.sweeps and not any(dim.contiguous for dim in self.sweeps)
-        self.across = contiguous[0] if is_across else None
-        self.sides = contiguous if len(contiguous) > 1 and not self.sweeps else []  # of a transposing tile
-        self.is_sliver = any(estimate(dim.axis.extent) < SHORT_RUN for dim in self.sides)
+        contiguous = [dim for dim in self.parallel if dim.contiguous]
+        # In an outer reduction, such as a sum of each column, a parallel dimension is the contiguous one.
+        is_outer = contiguous and self.serial and not any(dim.contiguous for dim in self.serial)
+        self.columns = contiguous[0] if is_outer else None
+        self.transposed = (
+            contiguous if len(contiguous) > 1 and not self.serial else []
+        )  # the dimensions of a transpose's tile
+        self.has_narrow_side = any(estimate(dim.axis.extent) < SHORT_RUN for dim in self.transposed)
 
     @property
     def loops(self) -> list[Dim]:
-        """The sweeps that take more than one block, innermost first."""
-        return [dim for dim in self.sweeps if self.modes[dim] != "held"]
+        """The serial dimensions that take more than one block, innermost first."""
+        return [dim for dim in self.serial if self.modes[dim] != "held"]
 
-    def lanes_around(self, dim: Dim | None) -> int:
-        """The largest block that has this dimension. Sweeps that never meet do not multiply."""
+    def elements_around(self, dim: Dim | None) -> int:
+        """The largest block that has this dimension. Dimensions that never meet do not multiply."""
         groups = (group for group in self.groups if dim is None or dim in group)
         return max((math.prod(self.blocks[each] for each in group) for group in groups), default=1)
 
     @property
-    def lanes(self) -> int:
-        return self.lanes_around(None)
+    def elements(self) -> int:
+        return self.elements_around(None)
 
     @property
     def programs(self) -> int:
-        return math.prod(-(-estimate(dim.axis.extent) // self.blocks[dim]) for dim in self.spread)
+        return math.prod(-(-estimate(dim.axis.extent) // self.blocks[dim]) for dim in self.parallel)
 
     @property
-    def crowding(self) -> float:
-        """Programs for each processor."""
+    def programs_per_sm(self) -> float:
         return self.programs / self.target.processors
 
     @property
@@ -78,11 +79,11 @@ class Plan:
         return sum(len(fold.operands) for fold in self.nest.folds if along is None or fold.axis is along.axis)
 
     @property
-    def shares_fields(self) -> bool:
+    def reads_all_pairs(self) -> bool:
         """Whether all rows read the same records field by field, as a function of all pairs of points does."""
-        if self.sweeps or len(self.spread) != 2:
+        if self.serial or len(self.parallel) != 2:
             return False
-        steps = ([step(each.index[0], dim.axis) for dim in self.spread] for each in self.nest.loads)
+        steps = ([step(each.index[0], dim.axis) for dim in self.parallel] for each in self.nest.loads)
         return sum(inner not in (None, -1, 0, 1) and outer == 0 for inner, outer in steps) > 1
 
     def passes(self, dim: Dim) -> int:

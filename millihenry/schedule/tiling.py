@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from millihenry.codegen.outline import Dim, Outline
 from millihenry.ir.atoms import Index, estimate, varies
 from millihenry.ir.index import extreme
 from millihenry.ir.program import Store
 from millihenry.ir.ranges import at_most
-from millihenry.ir.target import Target
+from millihenry.schedule.space import Dim, Outline
+from millihenry.schedule.target import Target
 
 WARP = 32
 MOST_WARPS = 32
@@ -19,16 +19,16 @@ MOST_WARPS = 32
 
 @dataclass(frozen=True)
 class Tiling:
-    """For each dimension of an outline, the lanes of a block (a power of two) and how its blocks are visited.
+    """For each dimension of an outline, the size of a block (a power of two) and how its blocks are visited.
 
-    "grid" gives each block to a program. "held" is one block that covers a sweep, "loop" a serial loop over blocks,
-    and "chain" a scan across programs, each of which looks back for its carry.
+    "grid" gives each block to a program. "held" is one persistent block that covers a serial dimension, "loop" a loop
+    over blocks, and "chain" a scan across programs by decoupled look-back.
     """
 
     blocks: tuple[int, ...]
     modes: tuple[str, ...]
     warps: int
-    stages: int = 1  # how many steps of a loop have their loads in flight
+    stages: int = 1  # how many iterations of a loop have their loads in flight
 
 
 def power_of_two(least: float) -> int:
@@ -88,6 +88,6 @@ def neighbours(outline: Outline, tiling: Tiling, target: Target) -> Iterator[Til
     if "loop" in tiling.modes:
         found += (replace(tiling, stages=stages) for stages in (1, 3, 4) if stages != tiling.stages)
     for each in found:
-        lanes = math.prod(each.blocks)
-        if 1 <= each.warps <= MOST_WARPS and lanes <= min(target.row, 128 * WARP * each.warps):
+        elements = math.prod(each.blocks)
+        if 1 <= each.warps <= MOST_WARPS and elements <= min(target.row, 128 * WARP * each.warps):
             yield each

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from millihenry.codegen.traffic import Access, access_bytes
-from millihenry.compiler.passes.names import unused_names
-from millihenry.compiler.passes.split_axes import moved, split
+from millihenry.ir.access import Access, access_bytes, address_of, affine
 from millihenry.ir.atoms import Axis, Index, axes_of, estimate, varies
-from millihenry.ir.index import dot, exact_quotient, linear, normal
+from millihenry.ir.index import exact_quotient, normal
+from millihenry.ir.loops import moved, split
+from millihenry.ir.names import unused_names
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Load
@@ -25,10 +25,10 @@ class _Digit(NamedTuple):
 
 
 def _digits(access: Access, nest: Nest, program: Program) -> Iterator[_Digit]:
-    for atoms, weight in linear(dot(access.index, program.strides_of(access.buffer))).items():
-        if len(atoms) == 1 and isinstance(atoms[0], Axis) and atoms[0] in nest.axes and not varies(atoms[0].extent):
-            backward = estimate(weight) < 0
-            yield _Digit(atoms[0], normal(-weight) if backward else weight, backward)
+    for axis, stride in affine(address_of(access, program))[0].items():
+        if axis in nest.axes and not varies(axis.extent):
+            backward = estimate(stride) < 0
+            yield _Digit(axis, normal(-stride) if backward else stride, backward)
 
 
 def _most_telling_last(nest: Nest) -> list[Load]:

@@ -1,0 +1,76 @@
+"""From an outline and its tiling to the kernel IR: numbers the programs, and puts each effect inside its loops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from millihenry.codegen import accesses, reductions, scans
+from millihenry.codegen import kernel as K
+from millihenry.codegen.grid import Grid
+from millihenry.codegen.scalars import operand, value
+from millihenry.codegen.scope import Context, Scope
+from millihenry.ir.atoms import Axis, axes_of
+from millihenry.ir.program import Check, Effect, Store, roots_of
+from millihenry.ir.values import Fold, Load, walk
+from millihenry.schedule.space import Outline
+from millihenry.schedule.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class LoweredKernel:
+    program: K.Var  # the number of the running program
+    numbering: K.Statement  # which gives it its value
+    body: K.Body
+    context: Context
+
+
+def lower(outline: Outline, tiling: Tiling, index_dtype: torch.dtype, asserts: bool, in_place: bool) -> LoweredKernel:
+    grid, looks_back = Grid(outline, tiling), "chain" in tiling.modes
+    context = Context(grid, index_dtype, asserts, in_place, {Load: accesses.load, Fold: _fold}, scratch=int(looks_back))
+    scope, program = Scope(context, grid.tiled), K.Var("program", index_dtype)
+    scope.known[grid.program] = program
+    for axis, mode in grid.modes.items():
+        if mode != "loop":
+            reductions.bind(axis, operand(grid.start(axis), scope), scope)
+    _effects(grid.nest.effects, scope)
+    # A program may wait only for those that have started, so with look-back they draw numbers as they start.
+    number = K.Atomic("add", scans.SCRATCH, scans.SCRATCH, K.literal(1), None) if looks_back else K.PROGRAM_ID
+    return LoweredKernel(program, K.Assign((program,), (number.to(index_dtype),)), tuple(scope.statements), context)
+
+
+def _fold(fold: Fold, scope: Scope) -> list[K.Expr]:
+    return reductions.reduction(fold, scope) if fold.at is None else scans.scan(fold, scope)
+
+
+def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = frozenset()) -> None:
+    """Loops first, then what needs none: by then the loops have computed its reductions on the side."""
+    context, grid = scope.context, scope.context.grid
+    scanned = {fold.at for fold in grid.nest.folds}
+    by_loop: dict[Axis | None, list[Effect]] = {}
+    for effect in effects:
+        loops = [axis for axis in effect.axes if grid.modes[axis] == "loop" and axis not in bound]
+        loops.sort(key=lambda axis: axis in scanned and not any(axis in axes_of(a.extent) for a in effect.axes))
+        by_loop.setdefault(loops[0] if loops else None, []).append(effect)
+    here = by_loop.pop(None, [])
+    for axis, inner in by_loop.items():
+        assert axis is not None
+        needed = set(walk(root for effect in inner for root in roots_of(effect)))
+        folds = [fold for fold in reductions.pending(axis, scope) if fold not in needed]
+        folds = [fold for fold in folds if fold.height == max(each.height for each in folds)]
+        reductions.loop(axis, scope, folds, functools.partial(_effects, inner, bound=bound | {axis}))
+    for effect in here:  # every load comes before the first store
+        for root in roots_of(effect):
+            value(root, scope)
+    if context.in_place and (len(here) > 1 or (here and grid.nest.folds and scope.parent is None)):
+        scope.add(K.Barrier())
+    checks = [effect for effect in here if isinstance(effect, Check)]
+    for check in () if context.asserts else checks:
+        accesses.report(check, scope)
+    for effect in here:
+        if isinstance(effect, Store):
+            accesses.store(effect, scope)
+    accesses.assert_all(checks if context.asserts else (), scope)

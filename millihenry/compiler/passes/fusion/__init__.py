@@ -1,0 +1,1 @@
+"""The passes that merge nests, and what they share."""

@@ -1,0 +1,112 @@
+"""Lets partial sums, of each column or of everything, ride along with a nest that makes or reads the same data.
+
+Each program then takes a chunk of rows and keeps an accumulator a column. If the nest folds over its rows, as a norm's
+gradient does, the program holds whole rows in registers, a few at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from millihenry.compiler.passes.fusion.align_axes import aligned
+from millihenry.compiler.passes.fusion.fuse import MOST_NODES, join
+from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
+from millihenry.ir.access import by_stride, bytes_moved, inverse, points
+from millihenry.ir.atoms import Axis, Mod, axes_of
+from millihenry.ir.index import prod, unflatten
+from millihenry.ir.inlining import Inliner
+from millihenry.ir.loops import moved
+from millihenry.ir.names import unused_names
+from millihenry.ir.program import Nest, Program
+from millihenry.ir.ranges import factor, interval
+from millihenry.ir.values import Buffer, Load, Pick
+from millihenry.schedule.reductions import Split, can_host_column_sums, main_address
+from millihenry.schedule.space import grid_axes, parallel_axes
+from millihenry.schedule.target import target_of
+
+Partials = Mapping[Buffer, Sequence[int]]  # of split reductions: the dimensions that number the chunks
+
+
+def share_sweeps(program: Program) -> Program:
+    partials = dict(_partial_results(program))
+    return merge_nests(program, functools.partial(_shared, program, partials)) if partials else program
+
+
+def _partial_results(program: Program) -> Iterator[tuple[Buffer, list[int]]]:
+    """The buffers that one reduction writes, and another with the same combiner finishes."""
+    made = {s.buffer: s.value.fold for n in program.nests for s in n.stores if isinstance(s.value, Pick)}
+    for fold in (fold for nest in program.nests for fold in nest.folds if fold.at is None):
+        for each in fold.operands:
+            if isinstance(each, Load) and each.buffer in made and made[each.buffer].combine is fold.combine:
+                dims = [dim for dim, index in enumerate(each.index) if fold.axis in axes_of(index)]
+                yield each.buffer, sorted(dims, key=lambda dim: isinstance(each.index[dim], Mod))
+
+
+def _split_of(nest: Nest, partials: Partials) -> tuple[Split, tuple[Axis, ...]] | None:
+    """How the nest's partial results are split, and the axes that pick a chunk."""
+    for store in nest.stores if all(fold.at is None for fold in nest.folds) else ():
+        outer = tuple(store.index[dim] for dim in partials.get(store.buffer, ()))
+        if 1 <= len(outer) <= 2 and isinstance(store.value, Pick) and {*outer} <= (fold := store.value.fold).axes:
+            numbers = interval(fold.axis.extent)[1], *(axis.extent for axis in outer[1:])
+            if all(isinstance(number, int | float) and 0 < number < math.inf for number in numbers):
+                return Split(*map(int, numbers)), outer
+    return None
+
+
+def _shared(program: Program, partials: Partials, first: Nest, second: Nest) -> Nest | None:
+    partial, other = (second, first) if _split_of(second, partials) else (first, second)
+    found = _split_of(partial, partials)
+    if found is None or len(first.nodes) + len(second.nodes) > MOST_NODES or other.bases and not other.folds:
+        return None
+    if 4 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
+        return None
+    if all(fold.axes <= {*found[1]} for fold in partial.folds) and other.folds and not _split_of(other, partials):
+        return None  # a total has few terms beside the rows that they come from, which tile better on their own
+    is_earlier, (other, partial) = other is first, aligned(other, partial, program)
+    if (found := _split_of(partial, partials)) is None:
+        return None
+    columns = {*partial.axes} - {*found[1]}
+    rows = [axis for axis in other.axes if axis not in columns]
+    inlined = _reading_through(partial, other, rows, columns)
+    cut = other if _split_of(other, partials) == found else _in_chunks(other, partial, rows, *found, program)
+    if inlined is None or cut is None:
+        return None
+    merged = join(cut, inlined) if is_earlier else join(inlined, cut)
+    if merged is None or points(parallel_axes(merged)) < target_of(program).processors:
+        return None
+    return merged if grid_axes(merged) == ({*found[1]} if other.folds else grid_axes(partial)) else None
+
+
+def _reading_through(partial: Nest, other: Nest, rows: list[Axis], columns: set[Axis]) -> Nest | None:
+    """The partial sums, computing for themselves what they read from the other nest, if that is row by row."""
+    stores = {store.buffer: store for store in other.stores}
+    for each in partial.loads:
+        if each.buffer in stores:
+            point = inverse(stores[each.buffer], each.index)
+            if point is None or not axes_of(*(point.get(row, 0) for row in rows)).isdisjoint(columns):
+                return None
+    return partial.rebuilt(Inliner(stores))
+
+
+def _in_chunks(
+    nest: Nest, partial: Nest, rows: list[Axis], split: Split, outer: tuple[Axis, ...], program: Program
+) -> Nest | None:
+    """The nest with its rows cut into the chunks of `partial`."""
+    if (
+        not nest.loads
+        or not {*rows} <= {*parallel_axes(nest)}
+        or nest.folds
+        and not can_host_column_sums(nest, program)
+    ):
+        return None
+    rows = by_stride(rows, [main_address(nest, program)])
+    extents = [axis.extent for axis in rows]
+    if split.counts(prod(extents)) != tuple(axis.extent for axis in outer) or factor(prod(extents)) % split.interleave:
+        return None
+    if not all(axis in effect.axes for axis in rows for effect in nest.effects):
+        return None
+    row, position = split.within(prod(extents), outer, next(unused_names(nest, partial)))
+    indices = dict(zip(rows, unflatten(position, extents), strict=True))
+    return moved(nest, indices, dict.fromkeys(rows, (*outer, row)))

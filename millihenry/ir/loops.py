@@ -1,0 +1,74 @@
+"""The primitives that loops are rescheduled with. None changes a value, but for the order of a reduction's terms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from millihenry.ir.atoms import Axis, Index, varies
+from millihenry.ir.folds import combined, reduce
+from millihenry.ir.index import exact_quotient, prod, unflatten
+from millihenry.ir.names import unused_names
+from millihenry.ir.program import Nest, Program, Statement, Store
+from millihenry.ir.rewrite import Rewriter, Substitution
+from millihenry.ir.values import Buffer, Combine, Fold, Pick, Value, load
+
+
+def per_nest(program: Program, change: Callable[[Nest], Nest | Sequence[Statement]]) -> Program:
+    changed = (change(each) if isinstance(each, Nest) else [each] for each in program.body)
+    return program.with_body([new for each in changed for new in ([each] if isinstance(each, Nest) else each)])
+
+
+def moved(nest: Nest, indices: Mapping[Axis, Index] | Substitution, domains: Mapping[Axis, tuple[Axis, ...]]) -> Nest:
+    """The nest over other axes: each old one has a new index, and its new axes in the domains of the effects."""
+    move = indices if isinstance(indices, Substitution) else Substitution(indices)
+    effects = []
+    for effect in nest.effects:
+        axes = (new for axis in effect.axes for new in (domains[axis] if axis in domains else [move.index(axis)]))
+        effects.append(effect.rebuilt(move, tuple(dict.fromkeys(axes))))
+    return Nest(tuple(effects), nest.origins)
+
+
+def split(nest: Nest, axis: Axis, unit: Index) -> Nest | None:
+    """The nest with `axis == high * unit + low`, if the unit divides its extent and no scan runs along it."""
+    count = exact_quotient(axis.extent, unit)
+    if count in (None, 1) or unit == 1 or varies(axis.extent) or any(fold.at is axis for fold in nest.folds):
+        return None
+    if type(unit) is int and unit < 0:
+        return None
+    high, low = Axis(axis.name, count), Axis(next(unused_names(nest)), unit)
+    return moved(nest, {axis: high * unit + low}, {axis: (high, low)})
+
+
+def reindexed(fold: Fold, axis: Axis, position: Index) -> list[Value]:
+    """The reduction over another axis, which stands for `position`: a part of the old one, or another order."""
+    return reduce(fold.combine, axis, [*map(Substitution({fold.axis: position}).value, fold.operands)])
+
+
+def unrolled(combine: Combine, axis: Axis, operands: Sequence[Value], *start: Sequence[Value]) -> Sequence[Value]:
+    """The reduction with each term spelled out, after `start` if that is given."""
+    terms = ([*map(Substitution({axis: n}).value, operands)] for n in range(int(axis.extent)))
+    return functools.reduce(functools.partial(combined, combine), [*start, *terms])
+
+
+def rfactor(
+    fold: Fold, outer: Sequence[Axis], inner: Axis, position: Index, layout: Sequence[Axis], names: Iterator[str]
+) -> tuple[list[Store], list[Value]]:
+    """Splits a reduction. Gives stores over `layout` of the partial results for `outer`, and their totals."""
+    stores = [stored(next(names), layout, partial) for partial in reindexed(fold, inner, position)]
+    counts = [axis.extent for axis in outer]
+    each = Axis(outer[0].name, prod(counts))
+    point = dict(zip(outer, unflatten(each, counts), strict=True))
+    partials = [load(store.buffer, [point.get(axis, axis) for axis in layout]) for store in stores]
+    return stores, reduce(fold.combine, each, partials)
+
+
+def stored(name: str, axes: Sequence[Axis], value: Value) -> Store:
+    """In a new buffer, which has a dimension for each axis."""
+    return Store(Buffer(name, value.dtype, tuple(axis.extent for axis in axes), ""), tuple(axes), tuple(axes), value)
+
+
+def with_results(nest: Nest, results: Mapping[Fold, Sequence[Value]]) -> Nest:
+    """The nest with other values in place of what these folds give."""
+    rewriter = Rewriter({Pick(fold, slot): x for fold, values in results.items() for slot, x in enumerate(values)})
+    return nest.rebuilt(rewriter) if results else nest

@@ -1,0 +1,132 @@
+"""Makes a nest's outline, by flattening its many axes into a few dimensions.
+
+Serial axes of equal extent become one dimension, so a row that several reductions read is one interned load.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from millihenry.ir.access import by_stride, points, step
+from millihenry.ir.atoms import Axis, Index, axes_of, estimate, varies
+from millihenry.ir.index import linear, prod, unflatten
+from millihenry.ir.loops import moved
+from millihenry.ir.program import Effect, Nest, Store
+from millihenry.ir.ranges import factor
+from millihenry.ir.rewrite import Substitution
+from millihenry.ir.values import Fold, IRError, Node
+from millihenry.schedule.peel import peeled
+from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses, parallel_axes, vector_length
+from millihenry.schedule.target import Target
+
+
+def outline(nest: Nest, target: Target) -> Outline:
+    """`nest` holds addressed effects."""
+    for axis in nest.axes:
+        if axis.extent == 1:
+            nest = moved(nest, {axis: 0}, {axis: ()})
+    vector, rows = vector_length(nest), parallel_axes(nest)
+    addresses = [access.index[0] for access in large_accesses(nest)]
+    flatten = _Flatten()
+    parallel = [flatten.add(group, f"x{n}") for n, group in enumerate(_parallel_groups(nest, rows, addresses, target))]
+    for group in _serial_groups(nest, rows, addresses):
+        beside = {axis for effect in nest.effects if group[0] in effect.axes for axis in effect.axes}
+        flatten.add(group, None, {flatten.dims[axis] for axis in beside if axis in flatten.dims})
+    nest = _flattened(nest, flatten, rows)
+    addresses = [access.index[0] for access in large_accesses(nest)]
+    dims = [
+        Dim(axis, axis in parallel, any(step(address, axis) in (1, -1) for address in addresses))
+        for axis in (*parallel, *flatten.serial)
+    ]
+    return peeled(Outline(nest, tuple(sorted(dims, key=lambda dim: dim.contiguous)), vector), target)
+
+
+def _flattened(nest: Nest, flatten: _Flatten, parallel: Sequence[Axis]) -> Nest:
+    """A store that lacks some of the parallel axes behind a dimension runs where those are 0."""
+
+    def guarded(effect: Effect) -> Effect:
+        own = {flatten.dims[axis] for axis in effect.axes}
+        absent = (-axis for axis in parallel if axis not in effect.axes and flatten.dims[axis] in own)
+        return replace(effect, guard=(*effect.guard, *absent)) if isinstance(effect, Store) else effect
+
+    return moved(Nest(tuple(map(guarded, nest.effects))), flatten, {old: (new,) for old, new in flatten.dims.items()})
+
+
+def _parallel_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index], target: Target) -> list[list[Axis]]:
+    """Each group is flattened into one dimension. A run of contiguous axes gets its own where that tiles better."""
+    ordered = by_stride(rows, addresses)
+    runs = [ordered[:1]] if ordered else []
+    for outer, inner in itertools.pairwise(ordered):
+        if all(_adjoin(index, outer, inner) for index in nest.indices):
+            runs[-1].append(inner)
+        else:
+            runs.append([inner])
+    is_short = len(runs) > 1 and not nest.folds and points(runs[-1]) < SHORT_RUN
+    has_narrow_side = is_short and addresses and step(addresses[0], runs[-1][-1]) == 1
+    if has_narrow_side:
+        runs[-2:] = [runs[-2] + runs[-1]]  # as a side of a tile, so short a run would scatter the stores
+    own = [run for run in runs if any(step(address, run[-1]) in (1, -1) for address in addresses)][-2:]
+    if len(own) == 1 and not any(varies(axis.extent) for axis in (*nest.axes, *(fold.axis for fold in nest.folds))):
+        width = prod(axis.extent for axis in own[0])
+        if (has_narrow_side or factor(width) % 32) and estimate(width) < 2 * target.block:
+            own = []  # short rows of an awkward length would leave much of each block masked
+    rest = [axis for run in runs if run not in own for axis in run]
+    return [group for group in (rest, *own) if group]
+
+
+def _adjoin(index: Index, outer: Axis, inner: Axis) -> bool:
+    """Whether the index sees the two axes only as `outer * inner.extent + inner`."""
+    if isinstance(index, Axis) and index not in (outer, inner):
+        return _adjoin(index.extent, outer, inner)
+    weights = linear(index)
+    tangled = any(axes_of(*atoms) & {outer, inner} for atoms in weights if atoms not in ((outer,), (inner,)))
+    return isinstance(index, Axis) or (
+        not tangled and weights.get((outer,), 0) == prod([weights.get((inner,), 0), inner.extent])
+    )
+
+
+def _serial_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index]) -> list[list[Axis]]:
+    """Serial axes are flattened together if every effect and fold treats them alike."""
+    alone = {fold.at for fold in nest.folds} | axes_of(*(axis.extent for axis in nest.axes))
+    groups: dict[object, list[Axis]] = {}
+    for axis in nest.axes:
+        if axis not in rows:
+            users = [axis in user.axes for user in (*nest.effects, *nest.folds)]  # type: ignore[attr-defined]
+            groups.setdefault(axis if axis in alone or varies(axis.extent) else tuple(users), []).append(axis)
+    return [by_stride(group, addresses) for group in groups.values()]
+
+
+class _Flatten(Substitution):
+    """Rewrites onto dimensions. Each fold binds a serial one of its extent that is not in use around it."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.dims: dict[Axis, Axis] = {}
+        self.serial: list[Axis] = []
+
+    def add(self, group: list[Axis], name: str | None, taken: set[Axis] | None = None) -> Axis:
+        extents = self.all(axis.extent for axis in group)
+        dim = Axis(name, prod(extents)) if name else self.serial_dim(prod(extents), taken or set())
+        self.axes.update(zip(group, unflatten(dim, extents), strict=True))
+        self.dims.update(dict.fromkeys(group, dim))
+        return dim
+
+    def serial_dim(self, extent: Index, taken: frozenset[Axis] | set[Axis]) -> Axis:
+        for axis in self.serial:
+            if axis.extent == extent and axis not in taken:
+                return axis
+        self.serial.append(Axis(f"y{len(self.serial)}", extent))
+        return self.serial[-1]
+
+    def leaves_alone(self, node: Node) -> bool:
+        return not node.height and super().leaves_alone(node)
+
+    def binder(self, node: Fold, extent: Index, at: Index | None) -> Axis:
+        if at is None:
+            return self.serial_dim(extent, axes_of(*self.all(node.axes)))
+        operands_use = axes_of(*self.all(frozenset().union(*(value.axes for value in node.operands)) - {node.axis}))
+        if at not in self.serial or at.extent != extent or at in operands_use:
+            raise IRError("a kernel reads a scan only along an axis of its own length: store the scan first")
+        return at
