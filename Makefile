@@ -7,7 +7,8 @@ RACE = $(BIN)/python benchmarks/race.py --jobs $(JOBS)
 FUZZ ?= --count 10000
 SANITIZED ?= indexing scans associative_scan jagged
 OLDEST ?= .venv-oldest
-ON_OLDEST = cache gradients writes mutation streams
+ON_OLDEST = driver/test_cache $(addprefix frontend/test_,gradients writes mutation streams user_lowerings) \
+	$(addprefix frontend/ops/test_,edge_values eager_errors eager_strides determinism)
 
 .PHONY: test test-oldest lint demo bench workflows fuzz sanitize conformance architectures
 
@@ -15,7 +16,7 @@ test: | $(BIN)/pytest
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
 test-oldest: | $(OLDEST)/bin/pytest
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 $(ON_OLDEST:%=tests/test_%.py) \
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 $(ON_OLDEST:%=tests/%.py) \
 		tests/fuzz/test_fuzz.py::test_random_programs_agree_with_eager \
 		tests/conformance/test_conformance.py::test_a_seeded_part_of_the_operator_database
 
@@ -57,7 +58,7 @@ fuzz: | $(BIN)/pytest
 sanitize: | $(BIN)/pytest
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --launch-timeout 600 --error-exitcode 1 --report-api-errors no \
 		--target-processes application-only --kernel-name kns=fused \
-		$(BIN)/python -m pytest $(addprefix tests/lowerings/test_,$(addsuffix .py,$(SANITIZED)))
+		$(BIN)/python -m pytest $(addprefix tests/frontend/ops/test_,$(addsuffix .py,$(SANITIZED)))
 
 conformance: | $(BIN)/pytest
 	$(BIN)/python -m tests.conformance.operators --results build/operators.jsonl $(CONFORMANCE)

@@ -28,8 +28,8 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from millihenry.compiler.explain import Recorder
-from millihenry.compiler.options import Options
+from millihenry.compiler.driver.explain import Recorder
+from millihenry.compiler.driver.options import Options
 
 DEVICE = "cuda"
 WORKFLOWS = {}

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 
 from millihenry import symbolic
-from millihenry.compiler.frontend import export_private, lowerings
-from millihenry.compiler.frontend.lowerings.registry import LOWERINGS
-from millihenry.compiler.frontend.tensor import Meta
+from millihenry.compiler.frontend import ops  # noqa: F401  (ours are registered first, so that the user's win)
+from millihenry.compiler.frontend.export import export_private
+from millihenry.compiler.frontend.lower import registry
+from millihenry.compiler.frontend.lower.registry import LOWERINGS
+from millihenry.compiler.frontend.lower.tensor import Meta
 from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.compiler.passes.fusion.merging import bytes_saved
 from millihenry.ir import interpreter
 from millihenry.ir.access import bytes_moved
-from millihenry.ir.parser import parse
-from millihenry.ir.parser_syntax import ParseError
-from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Nest, Program
 from millihenry.ir.rewrite import Transform
+from millihenry.ir.text.parser import parse
+from millihenry.ir.text.printer import to_text
+from millihenry.ir.text.syntax import ParseError
 from millihenry.ir.values import Apply, Const, IRError, Value
 from millihenry.ir.verifier import verify
 from millihenry.runtime import host
@@ -79,7 +81,7 @@ def lowers(*operators: Any) -> Callable[[Any], Any]:
             except symbolic.SizeBranchError:  # neither branch is right for every size, and the operator itself is
                 return NotImplemented
 
-        lowerings.lowers(*given, *overloads)(lowering)
+        registry.lowers(*given, *overloads)(lowering)
         if not torch.compiler.is_compiling():
             torch.compiler.reset()  # or Dynamo would go on serving what was compiled without it
         return function

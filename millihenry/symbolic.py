@@ -14,15 +14,16 @@ from typing import Any, NoReturn
 import sympy
 import torch
 
-from millihenry.compiler.frontend import tensor
-from millihenry.ir import atoms, folds, index, values
+from millihenry.compiler.frontend.lower import tensor
+from millihenry.ir import folds, values
+from millihenry.ir.index import arithmetic, atoms
 from millihenry.ir.interning import Interning
 from millihenry.ir.ops import kind
 from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Const, IRError, Value, Wrapper
 
 _NUMBERS = itertools.count()  # keep every axis apart from every other, whatever it is called
-_COMPARISONS: dict[str, Callable[[Any], index.Guard]] = {  # of the left side less the right
+_COMPARISONS: dict[str, Callable[[Any], arithmetic.Guard]] = {  # of the left side less the right
     "eq": lambda gap: (gap, -gap),
     "ge": lambda gap: (gap,),
     "gt": lambda gap: (gap - 1,),
@@ -105,7 +106,7 @@ class Index(_Operators):
         return Index(-self.inner)
 
     def __abs__(self) -> Index:
-        return Index(index.maximum(self.inner, -self.inner))
+        return Index(arithmetic.maximum(self.inner, -self.inner))
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -140,15 +141,15 @@ class Tensor:
         given = list(map(_index, at))
         if len(given) != self.ndim:
             raise IndexError(f"a tensor of {self.ndim} dimensions takes as many indices, not {len(given)}")
-        inside: index.Guard = ()
+        inside: arithmetic.Guard = ()
         for dim, size in enumerate(self.inner.shape):
             if isinstance(written := at[dim], int):
                 if type(size) is int and size and not -size <= written < size:
                     raise IndexError(f"index {written} is out of bounds for dimension {dim} with size {size}")
                 given[dim] += size * (written < 0)
-            inside = index.guard(*inside, *index.between(0, given[dim], size))
+            inside = arithmetic.guard(*inside, *arithmetic.between(0, given[dim], size))
         if not inside:
-            return Scalar(self.inner[tuple(map(index.normal, given))])
+            return Scalar(self.inner[tuple(map(arithmetic.normal, given))])
         return Scalar(values.where(values.holds(inside), self.inner.guarded(given, inside), 0))
 
     def __iter__(self) -> NoReturn:
@@ -185,7 +186,7 @@ def finish(result: Any) -> Any:
         return unwrap(result)
     if result.inner.buffer is not None:
         return result.inner
-    x, axes = result.inner.evaluated(), index.loops(result.inner.shape)
+    x, axes = result.inner.evaluated(), arithmetic.loops(result.inner.shape)
     if loose := sorted(axis.name.rpartition("#")[0] for axis in x[axes].axes - {*axes}):
         raise IRError(f"the axis {loose[0]!r} is used outside a reduction over it: pass that very Axis to reduce_by")
     return x
@@ -194,7 +195,7 @@ def finish(result: Any) -> Any:
 def _index(x: Any) -> atoms.Index:
     if isinstance(x, Value | float):
         raise TypeError(f"an index or a size is made of indices, sizes and integers, and cannot be {x!r}")
-    return index.normal(operator.index(x) if not isinstance(x, Index | sympy.Expr) else unwrap(x))
+    return arithmetic.normal(operator.index(x) if not isinstance(x, Index | sympy.Expr) else unwrap(x))
 
 
 def _like(result: Any, *operands: Any) -> Any:
@@ -210,7 +211,7 @@ def _combine(op: str, a: Any, b: Any) -> Any:
     if all(isinstance(x, Index | int | sympy.Expr) for x in (a, b)):
         left, right = _index(a), _index(b)
         if op in ("add", "sub", "mul") or (op == "pow" and type(right) is int and right >= 0):
-            return Index(index.normal(getattr(operator, op)(left, right)))
+            return Index(arithmetic.normal(getattr(operator, op)(left, right)))
         if op in ("floordiv", "mod"):
             return floordiv(a, b) if op == "floordiv" else mod(a, b)
         if op == "ne":
@@ -258,12 +259,14 @@ def const(value: Any, dtype: torch.dtype) -> Value:
 
 def floordiv(numerator: Any, divisor: Any) -> Any:
     a, b = _index(numerator), _index(divisor)
-    return _like(index.floordiv(-a, -b) if type(b) is int and b < 0 else index.floordiv(a, b), numerator, divisor)
+    return _like(
+        arithmetic.floordiv(-a, -b) if type(b) is int and b < 0 else arithmetic.floordiv(a, b), numerator, divisor
+    )
 
 
 def mod(numerator: Any, divisor: Any) -> Any:
     a, b = _index(numerator), _index(divisor)
-    return _like(-index.mod(-a, -b) if type(b) is int and b < 0 else index.mod(a, b), numerator, divisor)
+    return _like(-arithmetic.mod(-a, -b) if type(b) is int and b < 0 else arithmetic.mod(a, b), numerator, divisor)
 
 
 def reduce_by(op: str, axis: Any, operand: Value) -> Value:

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from millihenry.compiler import pipeline, serving
+from millihenry.compiler.driver import compile_cache, pipeline
 from millihenry.ir.interpreter import interpret
 from millihenry.runtime.host import operator
 from tests import audit
@@ -28,5 +28,5 @@ def seeded():
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path_factory):
     """No test's fault can hide behind another's cache entry, and no stale entry behind a test."""
-    monkeypatch.setattr(serving, "serve", audit.audited)
+    monkeypatch.setattr(compile_cache, "compile_graph", audit.audited)
     monkeypatch.setenv("MILLIHENRY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))

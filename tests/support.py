@@ -3,8 +3,8 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from millihenry.compiler.explain import Recorder
-from millihenry.compiler.options import Options
+from millihenry.compiler.driver.explain import Recorder
+from millihenry.compiler.driver.options import Options
 from millihenry.schedule.target import Target
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

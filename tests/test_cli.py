@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 import millihenry
 from millihenry.cli import main
 from millihenry.extend import parse, to_text
+from tests.driver.test_export import TARGETS
 from tests.support import DEVICE, ramp
-from tests.test_export import TARGETS
 
 TEXT = """\
 def program(x: f32[n, 4]):

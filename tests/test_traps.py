@@ -52,7 +52,7 @@ def accumulating_index_put_adds_every_duplicate(x, index, values):
 
 @trap(lambda: (ramp(4), torch.tensor([103, 100, 102, 101, 103])))
 def masked_lanes_skip_the_bounds_check(table, ids):
-    """Lanes switched off by a pad, a cat or the block tail neither load nor fail a check."""
+    """Points switched off by a pad, a cat or the block tail neither load nor fail a check."""
     picked = table[ids - 100]
     return F.pad(picked + 1, (2, 4), value=-7.0), torch.cat([table, picked.log(), table]) * 2
 

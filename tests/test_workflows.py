@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from millihenry.compiler.frontend import draws
+from millihenry.compiler.frontend.rewrites import rng
 from tests.support import DEVICE, check, compiled, ramp, to_device
 from tests.test_models import tiny_gpt2, tiny_llama
 
@@ -102,7 +102,7 @@ def test_a_checkpoint_draws_the_same_masks_again(monkeypatch, fallback):
         return F.dropout(x * x, 0.5) * (torch.rand_like(x) < 0.5)
 
     if fallback == "allow":  # as for a draw that has no lowering
-        monkeypatch.setattr(draws, "_ONE_SEED", ())
+        monkeypatch.setattr(rng, "_ONE_SEED", ())
     x = ramp(20, 30).to(DEVICE).requires_grad_()
     function = compiled(lambda x: checkpoint(block, x, use_reentrant=False), fallback=fallback)
     results = [function(x), function(x)]

@@ -13,10 +13,10 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.scalars import ZERO, all_of, full, is_valid, mask, operand, value
 from millihenry.codegen.scope import Scope
 from millihenry.ir.access import Access
-from millihenry.ir.atoms import Axis, Index, axes_of, indirects_of
-from millihenry.ir.index import ceildiv, floordiv, linear, normal
+from millihenry.ir.index.arithmetic import ceildiv, floordiv, linear, normal
+from millihenry.ir.index.atoms import Axis, Index, axes_of, indirects_of
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Check, Store
-from millihenry.ir.ranges import factor
 from millihenry.ir.values import Buffer, Load, Value, cast, const, index_value
 from millihenry.schedule.space import VECTOR_BYTES
 

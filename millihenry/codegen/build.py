@@ -32,9 +32,9 @@ class Inspection:
 
 @functools.lru_cache(maxsize=4096)
 def inspect(wanted: Build) -> Inspection:
-    from millihenry.runtime.triton_private import compiling  # late, so that a warm cache never loads Triton
+    from millihenry.codegen import triton_private  # late, so that a warm cache never loads Triton
 
-    ptx, shared_bytes = compiling.compile_to_ptx(wanted)
+    ptx, shared_bytes = triton_private.compile_to_ptx(wanted)
     free = _assemble(wanted, _LINE_INFO.sub("", ptx), shared_bytes)
     # One program on an SM leaves memory idle while it computes, so cap the registers if two then fit without spills.
     half = Target.of_architecture(wanted.capability).registers // (2 * WARP * wanted.kernel.warps)
@@ -45,11 +45,11 @@ def inspect(wanted: Build) -> Inspection:
 
 
 def _assemble(wanted: Build, ptx: str, shared_bytes: int) -> Inspection:
-    from millihenry.runtime.triton_private import compiling
+    from millihenry.codegen import triton_private
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [*compiling.assembler(wanted.capability), "-v", "kernel.ptx", "-o", "kernel.bin"]
+        command = [*triton_private.assembler(wanted.capability), "-v", "kernel.ptx", "-o", "kernel.bin"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"ptxas could not assemble {wanted.kernel.name}:\n{result.stderr}")

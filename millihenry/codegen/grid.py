@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from millihenry.ir.access import points
-from millihenry.ir.atoms import Axis, Index, axes_of, estimate
-from millihenry.ir.index import ceildiv, normal, prod, unflatten
-from millihenry.ir.ranges import factor
+from millihenry.ir.index.arithmetic import ceildiv, normal, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.values import Apply, Load
 from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.tiling import Tiling, longest, must_hold

@@ -12,8 +12,8 @@ import torch
 from millihenry.codegen import kernel as K
 from millihenry.codegen.triton import source
 from millihenry.codegen.variants import Variant
-from millihenry.ir.atoms import Index
-from millihenry.ir.index import guard, normal
+from millihenry.ir.index.arithmetic import guard, normal
+from millihenry.ir.index.atoms import Index
 from millihenry.runtime.artifact import Parameter
 
 _PROGRAM = K.Var("program", torch.int32)
@@ -70,7 +70,7 @@ def _together(members: list[Variant]) -> Variant:
         source=source(function),
         parameters=signature,
         warps=max(member.kernel.warps for member in members),
-        rare=any(member.kernel.rare for member in members),
+        generic=any(member.kernel.generic for member in members),
     )
     guards = guard(*(condition for member in members for condition in member.guards))
     return Variant(kernel, function, guards, starts[-1], tuple(argument for argument, _ in parameters))

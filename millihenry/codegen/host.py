@@ -18,13 +18,13 @@ from millihenry.codegen.horizontal import batched
 from millihenry.codegen.kernel import Function
 from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
 from millihenry.ir.access import bytes_moved
-from millihenry.ir.atoms import Index, Size
 from millihenry.ir.binding import bindings
-from millihenry.ir.index import loops
+from millihenry.ir.index.arithmetic import loops
+from millihenry.ir.index.atoms import Index, Size
 from millihenry.ir.liveness import dead_after, peak_bytes
-from millihenry.ir.notation import index_text
 from millihenry.ir.ops import DTYPES
 from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, Store, View, buffers_in, operands_in
+from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer, load
 from millihenry.runtime.artifact import Artifact, Kernel
 from millihenry.schedule.addressing import addressed

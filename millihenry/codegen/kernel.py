@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from millihenry.ir.atoms import Axis
+from millihenry.ir.index.atoms import Axis
 from millihenry.ir.values import Const
 
 

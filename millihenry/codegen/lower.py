@@ -13,7 +13,7 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
 from millihenry.codegen.scalars import operand, value
 from millihenry.codegen.scope import Context, Scope
-from millihenry.ir.atoms import Axis, axes_of
+from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.program import Check, Effect, Store, roots_of
 from millihenry.ir.values import Fold, Load, walk
 from millihenry.schedule.space import Outline

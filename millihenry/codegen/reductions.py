@@ -9,9 +9,9 @@ import torch
 from millihenry.codegen import kernel as K
 from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
 from millihenry.codegen.scope import Scope
-from millihenry.ir.atoms import Axis
 from millihenry.ir.folds import combined, simple_op
-from millihenry.ir.values import Combine, Fold, Holds, Load, Param, Value, const, walk, where
+from millihenry.ir.index.atoms import Axis
+from millihenry.ir.values import Combiner, Fold, Load, Param, Predicate, Value, const, walk, where
 from millihenry.schedule.space import large_accesses
 
 
@@ -99,10 +99,12 @@ def _reread(axis: Axis, scope: Scope) -> set[Load]:
 def masked(axis: Axis, values: Sequence[Value], otherwise: Sequence[Value], scope: Scope) -> Sequence[Value]:
     """`otherwise` where the block reaches beyond the axis."""
     conditions = tuple(scope.context.grid.inside([axis]))
-    return [where(Holds(conditions), *pair) for pair in zip(values, otherwise, strict=True)] if conditions else values
+    return (
+        [where(Predicate(conditions), *pair) for pair in zip(values, otherwise, strict=True)] if conditions else values
+    )
 
 
-def combiner_function(combine: Combine, scope: Scope) -> K.Function:
+def combiner_function(combine: Combiner, scope: Scope) -> K.Function:
     body, dtypes = Scope(scope.context, ()), [result.dtype for result in combine.results]
     parameters = [K.Var(f"{side}{slot}", dtype) for side in "ab" for slot, dtype in enumerate(dtypes)]
     body.known = {Param(slot, each.dtype): each for slot, each in enumerate(parameters)}

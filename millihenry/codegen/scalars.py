@@ -10,7 +10,8 @@ import torch
 
 from millihenry.codegen import kernel as K
 from millihenry.codegen.scope import Register, Scope
-from millihenry.ir.atoms import (
+from millihenry.ir.bounds import in_range, never_negative
+from millihenry.ir.index.atoms import (
     Atom,
     Axis,
     Binary,
@@ -25,16 +26,15 @@ from millihenry.ir.atoms import (
     ordered_terms,
     terms,
 )
-from millihenry.ir.bounds import in_range, never_negative
+from millihenry.ir.index.ranges import nonnegative
 from millihenry.ir.ops import kind
-from millihenry.ir.ranges import nonnegative
 from millihenry.ir.values import (
     Apply,
     Const,
-    Holds,
     IndexValue,
     Node,
-    Pick,
+    Predicate,
+    Projection,
     Value,
     cast,
     const,
@@ -155,9 +155,9 @@ def _lowered(node: Node, scope: Scope) -> Any:
     match node:
         case Register():
             return scope.hoisted(()).known[node]
-        case Pick(fold, slot):
+        case Projection(fold, slot):
             return value(fold, scope)[slot]
-        case Holds(conditions):
+        case Predicate(conditions):
             return mask(conditions, scope)
         case Const():
             return scope.let(full(node), node.axes, "c")

@@ -13,11 +13,11 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.reductions import combiner_function, masked, reduced
 from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
 from millihenry.codegen.scope import Scope
-from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.folds import combined, combiner
-from millihenry.ir.index import normal, prod
+from millihenry.ir.index.arithmetic import normal, prod
+from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.ops import SIGNED
-from millihenry.ir.values import Combine, Fold, Holds, Value, apply, bitcast, cast, const, where
+from millihenry.ir.values import Combiner, Fold, Predicate, Value, apply, bitcast, cast, const, where
 from millihenry.schedule.tiling import WARP
 
 SCRATCH = K.Var("scratch", torch.int64)
@@ -30,7 +30,7 @@ def scan(fold: Fold, scope: Scope) -> list[K.Expr]:
         if combine.identity is not None:
             operands = tuple(masked(axis, operands, combine.identity, scope))
         else:
-            combine, operands = _skipping(combine), (*operands, Holds(tuple(grid.inside([axis]))))
+            combine, operands = _skipping(combine), (*operands, Predicate(tuple(grid.inside([axis]))))
     results, reverse = blocks(operands, fold.axes, scope), fold.reverse and axis not in grid.mirrored
     if axis in scope.frame:
         results = _within_block(combine, results, axis, reverse, scope)
@@ -56,13 +56,13 @@ def scan(fold: Fold, scope: Scope) -> list[K.Expr]:
 
 
 def _after(
-    combine: Combine, carry: Sequence[Value], started: K.Expr, values: Sequence[Value], scope: Scope
+    combine: Combiner, carry: Sequence[Value], started: K.Expr, values: Sequence[Value], scope: Scope
 ) -> list[Value]:
     flag = scope.register(scope.assign(started, "m"), frozenset())
     return [where(flag, *pair) for pair in zip(combined(combine, carry, values), values, strict=True)]
 
 
-def _within_block(combine: Combine, operands: list[K.Expr], axis: Axis, reverse: bool, scope: Scope) -> list[K.Expr]:
+def _within_block(combine: Combiner, operands: list[K.Expr], axis: Axis, reverse: bool, scope: Scope) -> list[K.Expr]:
     """Without its dimensions of size 1: Triton may repeat threads along one, and then shuffles the wrong lanes."""
     shape = operands[0].shape
     kept = tuple(side for side in shape if side.size > 1)
@@ -77,7 +77,7 @@ def _pick(x: Value, fold: Fold, chosen: K.Expr, scope: Scope) -> Value:
     return _from_bits(scope.register(bits, fold.axes), x.dtype)
 
 
-def _look_back(fold: Fold, combine: Combine, totals: list[Value], scope: Scope) -> tuple[list[Value], K.Expr]:
+def _look_back(fold: Fold, combine: Combiner, totals: list[Value], scope: Scope) -> tuple[list[Value], K.Expr]:
     """The carry from the earlier tiles, which other programs scan, and whether there are any.
 
     Tile k publishes its own total in slot k + 1, except that the last tile of each window publishes the total of all
@@ -118,7 +118,7 @@ def _look_back(fold: Fold, combine: Combine, totals: list[Value], scope: Scope) 
     return carry, started
 
 
-def _skipping(combine: Combine) -> Combine:
+def _skipping(combine: Combiner) -> Combiner:
     """The combine function with one more leaf, a flag: tuples whose flag is off are passed over."""
 
     def merge(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:

@@ -12,7 +12,7 @@ import torch
 
 from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
-from millihenry.ir.atoms import Atom, Axis, Index, Size
+from millihenry.ir.index.atoms import Atom, Axis, Index, Size
 from millihenry.ir.program import Check
 from millihenry.ir.values import Load, Node, Value
 

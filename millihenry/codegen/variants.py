@@ -14,8 +14,8 @@ from millihenry.codegen.accesses import FAULTS, variable
 from millihenry.codegen.lower import LoweredKernel, lower
 from millihenry.codegen.scans import SCRATCH
 from millihenry.codegen.triton import signature_name, source
-from millihenry.ir.atoms import Index, estimate
-from millihenry.ir.index import Guard, guard
+from millihenry.ir.index.arithmetic import Guard, guard
+from millihenry.ir.index.atoms import Index, estimate
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Effect, Nest, Origin, Store
@@ -68,7 +68,7 @@ def variants(
         code = lower(space, tiling, torch.int64 if narrow is None else torch.int32, asserts, in_place)
         variables, parameters, arguments = zip(*_signature(nest, code, restore), strict=True)
         function, context = K.Function(name, variables, (code.numbering, *code.body)), code.context
-        kernel = Kernel(name, source(function), parameters, tiling.warps, has_asserts, rare=multiples is None)
+        kernel = Kernel(name, source(function), parameters, tiling.warps, has_asserts, generic=multiples is None)
         programs, scratch = restore(context.grid.programs), restore(context.scratch)
         return Variant(kernel, function, guard(*guards), programs, arguments, scratch, tuple(context.checks))
 

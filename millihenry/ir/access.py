@@ -6,11 +6,23 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from millihenry.ir.atoms import Axis, Index, Mod, axes_of, estimate, varies
-from millihenry.ir.index import between, ceildiv, dot, equal, floordiv, guard, linear, mod, normal, prod, unflatten
+from millihenry.ir.index.arithmetic import (
+    between,
+    ceildiv,
+    equal,
+    floordiv,
+    guard,
+    linear,
+    linearise,
+    mod,
+    normal,
+    prod,
+    unflatten,
+)
+from millihenry.ir.index.atoms import Axis, Index, Mod, axes_of, estimate, varies
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest, Program, Store
-from millihenry.ir.ranges import at_most
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Load
 
@@ -23,7 +35,7 @@ def points(axes: Iterable[Axis]) -> int:
 
 
 def address_of(access: Access, program: Program) -> Index:
-    return dot(access.index, program.strides_of(access.buffer))
+    return linearise(access.index, program.strides_of(access.buffer))
 
 
 def buffer_bytes(buffer: Buffer) -> int:
@@ -48,13 +60,13 @@ def bytes_moved(nest: Nest) -> int:
 
 
 @memoised
-def step(address: Index, axis: Axis) -> Index | None:
+def stride_along(address: Index, axis: Axis) -> Index | None:
     """How far the address moves from one value of the axis to the next, or None if that is irregular."""
     moves = [(atoms, weight) for atoms, weight in linear(address).items() if axis in axes_of(*atoms)]
     for atoms, weight in moves:
         if atoms == (axis,) and len(moves) == 1:
             return weight
-        if len(atoms) == 1 and isinstance(atoms[0], Mod) and step(atoms[0].left, axis) == 1:
+        if len(atoms) == 1 and isinstance(atoms[0], Mod) and stride_along(atoms[0].left, axis) == 1:
             return weight  # the lowest digit: regular for a run of steps
     return None if moves else 0
 
@@ -63,7 +75,7 @@ def by_stride(axes: Iterable[Axis], addresses: Sequence[Index]) -> list[Axis]:
     """Outermost first, as the first address that moves with each axis lays them out."""
 
     def distance(axis: Axis) -> float:
-        found = next((move for address in addresses if (move := step(address, axis)) != 0), None)
+        found = next((move for address in addresses if (move := stride_along(address, axis)) != 0), None)
         return math.inf if found is None else abs(estimate(found))
 
     return sorted(axes, key=distance, reverse=True)

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 import sympy
 
-from millihenry.ir.atoms import Index, Size, from_terms, leaves_of, terms
+from millihenry.ir.index.atoms import Index, Size, from_terms, leaves_of, terms
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Operand
-from millihenry.ir.ranges import at_most
 from millihenry.ir.values import Buffer
 
 Source = Literal["value", "shape", "stride"]

@@ -6,13 +6,13 @@ import math
 
 import torch
 
-from millihenry.ir.atoms import Index, Indirect, atoms_of, terms
 from millihenry.ir.folds import arg_extreme, simple_op
-from millihenry.ir.index import extreme, floordiv, maximum, minimum, normal
+from millihenry.ir.index.arithmetic import extreme, floordiv, maximum, minimum, normal
+from millihenry.ir.index.atoms import Index, Indirect, atoms_of, terms
+from millihenry.ir.index.ranges import at_most, interval, nonnegative, within
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import kind
-from millihenry.ir.ranges import at_most, interval, nonnegative, within
-from millihenry.ir.values import Apply, Const, IndexValue, Pick, Value
+from millihenry.ir.values import Apply, Const, IndexValue, Projection, Value
 
 Bounds = tuple[Index, Index]  # both included
 DEPTH = 12  # operations looked through
@@ -49,7 +49,7 @@ def _derived(value: Value, depth: int) -> Bounds | None:
             return value.value, value.value
         case IndexValue(index):
             return index, index
-        case Pick(fold, slot):
+        case Projection(fold, slot):
             selects = simple_op(fold.combine) in ("maximum", "minimum") or (
                 slot == 1 and any(fold.combine is arg_extreme(fold.operands[0].dtype, way) for way in (True, False))
             )

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from millihenry.ir.atoms import Axis, Index
-from millihenry.ir.index import normal
+from millihenry.ir.index.arithmetic import normal
+from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import HALVES
 from millihenry.ir.rewrite import Substitution, Transform, bind
 from millihenry.ir.values import (
     Apply,
-    Combine,
+    Combiner,
     IRError,
     Load,
     Number,
     Param,
-    Pick,
+    Projection,
     Value,
     apply,
     const,
@@ -35,7 +35,7 @@ def combiner(
     function: Callable[[Values, Values], Values],
     dtypes: Sequence[torch.dtype],
     identity: Sequence[Number] | None = None,
-) -> Combine:
+) -> Combiner:
     """Trace `function(earlier, later)` over tuples of these dtypes."""
     params = [Param(slot, dtype) for slot, dtype in enumerate([*dtypes, *dtypes])]
     results = tuple(function(params[: len(dtypes)], params[len(dtypes) :]))
@@ -43,10 +43,10 @@ def combiner(
         raise IRError(f"a combine function must keep its dtypes {list(dtypes)}, not give {[r.dtype for r in results]}")
     if any(node.axes or node.height or isinstance(node, Load) for node in walk(results)):
         raise IRError("a combine function may use only its arguments and constants")
-    return Combine(results, None if identity is None else tuple(map(const, identity, dtypes)))
+    return Combiner(results, None if identity is None else tuple(map(const, identity, dtypes)))
 
 
-def combined(combine: Combine, earlier: Values, later: Values) -> list[Value]:
+def combined(combine: Combiner, earlier: Values, later: Values) -> list[Value]:
     """The combine function, inlined."""
     arguments = [*earlier, *later]
     call = Transform(lambda value: arguments[value.slot] if isinstance(value, Param) else None)
@@ -54,7 +54,7 @@ def combined(combine: Combine, earlier: Values, later: Values) -> list[Value]:
 
 
 @memoised
-def simple(op: str, dtype: torch.dtype) -> Combine:
+def simple(op: str, dtype: torch.dtype) -> Combiner:
     """The combine function of one commutative operation, such as "add", "maximum" or "bit_or"."""
     identity = neutral(op, dtype)
     if identity is None or dtype in HALVES:
@@ -62,7 +62,7 @@ def simple(op: str, dtype: torch.dtype) -> Combine:
     return combiner(lambda a, b: [apply(op, a[0], b[0])], [dtype], [0 if op == "add" else identity.value])
 
 
-def simple_op(combine: Combine) -> str | None:
+def simple_op(combine: Combiner) -> str | None:
     """The inverse of `simple`."""
     match combine.results:
         case (Apply(op, (Param(0), Param(1)), dtype),) if neutral(op, dtype) is not None:
@@ -71,7 +71,7 @@ def simple_op(combine: Combine) -> str | None:
 
 
 @memoised
-def arg_extreme(dtype: torch.dtype, largest: bool) -> Combine:
+def arg_extreme(dtype: torch.dtype, largest: bool) -> Combiner:
     """Over (value, int64 position): NaN beats every number, and the lowest position wins a tie."""
 
     def better(a: Values, b: Values) -> Values:
@@ -88,7 +88,7 @@ def arg_extreme(dtype: torch.dtype, largest: bool) -> Combine:
 
 
 @memoised
-def moments(dtype: torch.dtype) -> Combine:
+def moments(dtype: torch.dtype) -> Combiner:
     """Over (mean, sum of squared deviations, count): Chan's parallel form of Welford's update."""
 
     def merge(a: Values, b: Values) -> Values:
@@ -100,7 +100,7 @@ def moments(dtype: torch.dtype) -> Combine:
 
 
 @memoised
-def online_softmax(dtype: torch.dtype) -> Combine:
+def online_softmax(dtype: torch.dtype) -> Combiner:
     """Over (maximum, sum of `exp(x - maximum)`), at one `exp` a step."""
 
     def merge(a: Values, b: Values) -> Values:
@@ -112,25 +112,25 @@ def online_softmax(dtype: torch.dtype) -> Combine:
     return combiner(merge, [dtype] * 2, [-math.inf, 0])
 
 
-def reduce(combine: Combine, axis: Axis, operands: Values) -> list[Value]:
-    """Combine the operands over every value of `axis`, in any order."""
+def reduce(combine: Combiner, axis: Axis, operands: Values) -> list[Value]:
+    """Combiner the operands over every value of `axis`, in any order."""
     if combine.identity is None:
         raise IRError("a reduction needs a combine function with an identity")
     return list(combine.identity) if axis.extent == 0 else _fold(combine, axis, operands, None, False)
 
 
-def scan(combine: Combine, axis: Axis, operands: Values, at: Index, reverse: bool = False) -> list[Value]:
-    """Combine the operands from one end of `axis` up to and including position `at`."""
+def scan(combine: Combiner, axis: Axis, operands: Values, at: Index, reverse: bool = False) -> list[Value]:
+    """Combiner the operands from one end of `axis` up to and including position `at`."""
     return _fold(combine, axis, operands, normal(at), reverse)
 
 
-def _fold(combine: Combine, axis: Axis, operands: Values, at: Index | None, reverse: bool) -> list[Value]:
+def _fold(combine: Combiner, axis: Axis, operands: Values, at: Index | None, reverse: bool) -> list[Value]:
     if [operand.dtype for operand in operands] != [result.dtype for result in combine.results]:
         raise IRError(f"the combine function does not take {[operand.dtype for operand in operands]}")
     if axis.extent == 1:
         return list(map(Substitution({axis: 0}).value, operands))
     fold = bind(combine, axis, tuple(operands), at, reverse)
-    return [Pick(fold, slot) for slot in range(len(operands))]
+    return [Projection(fold, slot) for slot in range(len(operands))]
 
 
 def reduce_by(op: str, axis: Axis, operand: Value) -> Value:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from millihenry.ir.access import inverse
-from millihenry.ir.atoms import Index
-from millihenry.ir.index import Guard
+from millihenry.ir.index.arithmetic import Guard
+from millihenry.ir.index.atoms import Index
 from millihenry.ir.program import Origin, Store
 from millihenry.ir.rewrite import Rewriter, substitute
 from millihenry.ir.values import Buffer, Value, holds, load, where

@@ -10,9 +10,9 @@ import sympy
 import torch
 from torch import Tensor
 
-from millihenry.ir.atoms import Index, Size
 from millihenry.ir.binding import bindings
-from millihenry.ir.interpreter_lanes import Lanes, evaluate
+from millihenry.ir.index.atoms import Index, Size
+from millihenry.ir.interpreter_points import Points, evaluate
 from millihenry.ir.ops import HALVES, kind
 from millihenry.ir.program import Call, Check, Effect, Nest, Opaque, Operand, Program, Store, View, roots_of
 from millihenry.ir.values import Buffer, IRError
@@ -132,7 +132,7 @@ class _Run:
         self.receive(list(_paired(call.results, returned)))
 
     def nest(self, nest: Nest) -> None:
-        outside = Lanes(self.read, self.size, self.device)
+        outside = Points(self.read, self.size, self.device)
         contents: dict[Buffer, Tensor] = {}  # flat, in row-major order
         for effect in nest.effects:
             lanes = outside
@@ -154,7 +154,7 @@ class _Run:
             return torch.full([self.number(store.buffer.numel)], POISON[kind(dtype)], dtype=dtype, device=self.device)
         return self.read(store.base).flatten().to(torch.float32 if store.combine and dtype in HALVES else dtype).clone()
 
-    def store(self, store: Store, lanes: Lanes, contents: Tensor) -> None:
+    def store(self, store: Store, lanes: Points, contents: Tensor) -> None:
         flat, valid = lanes.address(store.index, self.numbers(store.buffer.shape))
         wanted = lanes.inside(store.axes) & lanes.holds(store.guard)
         if (wanted & ~valid).any():
@@ -166,7 +166,7 @@ class _Run:
         else:
             contents.scatter_reduce_(0, flat, values, SCATTERS[store.combine])
 
-    def check(self, check: Check, lanes: Lanes) -> None:
+    def check(self, check: Check, lanes: Points) -> None:
         value, below = lanes.value(check.value), lanes.index(check.below)
         position = lanes.wrapped(value, check.wrap)
         failed = lanes.inside(check.axes) & ((position < 0) | (position >= below))
@@ -174,7 +174,7 @@ class _Run:
             index, size = (str(int(x.expand(failed.shape)[failed][0])) for x in (value, below))
             raise IndexError(check.message.replace("{index}", index).replace("{size}", size) + "\n  " + check.where())
 
-    def note_strays(self, effect: Effect, lanes: Lanes) -> None:
+    def note_strays(self, effect: Effect, lanes: Points) -> None:
         marks = lanes.stray(roots_of(effect))
         if marks is not None and (marks := marks * lanes.inside(effect.axes)).any():
             self.faults.append(f"a load from {lanes.root.missed[int(marks.max()) - 1].name} is outside the buffer")

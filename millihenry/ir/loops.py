@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from millihenry.ir.atoms import Axis, Index, varies
 from millihenry.ir.folds import combined, reduce
-from millihenry.ir.index import exact_quotient, prod, unflatten
+from millihenry.ir.index.arithmetic import exact_quotient, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, varies
 from millihenry.ir.names import unused_names
 from millihenry.ir.program import Nest, Program, Statement, Store
 from millihenry.ir.rewrite import Rewriter, Substitution
-from millihenry.ir.values import Buffer, Combine, Fold, Pick, Value, load
+from millihenry.ir.values import Buffer, Combiner, Fold, Projection, Value, load
 
 
 def per_nest(program: Program, change: Callable[[Nest], Nest | Sequence[Statement]]) -> Program:
@@ -45,7 +45,7 @@ def reindexed(fold: Fold, axis: Axis, position: Index) -> list[Value]:
     return reduce(fold.combine, axis, [*map(Substitution({fold.axis: position}).value, fold.operands)])
 
 
-def unrolled(combine: Combine, axis: Axis, operands: Sequence[Value], *start: Sequence[Value]) -> Sequence[Value]:
+def unrolled(combine: Combiner, axis: Axis, operands: Sequence[Value], *start: Sequence[Value]) -> Sequence[Value]:
     """The reduction with each term spelled out, after `start` if that is given."""
     terms = ([*map(Substitution({axis: n}).value, operands)] for n in range(int(axis.extent)))
     return functools.reduce(functools.partial(combined, combine), [*start, *terms])
@@ -70,5 +70,7 @@ def stored(name: str, axes: Sequence[Axis], value: Value) -> Store:
 
 def with_results(nest: Nest, results: Mapping[Fold, Sequence[Value]]) -> Nest:
     """The nest with other values in place of what these folds give."""
-    rewriter = Rewriter({Pick(fold, slot): x for fold, values in results.items() for slot, x in enumerate(values)})
+    rewriter = Rewriter(
+        {Projection(fold, slot): x for fold, values in results.items() for slot, x in enumerate(values)}
+    )
     return nest.rebuilt(rewriter) if results else nest

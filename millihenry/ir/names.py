@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from millihenry.ir.atoms import Axis
+from millihenry.ir.index.atoms import Axis
 from millihenry.ir.program import Nest, Program, buffers_in
 
 

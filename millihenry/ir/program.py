@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeAlias
 
 import sympy
 
-from millihenry.ir.atoms import Axis, Index, Size, leaves_of
-from millihenry.ir.index import Guard, dense_strides, guard
+from millihenry.ir.index.arithmetic import Guard, dense_strides, guard
+from millihenry.ir.index.atoms import Axis, Index, Size, leaves_of
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Buffer, Fold, Load, Node, Value, indices_of, sources_of, walk
 
@@ -209,6 +209,10 @@ class Call:
         return (self.origin,)
 
     @property
+    def callee(self) -> str:
+        return self.target if isinstance(self.target, str) else self.origin.op
+
+    @property
     def is_barrier(self) -> bool:
         """Whether no work may move across it. Its effect may be to wait for a stream, or to time what came before."""
         return not self.pure and self.role != "host"
@@ -302,3 +306,7 @@ def sizes_in(operand: Operand) -> tuple[Size, ...]:
             case sympy.Expr():
                 found += (atom for atom in leaves_of(member) if isinstance(atom, Size))
     return tuple(dict.fromkeys(found))
+
+
+def count_checks(program: Program) -> int:
+    return sum(isinstance(effect, Check) for s in statements(program) if isinstance(s, Nest) for effect in s.effects)

@@ -8,18 +8,18 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from millihenry.ir.atoms import Atom, Axis, Index, Indirect, axes_of
-from millihenry.ir.index import Guard, guard, normal, replace
+from millihenry.ir.index.arithmetic import Guard, guard, normal, replace
+from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, axes_of
 from millihenry.ir.values import (
     Apply,
     Buffer,
-    Combine,
+    Combiner,
     Fold,
-    Holds,
     IndexValue,
     Load,
     Node,
-    Pick,
+    Predicate,
+    Projection,
     Value,
     Wrapper,
     const,
@@ -90,12 +90,12 @@ class Rewriter:
                 return self.load(buffer, self.all(index), self.all(conditions))
             case IndexValue(index):
                 return index_value(self.index(index))
-            case Holds(conditions):
+            case Predicate(conditions):
                 return holds(self.all(conditions))
             case Fold():
                 return self.fold(node)
-            case Pick(fold, slot):
-                return Pick(self.value(fold), slot)
+            case Projection(fold, slot):
+                return Projection(self.value(fold), slot)
         return node
 
 
@@ -175,7 +175,7 @@ def _bound_axis(height: int, extent: Index, free: Iterable[Axis]) -> Axis:
     return Axis(next(name for n in itertools.count(height - 1) if (name := f"r{n}") not in taken), extent)
 
 
-def bind(combine: Combine, axis: Axis, operands: tuple[Value, ...], at: Index | None, reverse: bool) -> Fold:
+def bind(combine: Combiner, axis: Axis, operands: tuple[Value, ...], at: Index | None, reverse: bool) -> Fold:
     """A fold over `axis`, which is renamed to its canonical name."""
     draft = Fold(combine, axis, operands, at, reverse)
     canonical = _bound_axis(draft.height, axis.extent, draft.axes)
@@ -187,5 +187,5 @@ def bind(combine: Combine, axis: Axis, operands: tuple[Value, ...], at: Index | 
 def where_failed(conditions: Iterable[Index], value: Value) -> Value:
     """What the value is wherever one of the conditions fails."""
     limits = set(conditions)
-    failed = Transform(lambda v: const(False, v.dtype) if isinstance(v, Holds) and limits <= set(v.guard) else None)
+    failed = Transform(lambda v: const(False, v.dtype) if isinstance(v, Predicate) and limits <= set(v.guard) else None)
     return failed.value(value)

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
-from millihenry.ir.atoms import Axis, Index, Indirect, axes_of, indirects_of
-from millihenry.ir.index import NEVER, Guard, guard, normal, prod
+from millihenry.ir.index.arithmetic import NEVER, Guard, guard, normal, prod
+from millihenry.ir.index.atoms import Axis, Index, Indirect, axes_of, indirects_of
+from millihenry.ir.index.ranges import within
 from millihenry.ir.interning import Interning, memoised
 from millihenry.ir.ops import HALVES, OPS, kind
-from millihenry.ir.ranges import within
 
 Number = bool | int | float
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class IndexValue(Value):
 
 
 @dataclass(eq=False, repr=False)
-class Holds(Value):
+class Predicate(Value):
     guard: Guard
 
     def __post_init__(self) -> None:
@@ -161,7 +161,7 @@ class Param(Value):
 
 
 @dataclass(eq=False, repr=False)
-class Combine(metaclass=Interning):
+class Combiner(metaclass=Interning):
     """An associative function of two tuples. A reduction's is also commutative, and has an identity."""
 
     key: int = field(init=False)
@@ -176,7 +176,7 @@ class Fold(Node):
     A reverse scan starts from the last element, and passes what it has gathered as the earlier tuple.
     """
 
-    combine: Combine
+    combine: Combiner
     axis: Axis
     operands: tuple[Value, ...]
     at: Index | None
@@ -192,7 +192,7 @@ class Fold(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Pick(Value):
+class Projection(Value):
     """One member of a fold's tuple."""
 
     fold: Fold
@@ -212,7 +212,7 @@ def indices_of(node: Node) -> tuple[Index, ...]:
     match node:
         case IndexValue(index):
             return (index,)
-        case Holds(conditions):
+        case Predicate(conditions):
             return conditions
         case Load(_, index, conditions):
             return index + conditions
@@ -267,7 +267,7 @@ def index_value(index: Index) -> Value:
 
 def holds(conditions: Guard) -> Value:
     conditions = guard(*conditions)
-    return const(not conditions, torch.bool) if conditions in ((), NEVER) else Holds(conditions)
+    return const(not conditions, torch.bool) if conditions in ((), NEVER) else Predicate(conditions)
 
 
 def indirect(source: Value, below: Index, wrap: Index = 0) -> Index:

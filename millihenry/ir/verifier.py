@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from millihenry.ir.atoms import Axis, Index, Size, axes_of, varies
 from millihenry.ir.binding import bindings
-from millihenry.ir.index import extreme, linear
-from millihenry.ir.notation import index_text
+from millihenry.ir.index.arithmetic import extreme, linear
+from millihenry.ir.index.atoms import Axis, Index, Size, axes_of, varies
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.ops import DTYPES, kind
 from millihenry.ir.program import (
     STORE_COMBINES,
@@ -25,7 +25,7 @@ from millihenry.ir.program import (
     operands_in,
     sizes_in,
 )
-from millihenry.ir.ranges import at_most
+from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Apply, Buffer, Fold, IRError, Load, Node, Param, Value, reapply
 
 

@@ -149,7 +149,7 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
     members = {name: archive.read(name) for name in set(archive.namelist())}
     tensors = read_tensors(members.pop(WEIGHTS))
     texts = {name: data.decode() for name, data in members.items() if name.endswith(".py")}
-    constants, kernels, binaries = {}, [], {}
+    host, constants, kernels, binaries = migrated(manifest, texts[HOST]), {}, [], {}
     for name, entry in manifest["constants"].items():
         x = torch.view_as_complex(tensors[name]) if entry["complex"] else tensors[name]
         constants[name] = conform(x, tuple(entry["strides"]))
@@ -160,7 +160,7 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
         for each in held:
             build = Build(kernels[-1], int(each["capability"]), bool(each["aligned"]))
             binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]))
-    return Artifact(migrated(texts[HOST], manifest["version"]), tuple(kernels), constants, binaries)
+    return Artifact(host, tuple(kernels), constants, binaries)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     warps: int
     asserts: bool = False  # holds device asserts, which Triton keeps only in a debug build
-    rare: bool = False  # serves only unusual sizes, so its binary can wait until it is first launched
+    generic: bool = False  # serves only unusual sizes, so its binary can wait until it is first launched
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 Array = np.ndarray
-Combine = Callable[[list[Array], list[Array]], Sequence[Array]]
+Combiner = Callable[[list[Array], list[Array]], Sequence[Array]]
 
 
 def round_to_bfloat16(x: Array) -> Array:
@@ -39,14 +39,14 @@ def fma(x: Array, y: Array, z: Array) -> Array:
     return np.where(np.isfinite(error) & (error != 0), total + error, total)
 
 
-def reduce(combine: Combine, xs: list[Array]) -> list[Array]:
+def reduce(combine: Combiner, xs: list[Array]) -> list[Array]:
     """Over axis 0, whose length is a power of two. As on a GPU, operands meet in a tree and out of order."""
     while half := len(xs[0]) // 2:
         xs = list(combine([x[:half] for x in xs], [x[half:] for x in xs]))
     return [x[0] for x in xs]
 
 
-def scan(combine: Combine, xs: list[Array]) -> list[Array]:
+def scan(combine: Combiner, xs: list[Array]) -> list[Array]:
     """Over axis 0, in log n steps that each keep the earlier operand on the left and the block's shape whole."""
     distance = 1
     while distance < len(xs[0]):

@@ -1,13 +1,19 @@
-"""Brings the host program of an older artifact up to the current version, as it is read."""
+"""Brings an older artifact up to the current version, as it is read."""
 
 import ast
 import re
+from typing import Any
 
 _PRODUCT = re.compile(r"^(\w+) = product\(torch\.\w+, (.*)\)$", re.MULTILINE)
 
 
-def migrated(host: str, version: int) -> str:
-    return _without_products(host) if version == 1 else host
+def migrated(manifest: dict[str, Any], host: str) -> str:
+    """Changes the manifest in place, and returns the host program."""
+    if manifest["version"] == 1:
+        host = _without_products(host)
+        for kernel in manifest["kernels"]:
+            kernel["generic"] = kernel.pop("rare")
+    return host
 
 
 def _without_products(host: str) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from millihenry.ir.atoms import Index, indirects_of
-from millihenry.ir.index import Guard, dot, guard, normal
+from millihenry.ir.index.arithmetic import Guard, guard, linearise, normal
+from millihenry.ir.index.atoms import Index, indirects_of
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Buffer, Load, Value
@@ -21,7 +21,7 @@ class _Addressing(Rewriter):
         # An access that is hoisted out of an empty loop, or whose bad index became 0, must not touch an empty buffer.
         sizes = [size for i, size in zip(index, buffer.shape, strict=True) if getattr(i, "extent", None) != size]
         sizes += [symbol.below for symbol in indirects_of(*index)]
-        address = dot(index, self.program.strides_of(buffer))
+        address = linearise(index, self.program.strides_of(buffer))
         return self.flat[buffer], (address,), guard(*conditions, *(size - 1 for size in sizes))
 
     def load(self, buffer: Buffer, index: tuple[Index, ...], conditions: Guard) -> Value:
@@ -37,7 +37,7 @@ class _Addressing(Rewriter):
 
 def span(shape: Sequence[Index], strides: Sequence[Index]) -> Index:
     """Elements from the first of a non-empty tensor to just past its last."""
-    return normal(1 + dot([size - 1 for size in shape], strides))
+    return normal(1 + linearise([size - 1 for size in shape], strides))
 
 
 def addressed(nest: Nest, program: Program) -> tuple[tuple[Effect, ...], dict[Buffer, Buffer]]:

@@ -9,12 +9,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from millihenry.ir.access import by_stride, points, step
-from millihenry.ir.atoms import Axis, Index, axes_of, estimate, varies
-from millihenry.ir.index import linear, prod, unflatten
+from millihenry.ir.access import by_stride, points, stride_along
+from millihenry.ir.index.arithmetic import linear, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, varies
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Store
-from millihenry.ir.ranges import factor
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Fold, IRError, Node
 from millihenry.schedule.peel import peeled
@@ -37,7 +37,7 @@ def outline(nest: Nest, target: Target) -> Outline:
     nest = _flattened(nest, flatten, rows)
     addresses = [access.index[0] for access in large_accesses(nest)]
     dims = [
-        Dim(axis, axis in parallel, any(step(address, axis) in (1, -1) for address in addresses))
+        Dim(axis, axis in parallel, any(stride_along(address, axis) in (1, -1) for address in addresses))
         for axis in (*parallel, *flatten.serial)
     ]
     return peeled(Outline(nest, tuple(sorted(dims, key=lambda dim: dim.contiguous)), vector), target)
@@ -64,10 +64,10 @@ def _parallel_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index], t
         else:
             runs.append([inner])
     is_short = len(runs) > 1 and not nest.folds and points(runs[-1]) < SHORT_RUN
-    has_narrow_side = is_short and addresses and step(addresses[0], runs[-1][-1]) == 1
+    has_narrow_side = is_short and addresses and stride_along(addresses[0], runs[-1][-1]) == 1
     if has_narrow_side:
         runs[-2:] = [runs[-2] + runs[-1]]  # as a side of a tile, so short a run would scatter the stores
-    own = [run for run in runs if any(step(address, run[-1]) in (1, -1) for address in addresses)][-2:]
+    own = [run for run in runs if any(stride_along(address, run[-1]) in (1, -1) for address in addresses)][-2:]
     if len(own) == 1 and not any(varies(axis.extent) for axis in (*nest.axes, *(fold.axis for fold in nest.folds))):
         width = prod(axis.extent for axis in own[0])
         if (has_narrow_side or factor(width) % 32) and estimate(width) < 2 * target.block:

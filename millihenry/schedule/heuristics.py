@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 
-from millihenry.ir.atoms import estimate, varies
-from millihenry.ir.ranges import interval
+from millihenry.ir.index.atoms import estimate, varies
+from millihenry.ir.index.ranges import interval
 from millihenry.ir.values import Load
 from millihenry.schedule.launch_configs import LaunchConfig, launch_config
 from millihenry.schedule.partial import MEASURED_BLOCK, PartialTiling, is_jagged
@@ -49,7 +49,7 @@ def _fit_block(dim: Dim, most: int) -> int:
 
 
 def _choose_modes(tiling: PartialTiling, may_assume: bool) -> None:
-    """Holds, loops or chains each serial dimension. A block of columns starts at a cache line."""
+    """Predicate, loops or chains each serial dimension. A block of columns starts at a cache line."""
     outline, target, columns, blocks = tiling.outline, tiling.target, tiling.columns, tiling.blocks
     plain = not any(is_jagged(dim) or outline.scans(dim) for dim in tiling.serial)
     if columns is not None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from millihenry.ir.access import access_bytes
-from millihenry.ir.atoms import estimate, varies
+from millihenry.ir.index.atoms import estimate, varies
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
-from millihenry.ir.ranges import factor
 from millihenry.ir.values import Apply
 from millihenry.schedule.partial import MEASURED_BLOCK, PartialTiling, is_jagged
 from millihenry.schedule.space import Dim

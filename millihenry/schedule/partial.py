@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from millihenry.ir.access import Access, step
-from millihenry.ir.atoms import estimate, indirects_of
-from millihenry.ir.index import replace
-from millihenry.ir.ranges import factor
+from millihenry.ir.access import Access, stride_along
+from millihenry.ir.index.arithmetic import replace
+from millihenry.ir.index.atoms import estimate, indirects_of
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.values import Load
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses
 from millihenry.schedule.target import Target
@@ -71,7 +71,7 @@ class PartialTiling:
     def moves_vectors(self, access: Access) -> bool:
         """Whether it can move 16 bytes at a time."""
         (address,) = access.index
-        along = {dim.axis for dim in self.outline.dims if step(address, dim.axis) == 1}
+        along = {dim.axis for dim in self.outline.dims if stride_along(address, dim.axis) == 1}
         starts = replace(address, lambda atom: self.vector * atom if atom in along else atom)
         return not along or factor(starts) % self.vector == 0
 
@@ -83,7 +83,7 @@ class PartialTiling:
         """Whether all rows read the same records field by field, as a function of all pairs of points does."""
         if self.serial or len(self.parallel) != 2:
             return False
-        steps = ([step(each.index[0], dim.axis) for dim in self.parallel] for each in self.nest.loads)
+        steps = ([stride_along(each.index[0], dim.axis) for dim in self.parallel] for each in self.nest.loads)
         return sum(inner not in (None, -1, 0, 1) and outer == 0 for inner, outer in steps) > 1
 
     def passes(self, dim: Dim) -> int:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from millihenry.ir.access import step
-from millihenry.ir.atoms import Axis, Index, axes_of, estimate, indirects_of
-from millihenry.ir.index import floordiv, mod, normal
+from millihenry.ir.access import stride_along
+from millihenry.ir.index.arithmetic import floordiv, mod, normal
+from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, indirects_of
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.loops import moved
-from millihenry.ir.ranges import factor
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Fold, Node
 from millihenry.schedule.space import Dim, Outline, large_accesses
@@ -33,7 +33,7 @@ def _is_better_plain(plain: Outline, dim: Dim, base: Index, target: Target) -> b
     """With 8 elements to a vector, peeling slows the accesses that it does not align, such as a norm's weights, and
     the edges of a long held row cost too many registers.
     """
-    along = (each.index[0] for each in plain.nest.loads if step(each.index[0], dim.axis) == 1)
+    along = (each.index[0] for each in plain.nest.loads if stride_along(each.index[0], dim.axis) == 1)
     is_long = target.row // 4 < estimate(dim.axis.extent) <= target.row // 2
     return bool(plain.later_stores(dim)) and (is_long or any(factor(a - dim.axis - base) % plain.vector for a in along))
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from millihenry.ir.access import access_bytes, address_of, points, step
-from millihenry.ir.atoms import Axis, Index, Indirect, Mod, estimate, varies
-from millihenry.ir.index import ceildiv, floordiv, linear, minimum, normal, prod
+from millihenry.ir.access import access_bytes, address_of, points, stride_along
+from millihenry.ir.index.arithmetic import ceildiv, floordiv, linear, minimum, normal, prod
+from millihenry.ir.index.atoms import Axis, Index, Indirect, Mod, estimate, varies
+from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.ranges import factor
 from millihenry.ir.values import Fold
 from millihenry.schedule.space import SHORT_RUN, parallel_axes, vector_length
 from millihenry.schedule.target import Target, target_of
@@ -31,7 +31,7 @@ def inner_run(fold: Fold, address: Index) -> int | None:
         match atoms:
             case (Mod(left=left, right=int(run)),) if left is fold.axis and weight == 1 and run < 2 * COLUMN_BLOCK:
                 is_interleaved = (
-                    any(step(address, row) == run for row in fold.axes) and factor(fold.axis.extent) % run == 0
+                    any(stride_along(address, row) == run for row in fold.axes) and factor(fold.axis.extent) % run == 0
                 )
                 return run if is_interleaved else None
     return None
@@ -39,7 +39,7 @@ def inner_run(fold: Fold, address: Index) -> int | None:
 
 def rows_per_program(nest: Nest, program: Program) -> int:
     address = main_address(nest, program)
-    is_outer = any(step(address, axis) == 1 for axis in parallel_axes(nest)) or any(
+    is_outer = any(stride_along(address, axis) == 1 for axis in parallel_axes(nest)) or any(
         inner_run(f, address) for f in nest.folds
     )
     return min(COLUMN_BLOCK, target_of(program).block // 4, max(points(parallel_axes(nest)), 1)) if is_outer else 1
@@ -113,8 +113,8 @@ def _interleave(fold: Fold, nest: Nest, program: Program) -> int:
     address, vector = main_address(nest, program), vector_length(nest)
     if run := inner_run(fold, address):
         return run
-    stride = step(address, fold.axis)
-    inner = [axis for axis in fold.axes if 0 < estimate(step(address, axis) or 0) < estimate(stride or 0)]
+    stride = stride_along(address, fold.axis)
+    inner = [axis for axis in fold.axes if 0 < estimate(stride_along(address, axis) or 0) < estimate(stride or 0)]
     if type(stride) is not int or stride != prod(axis.extent for axis in inner):
         return 1
     unit = COLUMN_BLOCK if stride < SHORT_RUN and points(fold.axes) > stride else vector

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from millihenry.ir.access import Access, access_bytes
-from millihenry.ir.atoms import Axis, Index, axes_of, varies
+from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Nest, Store
-from millihenry.ir.ranges import at_most
 from millihenry.ir.values import Fold, walk
 
 VECTOR_BYTES = 16

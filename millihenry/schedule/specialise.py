@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from millihenry.ir.access import step
-from millihenry.ir.atoms import Atom, Binary, Index, Size, atoms_of, axes_of, estimate, leaves_of
-from millihenry.ir.index import Guard, extreme, floordiv, guard, linear, mod, replace
+from millihenry.ir.access import stride_along
+from millihenry.ir.index.arithmetic import Guard, extreme, floordiv, guard, linear, mod, replace
+from millihenry.ir.index.atoms import Atom, Binary, Index, Size, atoms_of, axes_of, estimate, leaves_of
+from millihenry.ir.index.ranges import interval
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest
-from millihenry.ir.ranges import interval
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Buffer, Load, Value
 from millihenry.schedule.flatten import outline
@@ -29,7 +29,7 @@ class Divisibility(Rewriter):
         deciding = []
         for access in large_accesses(nest):
             weights = linear(access.index[0])
-            inner = [axis for axis in axes_of(access.index[0]) if step(access.index[0], axis) == 1]
+            inner = [axis for axis in axes_of(access.index[0]) if stride_along(access.index[0], axis) == 1]
             outer = [weight for atoms, weight in weights.items() if weight not in (1, -1)]
             deciding += [axis.extent for axis in inner] + sorted(outer, key=lambda weight: abs(estimate(weight)))[:1]
             if any(estimate(axis.extent) % 2 and estimate(axis.extent) > target.row for axis in inner):

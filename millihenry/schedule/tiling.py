@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from millihenry.ir.atoms import Index, estimate, varies
-from millihenry.ir.index import extreme
+from millihenry.ir.index.arithmetic import extreme
+from millihenry.ir.index.atoms import Index, estimate, varies
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Store
-from millihenry.ir.ranges import at_most
 from millihenry.schedule.space import Dim, Outline
 from millihenry.schedule.target import Target
 

@@ -4,7 +4,7 @@ import collections
 from pathlib import Path
 
 from millihenry.compiler.frontend import decompositions
-from millihenry.compiler.frontend.lowerings.registry import LOWERINGS, lowering_for
+from millihenry.compiler.frontend.lower.registry import LOWERINGS, lowering_for
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 MARK = "<!-- Generated from here on by `python -m tests.conformance.operator_table`. -->\n"

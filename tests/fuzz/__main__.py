@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 # Imported once for all workers. None of these starts CUDA, which would not survive a fork.
-SHARED = ["hypothesis", "millihenry.compiler.report", "millihenry.runtime.triton_private"]
+SHARED = ["hypothesis", "millihenry.compiler.driver.report.summary", "millihenry.runtime.triton_private"]
 PROGRESS_SECONDS = 20
 
 

@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from millihenry.codegen.build import build
 from millihenry.codegen.host import generate
-from millihenry.compiler.frontend.torch_private import aot_compile, hint
-from millihenry.compiler.frontend.writes import Writes
+from millihenry.compiler.frontend.aot_private import aot_compile
+from millihenry.compiler.frontend.mutation.writes import Writes
+from millihenry.compiler.frontend.torch_private import hint
 from millihenry.compiler.passes import default_passes
-from millihenry.ir.atoms import estimate
-from millihenry.ir.parser import parse
-from millihenry.ir.printer import to_text
+from millihenry.ir.index.atoms import estimate
+from millihenry.ir.text.parser import parse
+from millihenry.ir.text.printer import to_text
 from millihenry.ir.verifier import verify
 from millihenry.runtime.artifact import Build
 from millihenry.schedule.tiling import assumptions, longest, power_of_two

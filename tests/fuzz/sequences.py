@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from millihenry.compiler import serving
+from millihenry.compiler.driver import compile_cache
 from tests import audit
 from tests.fuzz import oracle
 from tests.fuzz.oracle import Refused
@@ -73,7 +73,7 @@ def compare_sequence(program, arguments, calls, rounded=(), grad=False, dynamic=
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MILLIHENRY_CACHE_DIR=folder, MILLIHENRY_CACHE_MB="100"),
-        mock.patch.object(serving, "serve", audit.audited),
+        mock.patch.object(compile_cache, "compile_graph", audit.audited),
     ):
         expected = [_expected(program, arguments, call, grad) for call in calls]
         if not any(expected):

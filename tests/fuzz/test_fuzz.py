@@ -8,7 +8,7 @@ import runpy
 import pytest
 import torch
 
-from millihenry.ir.index import floordiv, minimum
+from millihenry.ir.index.arithmetic import floordiv, minimum
 from millihenry.ir.rewrite import substitute
 from tests import support
 from tests.fuzz import oracle, steps
@@ -19,15 +19,23 @@ from tests.fuzz.programs import programs
 # In a pass, a name and a faulty meaning for it. The steps that the search favours only make it short.
 PLANTED = {
     "a guard is lost in inlining": (
-        "producers.substitute",
+        "ir.inlining.substitute",
         lambda value, point, conditions: substitute(value, point),
         [steps.binary, steps.join],
     ),
-    "a check is dropped unproved": ("prove_bounds.in_range", lambda *args: True, [steps.gather]),
-    "a gather ignores a condition": ("invert_scatters.between", lambda *args: (), [steps.scatter_into_view]),
-    "a narrowed row is one short": ("narrow_ranges.minimum", lambda *ends: minimum(*ends) - 1, [steps.jagged]),
-    "a split loses the last chunk": ("chunks.ceildiv", floordiv, [steps.reduction]),
-    "a buffer that is still read is overwritten": ("memory.dot", lambda *args: 0, [steps.permute_in_place]),
+    "a check is dropped unproved": ("compiler.passes.prove_bounds.in_range", lambda *args: True, [steps.gather]),
+    "a gather ignores a condition": ("ir.access.between", lambda *args: (), [steps.scatter_into_view]),
+    "a narrowed row is one short": (
+        "compiler.passes.narrow_ranges.minimum",
+        lambda *ends: minimum(*ends) - 1,
+        [steps.jagged],
+    ),
+    "a split loses the last chunk": ("schedule.reductions.ceildiv", floordiv, [steps.reduction]),
+    "a buffer that is still read is overwritten": (
+        "compiler.passes.memory.linearise",
+        lambda *args: 0,
+        [steps.permute_in_place],
+    ),
 }
 
 
@@ -40,11 +48,11 @@ def test_random_programs_agree_with_eager(seed, sequences, tmp_path):
 
 
 def plant(name, monkeypatch):
-    module, attribute = PLANTED[name][0].split(".")
+    module, attribute = PLANTED[name][0].rsplit(".", 1)
     for user in (support, oracle):  # on a GPU a stray access may pass unseen, or end the context
         monkeypatch.setattr(user, "DEVICE", torch.device("cpu"))
     monkeypatch.setenv("MILLIHENRY_CACHE_MB", "0")  # the cache cannot tell that a pass has changed
-    monkeypatch.setattr(importlib.import_module(f"millihenry.compiler.passes.{module}"), attribute, PLANTED[name][1])
+    monkeypatch.setattr(importlib.import_module(f"millihenry.{module}"), attribute, PLANTED[name][1])
 
 
 @pytest.mark.parametrize("name", PLANTED)

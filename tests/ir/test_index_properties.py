@@ -9,10 +9,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from millihenry.ir import index as ix
-from millihenry.ir.atoms import Axis, FloorDiv, Max, Min, Mod, leaves_of, terms, varies
-from millihenry.ir.notation import index_text
-from millihenry.ir.ranges import at_most, factor, interval, nonnegative, residue, within
+from millihenry.ir.index import arithmetic as ix
+from millihenry.ir.index.atoms import Axis, FloorDiv, Max, Min, Mod, leaves_of, terms, varies
+from millihenry.ir.index.ranges import at_most, factor, interval, nonnegative, residue, within
+from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer, indirect, load
 
 seeded = settings(

@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 
 from millihenry.ir.binding import bindings
-from millihenry.ir.index import floordiv, size
+from millihenry.ir.index.arithmetic import floordiv, size
 from millihenry.ir.interpreter import interpret
-from millihenry.ir.parser import parse
+from millihenry.ir.text.parser import parse
 from millihenry.ir.values import Buffer, IRError
 from tests.ir import samples
 

@@ -10,14 +10,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from millihenry.ir.atoms import Axis
-from millihenry.ir.index import floordiv, minimum, mod, size
-from millihenry.ir.notation import index_text
+from millihenry.ir.index.arithmetic import floordiv, minimum, mod, size
+from millihenry.ir.index.atoms import Axis
 from millihenry.ir.ops import DTYPES, OPS, kind
-from millihenry.ir.parser import parse
-from millihenry.ir.parser_syntax import ParseError
-from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Check, Nest, Origin, Program, Store
+from millihenry.ir.text.notation import index_text
+from millihenry.ir.text.parser import parse
+from millihenry.ir.text.printer import to_text
+from millihenry.ir.text.syntax import ParseError
 from millihenry.ir.values import Apply, Buffer, IRError, Load, Param, apply, cast, const, load
 from millihenry.ir.verifier import verify
 from tests.ir.samples import JAGGED, SAMPLES

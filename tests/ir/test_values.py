@@ -6,14 +6,14 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from millihenry.ir import index as ix
-from millihenry.ir.atoms import Axis
 from millihenry.ir.folds import reduce_by, scan, simple
+from millihenry.ir.index import arithmetic as ix
+from millihenry.ir.index.atoms import Axis
 from millihenry.ir.interpreter import interpret
-from millihenry.ir.parser import parse
-from millihenry.ir.printer import to_text
 from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.rewrite import substitute
+from millihenry.ir.text.parser import parse
+from millihenry.ir.text.printer import to_text
 from millihenry.ir.values import Buffer, apply, const, holds, index_value, indirect, load, where
 
 seeded = settings(

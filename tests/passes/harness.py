@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from millihenry.compiler.options import Options
+from millihenry.compiler.driver.options import Options
+from millihenry.compiler.driver.pipeline import compile_program
 from millihenry.compiler.passes import default_passes
-from millihenry.compiler.pipeline import compile_program
-from millihenry.ir.atoms import estimate
+from millihenry.ir.index.atoms import estimate
 from millihenry.ir.interpreter import interpret
 from millihenry.ir.ops import kind
-from millihenry.ir.parser import parse
 from millihenry.ir.program import Check
+from millihenry.ir.text.parser import parse
 from millihenry.runtime.host import operator
 from tests.fuzz.oracle import round_trip
 from tests.support import DEVICE, TINY, to_device

@@ -10,8 +10,8 @@ from millihenry.compiler.passes.narrow_ranges import narrow_ranges
 from millihenry.compiler.passes.propagate_indices import propagate_indices
 from millihenry.compiler.passes.prove_bounds import prove_bounds
 from millihenry.compiler.passes.split_axes import split_axes
-from millihenry.ir.atoms import varies
-from millihenry.ir.printer import to_text
+from millihenry.ir.index.atoms import varies
+from millihenry.ir.text.printer import to_text
 from tests.passes.harness import after, arguments, checks, runners
 from tests.support import to_device
 

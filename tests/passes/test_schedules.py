@@ -12,8 +12,8 @@ from millihenry.compiler.passes.order_folds import order_folds
 from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
-from millihenry.ir.index import replace
-from millihenry.ir.printer import to_text
+from millihenry.ir.index.arithmetic import replace
+from millihenry.ir.text.printer import to_text
 from millihenry.schedule.target import Target
 from tests.passes.harness import after, read, runners, written
 from tests.support import TINY, check, to_device
@@ -77,6 +77,20 @@ def test_column_sums_ride_along_and_read_odd_rows_side_by_side(rows, width, less
     (reader,) = (nest for nest in program.nests if program.inputs[0] in nest.reads)
     assert max(store.buffer.numel for store in reader.stores if store.value.height) % (width * phases) == 0
     assert (len(reader.axes) == 4) == (phases > 1)
+
+
+def test_the_name_of_an_axis_means_nothing():
+    text = """
+        def program(x: f32[64, 8]):
+            y = f32[64, 8]
+            for i, j in loops(64, 8):
+                y[i, j] = x[i, j] * 2
+            sums = f32[64]
+            for {name} in loops(64):
+                sums[{name}] = reduce(add, [x[{name}, r] for r in range(8)])
+            return y, sums
+    """
+    assert [len(after([share_sweeps], text.format(name=name)).nests) for name in ("i", "chunk")] == [2, 2]
 
 
 def test_column_sums_of_a_result_join_those_of_the_input():

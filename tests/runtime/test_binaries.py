@@ -6,8 +6,8 @@ import pytest
 from handwritten import SCALE, kernel
 
 from millihenry.codegen.build import build, build_all, inspect
+from millihenry.codegen.triton_private import assembler
 from millihenry.runtime.artifact import Build
-from millihenry.runtime.triton_private.compiling import assembler
 
 
 def test_only_the_aligned_build_uses_vectors():

@@ -9,56 +9,35 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from millihenry.compiler.frontend import decompositions, torch_private
-from millihenry.compiler.frontend.alignment import pad_products
-from millihenry.compiler.frontend.attention import drop_plain_masks, move_row_masks
-from millihenry.compiler.frontend.draws import seed_repeated_draws
+from millihenry.compiler.frontend import aot_private, decompositions, torch_private
+from millihenry.compiler.frontend.autograd.partition import split
+from millihenry.compiler.frontend.autograd.saved_tensors import Aliases, SavedTensors, Tangents
+from millihenry.compiler.frontend.autograd.wrapper import AutogradWrapper
 from millihenry.compiler.frontend.eager import UntraceableError, eagerly, keeping_tangents, refuse_streams
-from millihenry.compiler.frontend.handover import Aliases, Handover, Tangents
+from millihenry.compiler.frontend.fx.storage import return_views_of_inputs
 from millihenry.compiler.frontend.lowered import Compile, Lowered
-from millihenry.compiler.frontend.observed import Rewriting, lower
-from millihenry.compiler.frontend.overlaps import guard_overlaps, may_be_merged
-from millihenry.compiler.frontend.partition import split
-from millihenry.compiler.frontend.recomputation import recompute_padded
-from millihenry.compiler.frontend.scans.rewrites import reroute_scans
-from millihenry.compiler.frontend.storage import return_views_of_inputs
-from millihenry.compiler.frontend.symbols import bound_narrow_ranges
-from millihenry.compiler.frontend.unused import keep_unused_checks
-from millihenry.compiler.frontend.wiring import Wiring
-from millihenry.compiler.frontend.writes import Writes, restore_scatters
-from millihenry.compiler.options import Options
-from millihenry.runtime.replay import Runner
-
-Rewrite = Callable[[GraphModule], None]
-
-# Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [keep_unused_checks, reroute_scans, move_row_masks, bound_narrow_ranges]
-# Of the ATen graph, before it is split into a forward and a backward.
-JOINT_REWRITES: list[Rewrite] = [
-    restore_scatters,
-    drop_plain_masks,
-    pad_products,
-    recompute_padded,
-    seed_repeated_draws,
-]
+from millihenry.compiler.frontend.mutation.overlaps import guard_overlaps, may_be_merged
+from millihenry.compiler.frontend.mutation.writes import Writes
+from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
+from millihenry.runtime.cuda_graphs import Runner
 
 
 @dataclass(frozen=True)
 class Plain:
     """All that tracing gave, for a graph that needs none of AOTAutograd's work at each call."""
 
-    wiring: Wiring
+    wrapper: AutogradWrapper
     forward: Lowered
     aliases: Aliases
     backward: Lowered | None = None
     tangents: Tangents | None = None
 
     def joined(self, compile: Compile) -> Callable[..., Any]:
-        handover = Handover(compile)
-        forward = handover.forward(self.forward, self.aliases)
+        saved_tensors = SavedTensors(compile)
+        forward = saved_tensors.forward(self.forward, self.aliases)
         if self.backward is None or self.tangents is None:
-            return self.wiring.join(forward)
-        return self.wiring.join(forward, handover.backward(self.backward, self.tangents))
+            return self.wrapper.join(forward)
+        return self.wrapper.join(forward, saved_tensors.backward(self.backward, self.tangents))
 
 
 @dataclass(frozen=True)
@@ -68,15 +47,15 @@ class Captured:
     left_to_eager: str | None = None  # where and why
 
 
-def capture(module: GraphModule, example_inputs: Sequence[Any], options: Options, compile: Compile) -> Captured:
+def capture(module: GraphModule, example_inputs: Sequence[Any], stages: Stages, compile: Compile) -> Captured:
     """Both programs are lowered now, under the flags that Dynamo guards. The backward is compiled when it is needed."""
-    tracing = _Tracing(module, example_inputs, options, compile)
-    original = tracing.rewriting.original
+    tracing = _Tracing(module, example_inputs, stages, compile)
+    original = stages.original
     try:
         refuse_streams(module)
         run, plain = tracing.run()
     except UntraceableError as error:
-        if options.fallback == "error":
+        if stages.settings.fallback == "error":
             raise
         return Captured(eagerly(original), left_to_eager=error.reason)
     return Captured(keeping_tangents(run, original), plain)
@@ -95,18 +74,18 @@ def takes_plain_tensors(module: GraphModule, inputs: Sequence[Any]) -> bool:
 class _Tracing:
     """AOTAutograd calls the methods below with its graphs. Nothing is compiled until it has returned."""
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options, compile: Compile) -> None:
-        self.module, self.inputs, self.options, self.compile = module, inputs, options, compile
-        self.rewriting, self.handover = Rewriting(module, inputs), Handover(compile)
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], stages: Stages, compile: Compile) -> None:
+        self.module, self.inputs, self.stages, self.compile = module, inputs, stages, compile
+        self.saved_tensors = SavedTensors(compile)
         self.visible: int | None = None  # how many outputs the forward has beside those that it saves
         self.backward_graph: Any = None
         self.backward: tuple[Any, ...] = ()
 
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
-        module, writes = self.rewriting(self.module, REWRITES), Writes()
+        module, writes = self.stages.rewritten(self.module, REWRITES), Writes()
         writes.watch(module)
         with writes.blamed(), decompositions.before_autograd():
-            traced = torch_private.aot_compile(
+            traced = aot_private.aot_compile(
                 module,
                 self.inputs,
                 replays_views=not may_be_merged(module),
@@ -121,43 +100,42 @@ class _Tracing:
         if plain := self.plain():
             return plain.joined(self.compile), plain
         if self.backward_graph is not None:
-            torch_private.pass_absent_tangents(self.metadata)
-        self.run_forward.append(self.handover.forward(*self.forward))
+            aot_private.pass_absent_tangents(self.metadata)
+        self.run_forward.append(self.saved_tensors.forward(*self.forward))
         return traced, None
 
     def plain(self) -> Plain | None:
-        differentiable = torch_private.plain_outputs(self.metadata)
+        differentiable = aot_private.plain_outputs(self.metadata)
         if differentiable is None or not takes_plain_tensors(self.module, self.inputs):
             return None
-        wiring = Wiring.of(differentiable, len(self.inputs), self.forward_graph, self.backward_graph)
+        wrapper = AutogradWrapper.of(differentiable, len(self.inputs), self.forward_graph, self.backward_graph)
         is_whole = self.backward or self.backward_graph is None
-        return Plain(wiring, *self.forward, *self.backward) if wiring and is_whole else None
+        return Plain(wrapper, *self.forward, *self.backward) if wrapper and is_whole else None
 
     def rewritten(self, graph: GraphModule) -> GraphModule:
-        return self.rewriting(graph, [return_views_of_inputs, *JOINT_REWRITES])
+        return self.stages.rewritten(graph, [return_views_of_inputs, *JOINT_REWRITES])
 
     def partition(self, joint: GraphModule, _: Any, *, num_fwd_outputs: int, **given: Any) -> tuple[GraphModule, ...]:
         self.visible = num_fwd_outputs  # nested regions come first
         self.rewritten(joint)
-        with self.rewriting.stage("splitting off the backward", joint):
+        with self.stages.stage("splitting off the backward", joint):
             return split(joint, num_fwd_outputs, given.get("static_lifetime_input_indices") or ())
 
     def lowered(self, graph: GraphModule, saved: int = 0) -> Lowered:
-        with torch_private.real_tensors():
-            return Lowered.of(*lower(graph, self.options, inference=self.visible is None), saved)
+        return Lowered.of(*self.stages.lowered(graph, inference=self.visible is None), saved)
 
     def take_forward(self, graph: GraphModule, _: Sequence[Any]) -> Runner:
         outputs: Any = graph.graph.output_node().args[0]
         saved = 0 if self.visible is None else len(outputs) - self.visible
-        self.metadata, self.forward_graph = torch_private.traced_metadata(), graph.graph
+        self.metadata, self.forward_graph = aot_private.traced_metadata(), graph.graph
         self.forward = self.lowered(graph, saved), Aliases.of(graph.graph, saved)
-        torch_private.keep_output_versions()
+        aot_private.keep_output_versions()
         run = self.run_forward = list[Runner]()  # what AOTAutograd keeps must not hold us, and so the first inputs
-        return torch_private.boxed(lambda args: run[0](args))
+        return aot_private.boxed(lambda args: run[0](args))
 
     def take_backward(self, graph: GraphModule, _: Sequence[Any]) -> Runner:
         self.backward_graph = graph.graph
-        torch_private.allow_retained_graphs()
+        aot_private.allow_retained_graphs()
         try:
             self.backward = self.lowered(graph), Tangents.of(graph.graph)
         except Exception as error:  # the backward may never be wanted
@@ -165,5 +143,5 @@ class _Tracing:
             def refuse(args: list[Any], error: Exception = error) -> NoReturn:
                 raise error
 
-            return torch_private.boxed(refuse)
-        return torch_private.boxed(self.handover.backward(*self.backward))
+            return aot_private.boxed(refuse)
+        return aot_private.boxed(self.saved_tensors.backward(*self.backward))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.origins import origin_of
-from millihenry.compiler.frontend.storage import modules_in
+from millihenry.compiler.frontend import dynamo_private, torch_private
+from millihenry.compiler.frontend.fx.origins import origin_of
+from millihenry.compiler.frontend.fx.storage import modules_in
 
 _SYNCHRONISING = (torch.cuda.synchronize, torch.accelerator.synchronize)
 
@@ -31,7 +31,7 @@ class _OnStreams(Interpreter):
     """Dynamo leaves no `with torch.cuda.stream(...)` in a graph, only a note on each node inside one."""
 
     def run_node(self, node: Node) -> Any:
-        stream = torch_private.stream_of(node)
+        stream = dynamo_private.stream_of(node)
         with contextlib.nullcontext() if stream is None else stream:
             return super().run_node(node)
 

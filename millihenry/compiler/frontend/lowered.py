@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from millihenry.ir.printer import to_text
 from millihenry.ir.program import Call, Program, operands_in, statements
-from millihenry.runtime.replay import Runner
+from millihenry.ir.text.printer import to_text
+from millihenry.runtime.cuda_graphs import Runner
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The optimisations. Each is a function from program to program, and any of them may be left out."""
 
+import dataclasses
 from collections.abc import Callable
 
 from millihenry.compiler.passes.batch_alike import batch_alike
@@ -24,7 +25,7 @@ from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_folds import unroll_folds
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
-from millihenry.ir.program import Program
+from millihenry.ir.program import Call, Operand, Program
 
 Pass = Callable[[Program], Program]
 
@@ -60,3 +61,25 @@ def default_passes() -> list[Pass]:
         postpone_calls,
         plan_memory,
     ]
+
+
+def everywhere(step: Pass, program: Program) -> Program:
+    """Applies a pass to a program and to those nested in it."""
+
+    def operand(given: Operand) -> Operand:
+        if isinstance(given, Program):
+            return everywhere(step, given)
+        return tuple(map(operand, given)) if isinstance(given, tuple) else given
+
+    def holds_program(call: Call) -> bool:
+        return any(isinstance(each, Program) for each in call.args)
+
+    nested = {call: operand(call.args) for call in program.body if isinstance(call, Call) and holds_program(call)}
+    if nested:
+        program = program.with_body(
+            [dataclasses.replace(s, args=nested[s]) if s in nested else s for s in program.body]
+        )
+    if not isinstance(result := step(program), Program):
+        raise TypeError(f"a pass must return a program, not {result!r:.80}")
+    # A memory plan holds only for the statements that it was made for.
+    return plan_memory(result) if program.homes and result.body != program.body else result

@@ -1,6 +1,13 @@
-"""Joins independent nests that come from the same operators, as in an optimiser's step, so that one launch serves all.
+"""Horizontal fusion: joins independent nests of the same operations, as in an optimiser's step, into one launch.
 
-Each keeps its own axes, so it is still tiled on its own.
+    for i in loops(8): a[i] = p[i] * 2
+    for i in loops(5): b[i] = q[i] * 2
+becomes
+    with nest():
+        for i in loops(8): a[i] = p[i] * 2
+        for j in loops(5): b[j] = q[j] * 2
+
+It takes three or more. Each keeps its own axes, so it is still tiled on its own.
 """
 
 from __future__ import annotations
@@ -9,8 +16,8 @@ import itertools
 from collections import defaultdict, deque
 
 from millihenry.ir.access import buffer_bytes
-from millihenry.ir.atoms import Axis, Index
 from millihenry.ir.dependences import dependences
+from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.inlining import joined
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Statement

@@ -1,6 +1,11 @@
-"""Adds up neighbouring updates of a scatter that have the same index, so that one atomic serves a run of them.
+"""Pre-aggregates atomics: adds up neighbouring updates of a scatter that have the same index.
 
-Where rows are wide and many, the updates are first sorted by index, which makes every repeat part of a run.
+    for e in loops(n): y[k[e]] += u[e]
+becomes
+    if k[2 * e] != k[2 * e + 1]: y[k[2 * e]] += u[2 * e]
+    y[k[2 * e + 1]] += where(k[2 * e] == k[2 * e + 1], u[2 * e] + u[2 * e + 1], u[2 * e + 1])
+
+but in runs of eight. Where rows are wide and many, the updates are first sorted by index, so that repeats are adjacent.
 """
 
 from __future__ import annotations
@@ -13,8 +18,8 @@ from dataclasses import replace
 import torch
 
 from millihenry.ir.access import points
-from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
-from millihenry.ir.index import Guard, ceildiv, guard, minimum, normal, prod, unflatten
+from millihenry.ir.index.arithmetic import Guard, ceildiv, guard, minimum, normal, prod, unflatten
+from millihenry.ir.index.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.loops import moved
 from millihenry.ir.names import fresh_names, unused_names
 from millihenry.ir.program import Call, Effect, Nest, Origin, Program, Statement, Store

@@ -1,10 +1,12 @@
 """Stores a padded intermediate as jagged rows, where it cannot be inlined because each element is a reduction.
 
-If the padding does not vary along a row, one element a row stands for all of it. The padded tensor then becomes a
-choice between that and the real elements, which is inlined, so its readers can be narrowed in turn. Rows do not
-overlap, since each ends where the next starts and a check reports offsets that decrease.
+    s[b, t] = reduce(add, [load(v[start + t, d], when=t < length) for d in range(64)])
+becomes
+    for t in loops(length): rows[start + t] = reduce(add, [v[start + t, d] for d in range(64)])
+    s[b, t] = load(rows[start + t], when=t < length)
 
-A reduction across many padded rows first reduces each row on its own, so that it can be narrowed too.
+`s` is then inlined, so its readers can be narrowed in turn. Rows do not overlap, since each ends where the next starts
+and a check reports offsets that decrease. A reduction across many padded rows first reduces each row on its own.
 """
 
 from __future__ import annotations
@@ -14,13 +16,13 @@ from collections.abc import Iterator
 import torch
 
 from millihenry.compiler.passes.inline import inline
-from millihenry.ir.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
-from millihenry.ir.index import exact_quotient, guard, minimum, normal
+from millihenry.ir.index.arithmetic import exact_quotient, guard, minimum, normal
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
 from millihenry.ir.loops import rfactor, with_results
 from millihenry.ir.names import fresh_names, unused_names
 from millihenry.ir.program import Call, Nest, Program, Statement, Store
 from millihenry.ir.rewrite import substitute, where_failed
-from millihenry.ir.values import Buffer, Fold, Holds, cast, holds, index_value, indices_of, load, walk, where
+from millihenry.ir.values import Buffer, Fold, Predicate, cast, holds, index_value, indices_of, load, walk, where
 
 
 def compress_padding(program: Program) -> Program:
@@ -57,7 +59,7 @@ def _row_by_row(nest: Nest, names: Iterator[str]) -> list[Nest] | None:
 
 def _row_size(fold: Fold) -> Index | None:
     """How many of the fold's steps make one padded row, if it runs both along rows and from one to the next."""
-    conditions = (each for node in walk(fold.operands) if isinstance(node, Holds) for each in node.guard)
+    conditions = (each for node in walk(fold.operands) if isinstance(node, Predicate) for each in node.guard)
     lengths = [
         atom.source
         for condition in conditions
@@ -74,7 +76,7 @@ def _row_size(fold: Fold) -> Index | None:
 
 def _rows(nest: Nest, store: Store) -> Iterator[tuple[Axis, Axis, Indirect, Indirect]]:
     """`(row, step, start, length)` for each guard `step < length` on the axes of the store."""
-    conditions = (each for node in nest.nodes if isinstance(node, Holds) for each in node.guard)
+    conditions = (each for node in nest.nodes if isinstance(node, Predicate) for each in node.guard)
     for condition in conditions if store.index == store.axes else ():
         for step in store.axes:
             length = normal(condition + step + 1)

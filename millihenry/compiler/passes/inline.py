@@ -1,7 +1,10 @@
-"""Substitutes a producer into all of its readers where that costs less than storing it.
+"""Substitutes a producer into all of its readers, where that costs less than storing it.
 
-This is sound because buffers are written once and values are pure. Reductions and scans are left to `fuse`,
-which knows when they would be computed twice.
+    a[i] = x[i] * 2; b[i, j] = a[i] + y[j]
+becomes
+    b[i, j] = x[i] * 2 + y[j]
+
+This is sound because buffers are written once and values are pure. Reductions and scans are left to `fuse`.
 """
 
 from __future__ import annotations
@@ -11,11 +14,11 @@ from collections import defaultdict
 
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.access import buffer_bytes, footprints, inverse, points
-from millihenry.ir.atoms import axes_of, estimate, indirects_of, varies
+from millihenry.ir.index.atoms import axes_of, estimate, indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Origin, Program, Statement, Store
-from millihenry.ir.values import Apply, Buffer, Const, Holds, Load
+from millihenry.ir.values import Apply, Buffer, Const, Load, Predicate
 from millihenry.schedule.target import target_of
 
 MOST_NODES = 256
@@ -74,7 +77,7 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
         return False
     if inverse(store, store.index) is None:
         return False
-    if not required and any(isinstance(node, Holds) and indirects_of(*node.guard) for node in producer.nodes):
+    if not required and any(isinstance(node, Predicate) and indirects_of(*node.guard) for node in producer.nodes):
         return True  # padding is never worth storing, and the hints cannot tell how much of it there is
     elements, size = max(estimate(store.buffer.numel), 1), buffer_bytes(store.buffer)
     read = footprints(producer.loads)

@@ -1,4 +1,8 @@
-"""Turns a scatter into a gather where each element can work out which updates land on it.
+"""Turns a scatter into a gather, where each element can work out which updates land on it.
+
+    y = f32[8](base=x); for i in loops(4): y[2 * i] += u[i]
+becomes
+    for k in loops(8): y[k] = x[k] + load(u[k // 2], when=k % 2 == 0)
 
 That holds for affine indices (slices, diagonals, overlapping windows), and for a loaded index of which there is one
 a row. A gather needs no atomics and no fill, and it can be inlined.
@@ -7,9 +11,9 @@ a row. A gather needs no atomics and no fill, and it can be inlined.
 from __future__ import annotations
 
 from millihenry.ir.access import Preimage, inverse, points
-from millihenry.ir.atoms import Axis, axes_of, estimate, varies
 from millihenry.ir.folds import combiner, reduce_by
-from millihenry.ir.index import guard, loops, prod, unflatten
+from millihenry.ir.index.arithmetic import guard, loops, prod, unflatten
+from millihenry.ir.index.atoms import Axis, axes_of, estimate, varies
 from millihenry.ir.loops import unrolled
 from millihenry.ir.program import Nest, Program, Statement, Store
 from millihenry.ir.rewrite import Substitution, substitute

@@ -1,12 +1,17 @@
-"""Gives strides to the buffers that nothing pins, so that each nest writes in the order in which it reads."""
+"""Gives strides to the buffers that nothing pins, so that each nest writes in the order in which it reads.
+
+    a = f32[8, 4]; a[i, j] = x[j, i]
+becomes
+    a = f32[8, 4](strides=(1, 8)); a[i, j] = x[j, i]
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from millihenry.ir.access import access_bytes, address_of, by_stride, step
-from millihenry.ir.atoms import axes_of, estimate
-from millihenry.ir.index import dense_strides
+from millihenry.ir.access import access_bytes, address_of, by_stride, stride_along
+from millihenry.ir.index.arithmetic import dense_strides
+from millihenry.ir.index.atoms import axes_of, estimate
 from millihenry.ir.program import Program
 
 
@@ -27,7 +32,7 @@ def assign_layouts(program: Program) -> Program:
             moving = [axis for axis in store.axes if axis.extent != 1]
             for each in sorted(nest.loads, key=access_bytes, reverse=True):
                 address = address_of(each, laid_out)
-                if all(step(address, axis) not in (0, None) for axis in moving):
+                if all(stride_along(address, axis) not in (0, None) for axis in moving):
                     rank = {axis: n for n, axis in enumerate(by_stride(moving, [address]))}
                     depths = [max((rank.get(a, -1) for a in axes_of(index)), default=-1) for index in store.index]
                     strides[store.buffer] = dense_strides(

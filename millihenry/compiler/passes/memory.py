@@ -1,5 +1,9 @@
 """Lets buffers take the storage of dead ones: a scatter its base's, an update its input's, a result its operand's.
 
+    b = f32[8]; b[i] = a[i] + 1
+becomes
+    b = f32[8](home=a); b[i] = a[i] + 1
+
 A statement may write over what it reads only if each element is read by the thread that then writes that address,
 or by a reduction in the same program that the write waits for.
 """
@@ -10,8 +14,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from millihenry.ir.access import affine
-from millihenry.ir.atoms import Index, estimate, varies
-from millihenry.ir.index import dense_strides, dot
+from millihenry.ir.index.arithmetic import dense_strides, linearise
+from millihenry.ir.index.atoms import Index, estimate, varies
 from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Fold, Load, Node, sources_of, walk
@@ -80,14 +84,14 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
     store, *others = (each for each in statement.stores if each.buffer is new)
     if others or not _is_injective(store):
         return False
-    address = dot(store.index, new_strides)
+    address = linearise(store.index, new_strides)
     before = {fold for fold in statement.folds if _reads_own_row(fold, store, address, old, statement, program)}
 
     def reached(roots: Iterable[Node]) -> set[Load]:
         return loads.intersection(walk(roots, before.__contains__))
 
     if any(
-        dot(each.index, old_strides) != address
+        linearise(each.index, old_strides) != address
         for each in reached(root for e in statement.effects for root in roots_of(e))
     ):
         return False
@@ -109,7 +113,7 @@ def _reads_own_row(fold: Fold, store: Store, address: Index, old: Buffer, nest: 
     direct = walk(fold.operands, lambda node: isinstance(node, Fold) and fold.axis not in node.axes)
     lower = (node for node in walk(fold.operands) if isinstance(node, Fold))
     return all(_reads_own_row(each, store, address, old, nest, program) for each in lower) and all(
-        dot(each.index, program.strides_of(old)) == own
+        linearise(each.index, program.strides_of(old)) == own
         for each in direct
         if isinstance(each, Load) and each.buffer is old
     )

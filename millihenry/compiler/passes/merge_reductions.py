@@ -1,21 +1,21 @@
-"""On a row too long for registers, computes a statistic in the same sweep as the one that it depends on.
+"""Online reductions: on a row too long for registers, computes two dependent statistics in one pass.
 
-With `m` the maximum of x and `mean` its mean, for any k:
+    m = reduce(maximum, [x[r] ...]); s = reduce(add, [fast_exp(x[r] - m) ...])
+becomes
+    m, s = reduce(online_softmax, [(x[r], 1) ...])
 
-    sum(exp(x - k))   == sum(exp(x - m)) * exp(m - k)
-    sum((x - k) ** 2) == sum((x - mean) ** 2) + n * (mean - k) ** 2
-
-and both right-hand sums have a one-sweep combine function.
+With `m` the maximum of x and `mean` its mean, for any k, `sum(exp(x - k))` is `sum(exp(x - m)) * exp(m - k)`, and
+`sum((x - k) ** 2)` is `sum((x - mean) ** 2) + n * (mean - k) ** 2`. Both right-hand sums have a one-pass combiner.
 """
 
 from __future__ import annotations
 
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
-from millihenry.ir.index import guard
+from millihenry.ir.index.arithmetic import guard
 from millihenry.ir.loops import per_nest
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Rewriter, substitute
-from millihenry.ir.values import Apply, Fold, Node, Pick, Value, apply, const, holds, walk, where
+from millihenry.ir.values import Apply, Fold, Node, Projection, Value, apply, const, holds, walk, where
 from millihenry.schedule.reductions import prefers_online
 
 
@@ -32,7 +32,7 @@ def _merged(nest: Nest, program: Program) -> Nest:
     return nest
 
 
-def _earlier(fold: Fold, op: str, x: Value, k: Value) -> Pick | None:
+def _earlier(fold: Fold, op: str, x: Value, k: Value) -> Projection | None:
     """The reduction of x by `op`, along the same axis, that k depends on."""
     if fold.axis in k.axes:
         return None
@@ -40,12 +40,12 @@ def _earlier(fold: Fold, op: str, x: Value, k: Value) -> Pick | None:
     for node in reductions:
         is_alike = simple_op(node.combine) == op and node.axis.extent == fold.axis.extent
         if is_alike and substitute(node.operands[0], {node.axis: fold.axis}) is x:
-            return Pick(node, 0)
+            return Projection(node, 0)
     return None
 
 
 def _online(fold: Fold) -> dict[Node, Value] | None:
-    axis, total = fold.axis, Pick(fold, 0)
+    axis, total = fold.axis, Projection(fold, 0)
     match fold.operands[0]:
         case Apply("fast_exp", (Apply("sub", (x, k)),)) if (peak := _earlier(fold, "maximum", x, k)) is not None:
             new_peak, scaled = reduce(online_softmax(x.dtype), axis, [x, const(1, x.dtype)])

@@ -1,17 +1,21 @@
 """Shrinks a reduction to the range in which a guard holds: a jagged row's own length, or the one hot element.
 
-Outside that range the operand must not depend on the axis. Its outside is then added in closed form, and only where
-there is any, since `0 * -inf` is NaN.
+    reduce(add, [load(v[start + t], when=t < length) for t in range(4096)])
+becomes
+    reduce(add, [v[start + t] for t in range(min(length, 4096))])
+
+Outside that range the operand must not depend on the axis. The padding's contribution is then added in closed form, and
+only where there is any, since `0 * -inf` is NaN.
 """
 
 from __future__ import annotations
 
 import torch
 
-from millihenry.ir.atoms import Axis, FloorDiv, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.bounds import as_index
 from millihenry.ir.folds import arg_extreme, combined, simple_op
-from millihenry.ir.index import guard, linear, maximum, minimum, normal
+from millihenry.ir.index.arithmetic import guard, linear, maximum, minimum, normal
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.loops import per_nest, reindexed
 from millihenry.ir.names import unused_names
 from millihenry.ir.program import Program
@@ -20,8 +24,8 @@ from millihenry.ir.values import (
     Apply,
     Const,
     Fold,
-    Holds,
-    Pick,
+    Predicate,
+    Projection,
     Value,
     apply,
     cast,
@@ -40,15 +44,15 @@ def narrow_ranges(program: Program) -> Program:
 
 
 def _narrowed(value: Value) -> Value | None:
-    if not isinstance(value, Pick) or (fold := value.fold).at is not None:
+    if not isinstance(value, Projection) or (fold := value.fold).at is not None:
         return None
     for node in walk(fold.operands, lambda node: fold.axis not in node.axes):
-        if isinstance(node, Holds) and (results := _within(node, fold)) is not None:
+        if isinstance(node, Predicate) and (results := _within(node, fold)) is not None:
             return results[value.slot]
     return None
 
 
-def _within(test: Holds, fold: Fold) -> list[Value] | None:
+def _within(test: Predicate, fold: Fold) -> list[Value] | None:
     axis, starts, stops, limits = fold.axis, [0], [fold.axis.extent], set()
     position, step = axis, 1
     for condition in test.guard:
@@ -88,7 +92,7 @@ def _past_masks(value: Value, axis: Axis, position: Index) -> tuple[Value, list[
     outer = value.axes - {axis}
 
     def settled(node: Value) -> Value | None:
-        for condition in node.guard if isinstance(node, Holds) else ():
+        for condition in node.guard if isinstance(node, Predicate) else ():
             if varies(last := normal(condition + position)) and axes_of(last) <= outer:
                 ends.append(last + 1)
                 return const(False, torch.bool)

@@ -1,12 +1,16 @@
-"""Makes a reduction over several dimensions walk them as memory has them, with the contiguous one innermost.
+"""Loop interchange: makes a reduction over several dimensions walk them with the contiguous one innermost.
+
+    reduce(add, [x[r % 8, r // 8] for r in range(32)])
+becomes
+    reduce(add, [x[r // 4, r % 4] for r in range(32)])
 
 Lowerings follow eager's strides, but inlining a copy can put another layout beneath them. Reductions take any order.
 """
 
 from __future__ import annotations
 
-from millihenry.ir.atoms import Axis, FloorDiv, Index, varies
-from millihenry.ir.index import exact_quotient, linear, unflatten
+from millihenry.ir.index.arithmetic import exact_quotient, linear, unflatten
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, varies
 from millihenry.ir.loops import per_nest, reindexed, with_results
 from millihenry.ir.program import Nest, Program
 from millihenry.schedule.reductions import main_address

@@ -1,5 +1,9 @@
 """Runs a library call after the next few statements, where that lowers the peak of memory.
 
+    dw = aten.mm.default(g, x); dx[i, j] = g[i, j] * saved[i, j]
+becomes
+    dx[i, j] = g[i, j] * saved[i, j]; dw = aten.mm.default(g, x)
+
 It pays if both the call's results and what those statements free outweigh the operands that must then live longer.
 """
 

@@ -1,5 +1,9 @@
 """Turns integer values that are really indices into indices, through any depth of indirection.
 
+    y[i] = x[indirect(index(i) * 2 + 1, below=16)]
+becomes
+    y[i] = x[2 * i + 1]
+
 Arithmetic becomes symbolic only where its range shows that it cannot wrap, so no value changes.
 """
 
@@ -7,15 +11,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from millihenry.ir.atoms import Index, atoms_of, varies
 from millihenry.ir.bounds import as_index, as_shifted, fits, never_negative
-from millihenry.ir.index import equal, floordiv, guard, maximum, minimum, mod, normal
+from millihenry.ir.index.arithmetic import equal, floordiv, guard, maximum, minimum, mod, normal
+from millihenry.ir.index.atoms import Index, atoms_of, varies
+from millihenry.ir.index.ranges import at_most, nonnegative, within
 from millihenry.ir.loops import per_nest
 from millihenry.ir.ops import kind
 from millihenry.ir.program import Program
-from millihenry.ir.ranges import at_most, nonnegative, within
 from millihenry.ir.rewrite import Transform
-from millihenry.ir.values import Apply, Holds, Value, cast, holds, index_value, indirect
+from millihenry.ir.values import Apply, Predicate, Value, cast, holds, index_value, indirect
 
 _ARITHMETIC: dict[str, Callable[..., Index | None]] = {
     "add": lambda a, b: a + b,
@@ -48,7 +52,7 @@ def _symbolic(value: Value) -> Value | None:
     if not isinstance(value, Apply) or kind(value.operands[0].dtype) == "f":
         return None
     match value:
-        case Apply("bit_and", (Holds(first), Holds(second))):
+        case Apply("bit_and", (Predicate(first), Predicate(second))):
             return holds(first + second)
     operands = [as_index(operand) for operand in value.operands]
     if None in operands or any(atom.depth > MOST_DEPTH for atom in atoms_of(*operands)):

@@ -1,4 +1,9 @@
-"""Drops the checks that ranges prove, and merges a nest's checks on one value into the tightest."""
+"""Drops the checks that ranges prove, and merges a nest's checks on one value into the tightest.
+
+    check(k[i] % 8, below=8); check(k[i], below=50); check(k[i], below=20)
+becomes
+    check(k[i], below=20)
+"""
 
 from __future__ import annotations
 
@@ -6,10 +11,10 @@ from dataclasses import replace
 
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.bounds import as_index, as_shifted, in_range, never_negative
-from millihenry.ir.index import minimum
+from millihenry.ir.index.arithmetic import minimum
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.loops import per_nest
 from millihenry.ir.program import Check, Nest, Program
-from millihenry.ir.ranges import at_most
 
 
 def prove_bounds(program: Program) -> Program:

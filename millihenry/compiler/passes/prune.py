@@ -1,4 +1,9 @@
-"""Drops the stores and pure calls whose results nothing uses. Checks are effects, and stay."""
+"""Dead code elimination: drops the stores and pure calls whose results nothing uses. Checks stay.
+
+    a[i] = x[i] * 2; b[i] = x[i] + 1; return b
+becomes
+    b[i] = x[i] + 1; return b
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Hands a library call the original, where it would get a copy with every element at the same address.
+"""Copy elision: hands a library the original, where it would get a copy with every element at the same address.
+
+    c[i, j] = a[4 * i + j]; y = aten.mm.default(c, w)
+becomes
+    y = aten.mm.default(view(a, (8, 4), (4, 1), 0), w)
 
 This is sound because buffers are written once, and these calls neither keep nor change their arguments.
 """
@@ -9,9 +13,9 @@ from dataclasses import replace
 
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.access import address_of, inverse
-from millihenry.ir.index import dot, normal
+from millihenry.ir.index.arithmetic import linearise, normal
+from millihenry.ir.index.ranges import interval
 from millihenry.ir.program import Call, Nest, Operand, Program, Statement, Store, View
-from millihenry.ir.ranges import interval
 from millihenry.ir.values import Buffer, Load
 
 
@@ -55,5 +59,5 @@ def _copies(store: Store, source: Load, program: Program) -> bool:
     strides = program.strides
     if store.base is not None or store.guard or source.guard or source.buffer.place or store.buffer not in strides:
         return False
-    gap = normal(dot(store.index, strides[store.buffer]) - address_of(source, program))
+    gap = normal(linearise(store.index, strides[store.buffer]) - address_of(source, program))
     return interval(gap) == (0, 0) and inverse(store, store.index) is not None

@@ -1,11 +1,16 @@
-"""Splits an axis that is used as `e // c` or `e % c` in two, so that later passes see plain strides."""
+"""Splits an axis that is divided by a constant in two, so that later passes see plain strides.
+
+    for e in loops(32): y[e] = x[e % 8, e // 8]
+becomes
+    for i, j in loops(4, 8): y[8 * i + j] = x[j, i]
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from millihenry.ir.atoms import Axis, FloorDiv, Index, Mod, atoms_of, varies
-from millihenry.ir.index import exact_quotient, linear
+from millihenry.ir.index.arithmetic import exact_quotient, linear
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Mod, atoms_of, varies
 from millihenry.ir.loops import per_nest, split
 from millihenry.ir.program import Nest, Program
 

@@ -1,6 +1,11 @@
 """Where a nest has too few rows to fill the GPU, splits its reductions into partial results and a second nest.
 
-This is sound because a reduction's combine function is associative and commutative.
+    y[()] = reduce(add, [x[r] for r in range(65536)])
+becomes
+    for c in loops(16): partial[c] = reduce(add, [x[4096 * c + r] for r in range(4096)])
+    y[()] = reduce(add, [partial[c] for c in range(16)])
+
+This is sound because a reduction's combiner is associative and commutative.
 """
 
 from __future__ import annotations
@@ -8,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from millihenry.ir.access import by_stride
-from millihenry.ir.atoms import Axis, varies
-from millihenry.ir.index import prod
+from millihenry.ir.index.arithmetic import prod
+from millihenry.ir.index.atoms import Axis, varies
 from millihenry.ir.loops import per_nest, rfactor, stored, with_results
 from millihenry.ir.names import fresh_names, unused_names
 from millihenry.ir.program import Nest, Program, Store

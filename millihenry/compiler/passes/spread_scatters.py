@@ -1,6 +1,11 @@
-"""Where many updates land on few addresses, deals them out over copies of the target, which a reduction then combines.
+"""Privatises a scatter of many updates to few addresses, such as a histogram, to cut contention between atomics.
 
-Atomics on one address take turns. The copies are small enough to stay in the cache.
+    for e in loops(n): y[k[e]] += u[e]
+becomes
+    for e in loops(n): copies[e // 32 % 64, k[e]] += u[e]
+    y[i] = base[i] + reduce(add, [copies[c, i] for c in range(64)])
+
+The copies are small enough to stay in the cache.
 """
 
 from __future__ import annotations
@@ -11,9 +16,9 @@ from dataclasses import replace
 import torch
 
 from millihenry.ir.access import points
-from millihenry.ir.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.index import floordiv, loops, maximum, minimum, mod
+from millihenry.ir.index.arithmetic import floordiv, loops, maximum, minimum, mod
+from millihenry.ir.index.atoms import Axis, axes_of, estimate, indirects_of, varies
 from millihenry.ir.loops import per_nest
 from millihenry.ir.names import fresh_names
 from millihenry.ir.ops import HALVES

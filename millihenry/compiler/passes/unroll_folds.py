@@ -1,4 +1,8 @@
-"""Spells out a reduction of a few terms whose result outnumbers all that it reads, as distances between points do.
+"""Unrolls a reduction of a few terms whose result outnumbers all that it reads, as distances between points do.
+
+    d[i, j] = reduce(add, [a[i, k] * b[j, k] for k in range(2)])
+becomes
+    d[i, j] = a[i, 0] * b[j, 0] + a[i, 1] * b[j, 1]
 
 Without the fold it is a producer like any other, which `inline` can keep out of memory.
 """

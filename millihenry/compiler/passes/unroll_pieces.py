@@ -1,16 +1,20 @@
 """Where guards cut an axis into a few equal pieces, as `cat` does, computes the pieces side by side.
 
+    for j in loops(128): y[j] = where(holds(j < 64), -load(x[j + 64], when=j < 64), load(x[j - 64], when=j >= 64))
+becomes
+    for j in loops(64): y[j] = -x[j + 64]; y[j + 64] = x[j]
+
 Each element then costs one branch and not all of them, and the pieces share what they have in common.
 """
 
 from __future__ import annotations
 
-from millihenry.ir.access import address_of, step
-from millihenry.ir.atoms import Axis, Index, estimate, varies
-from millihenry.ir.index import exact_quotient, linear, normal
+from millihenry.ir.access import address_of, stride_along
+from millihenry.ir.index.arithmetic import exact_quotient, linear, normal
+from millihenry.ir.index.atoms import Axis, Index, estimate, varies
 from millihenry.ir.loops import moved, per_nest
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.values import Holds
+from millihenry.ir.values import Predicate
 
 MOST_PIECES = 4
 LEAST_RUN = 64  # contiguous bytes that a piece must keep
@@ -29,7 +33,7 @@ def _unrolled(nest: Nest, program: Program) -> Nest:
         if type(count) is not int or not 1 < count <= MOST_PIECES:
             continue
         for store in nest.stores:
-            stride = step(address_of(store, program), axis)
+            stride = stride_along(address_of(store, program), axis)
             if stride is None or abs(estimate(stride * length)) * store.buffer.dtype.itemsize < LEAST_RUN:
                 return nest
         within = Axis(axis.name, length)
@@ -41,7 +45,7 @@ def _unrolled(nest: Nest, program: Program) -> Nest:
 def _piece_length(nest: Nest, axis: Axis) -> Index:
     """The first place at which a guard on this axis alone changes."""
     cuts = []
-    for condition in (condition for node in nest.nodes if isinstance(node, Holds) for condition in node.guard):
+    for condition in (condition for node in nest.nodes if isinstance(node, Predicate) for condition in node.guard):
         sign = linear(condition).get((axis,))
         if sign in (1, -1) and not varies(cut := normal(axis - condition if sign == 1 else condition + axis + 1)):
             cuts.append(cut)

@@ -163,7 +163,7 @@ def _over_blocks(input: Any, combine_fn: Any, apply: Callable[..., list[np.ndarr
 def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False) -> Any:
     axis = tl.core._unwrap_if_constexpr(axis)
 
-    def apply(combine: emulation.Combine, xs: list[np.ndarray]) -> list[np.ndarray]:
+    def apply(combine: emulation.Combiner, xs: list[np.ndarray]) -> list[np.ndarray]:
         results = emulation.reduce(combine, [x.ravel() if axis is None else np.moveaxis(x, axis, 0) for x in xs])
         reduced = tuple(range(xs[0].ndim)) if axis is None else axis
         return [np.expand_dims(x, reduced) for x in results] if keep_dims else results
@@ -174,7 +174,7 @@ def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False) -> 
 def _scan(input: Any, axis: Any, combine_fn: Any, reverse: bool = False) -> Any:
     axis, step = tl.core._unwrap_if_constexpr(axis), -1 if reverse else 1
 
-    def apply(combine: emulation.Combine, xs: list[np.ndarray]) -> list[np.ndarray]:
+    def apply(combine: emulation.Combiner, xs: list[np.ndarray]) -> list[np.ndarray]:
         results = emulation.scan(combine, [x.swapaxes(0, axis)[::step] for x in xs])
         return [x[::step].swapaxes(0, axis) for x in results]
 

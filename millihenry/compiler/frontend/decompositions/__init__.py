@@ -8,21 +8,21 @@ import contextlib
 import functools
 from typing import Any
 
-from millihenry.compiler.frontend import refusals
-from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (importing one registers its decompositions)
+from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (importing a module registers it)
     activations,
+    custom,
     early_private,
     foreach,
     interpolation,
     losses,
     norms,
-    own,
+    pytorch,
     scatters,
-    stock,
     strides,
 )
 from millihenry.compiler.frontend.decompositions.registry import EARLY, OWN, Decomposition
-from millihenry.compiler.frontend.lowerings.registry import is_users
+from millihenry.compiler.frontend.lower import refusals
+from millihenry.compiler.frontend.lower.registry import is_users
 
 
 def table() -> dict[Any, Decomposition]:
@@ -32,7 +32,7 @@ def table() -> dict[Any, Decomposition]:
 
 @functools.cache
 def _all() -> dict[Any, Decomposition]:
-    entries = strides.with_eager_strides(stock.table() | foreach.table() | scatters.table() | OWN)
+    entries = strides.with_eager_strides(pytorch.table() | foreach.table() | scatters.table() | OWN)
     return {operator: functools.partial(_unless_refused, operator, each) for operator, each in entries.items()}
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.extents import overlaps_itself
+from millihenry.compiler.frontend.fx.extents import overlaps_itself
 
 aten = torch.ops.aten
 

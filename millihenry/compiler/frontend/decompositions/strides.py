@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.tensor import stride_order
+from millihenry.compiler.frontend.lower.tensor import stride_order
 
 aten = torch.ops.aten
 Order = Sequence[int]  # the dimensions, outermost in memory first

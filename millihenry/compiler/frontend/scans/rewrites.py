@@ -17,9 +17,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.fx.storage import modules_in
 from millihenry.compiler.frontend.scans.pointwise import scan_leaves
 from millihenry.compiler.frontend.scans.tree import Step, interleave
-from millihenry.compiler.frontend.storage import modules_in
 
 aten = torch.ops.aten
 
@@ -76,7 +76,7 @@ _OURS: dict[Any, Any] = {torch_private.associative_scan: associative_scan, torch
 }
 
 
-def reroute_scans(root: GraphModule) -> None:
+def replace_scans(root: GraphModule) -> None:
     for module in modules_in(root):
         changed = False
         for node in module.graph.nodes:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from millihenry.ir.access import Access, access_bytes, address_of, affine
-from millihenry.ir.atoms import Axis, Index, axes_of, estimate, varies
-from millihenry.ir.index import exact_quotient, normal
+from millihenry.ir.index.arithmetic import exact_quotient, normal
+from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, varies
 from millihenry.ir.loops import moved, split
 from millihenry.ir.names import unused_names
 from millihenry.ir.program import Nest, Program

@@ -1,5 +1,10 @@
 """Merges nests that share reads or feed each other, in order of the bytes that it saves.
 
+    for i in loops(8): m[i] = reduce(maximum, [x[i, r] for r in range(64)])
+    for i, j in loops(8, 64): y[i, j] = x[i, j] - m[i]
+becomes
+    for i, j in loops(8, 64): y[i, j] = x[i, j] - reduce(maximum, [x[i, r] for r in range(64)])
+
 The second nest's loads from the first are replaced by the stored expressions, which is sound for any two nests.
 The rest of this file decides whether the result is a good kernel: nothing is computed twice, no parallelism is lost.
 """
@@ -9,12 +14,12 @@ from __future__ import annotations
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
 from millihenry.ir.access import bytes_moved, footprints, inverse, points
-from millihenry.ir.atoms import Axis, estimate, varies
-from millihenry.ir.index import prod
+from millihenry.ir.index.arithmetic import prod
+from millihenry.ir.index.atoms import Axis, estimate, varies
+from millihenry.ir.index.ranges import interval
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.ranges import interval
 from millihenry.schedule.reductions import can_host_column_sums, needs_split, rows_per_program
 from millihenry.schedule.space import grid_axes
 from millihenry.schedule.target import Target, target_of

@@ -1,7 +1,13 @@
-"""Lets partial sums, of each column or of everything, ride along with a nest that makes or reads the same data.
+"""Computes a split reduction's partial results in the kernel that makes or reads the same rows.
 
-Each program then takes a chunk of rows and keeps an accumulator a column. If the nest folds over its rows, as a norm's
-gradient does, the program holds whole rows in registers, a few at a time.
+    for i, j in loops(64, 8): dx[i, j] = g[i, j] * w[j]
+    for c, j in loops(4, 8): partial[c, j] = reduce(add, [g[16 * c + r, j] for r in range(16)])
+becomes
+    for c, j in loops(4, 8):
+        for r in loops(16): dx[16 * c + r, j] = g[16 * c + r, j] * w[j]
+        partial[c, j] = reduce(add, [g[16 * c + r, j] for r in range(16)])
+
+So a norm's weight gradient is computed in the kernel of its input gradient, with an accumulator for each column.
 """
 
 from __future__ import annotations
@@ -14,14 +20,14 @@ from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES, join
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.ir.access import by_stride, bytes_moved, inverse, points
-from millihenry.ir.atoms import Axis, Mod, axes_of
-from millihenry.ir.index import prod, unflatten
+from millihenry.ir.index.arithmetic import prod, unflatten
+from millihenry.ir.index.atoms import Axis, Mod, axes_of
+from millihenry.ir.index.ranges import factor, interval
 from millihenry.ir.inlining import Inliner
 from millihenry.ir.loops import moved
 from millihenry.ir.names import unused_names
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.ranges import factor, interval
-from millihenry.ir.values import Buffer, Load, Pick
+from millihenry.ir.values import Buffer, Load, Projection
 from millihenry.schedule.reductions import Split, can_host_column_sums, main_address
 from millihenry.schedule.space import grid_axes, parallel_axes
 from millihenry.schedule.target import target_of
@@ -36,7 +42,7 @@ def share_sweeps(program: Program) -> Program:
 
 def _partial_results(program: Program) -> Iterator[tuple[Buffer, list[int]]]:
     """The buffers that one reduction writes, and another with the same combiner finishes."""
-    made = {s.buffer: s.value.fold for n in program.nests for s in n.stores if isinstance(s.value, Pick)}
+    made = {s.buffer: s.value.fold for n in program.nests for s in n.stores if isinstance(s.value, Projection)}
     for fold in (fold for nest in program.nests for fold in nest.folds if fold.at is None):
         for each in fold.operands:
             if isinstance(each, Load) and each.buffer in made and made[each.buffer].combine is fold.combine:
@@ -48,7 +54,7 @@ def _split_of(nest: Nest, partials: Partials) -> tuple[Split, tuple[Axis, ...]] 
     """How the nest's partial results are split, and the axes that pick a chunk."""
     for store in nest.stores if all(fold.at is None for fold in nest.folds) else ():
         outer = tuple(store.index[dim] for dim in partials.get(store.buffer, ()))
-        if 1 <= len(outer) <= 2 and isinstance(store.value, Pick) and {*outer} <= (fold := store.value.fold).axes:
+        if 1 <= len(outer) <= 2 and isinstance(store.value, Projection) and {*outer} <= (fold := store.value.fold).axes:
             numbers = interval(fold.axis.extent)[1], *(axis.extent for axis in outer[1:])
             if all(isinstance(number, int | float) and 0 < number < math.inf for number in numbers):
                 return Split(*map(int, numbers)), outer

@@ -1,0 +1,1 @@
+"""The ways in, and what surrounds a compilation: options, caches, tuning, diagnostics and reports."""

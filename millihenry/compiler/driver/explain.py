@@ -1,0 +1,113 @@
+"""Compiles a function and runs it once, apart from all that `torch.compile` has cached, to report on it."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from millihenry.compiler.driver import compile_cache, pipeline
+from millihenry.compiler.driver.options import Options
+from millihenry.compiler.driver.pipeline import Compiled
+from millihenry.compiler.driver.report.summary import Report
+from millihenry.compiler.driver.reproducers import Diagnosed
+from millihenry.compiler.driver.timing import Timing, time_kernels
+from millihenry.compiler.frontend import dynamo_private, torch_private
+from millihenry.compiler.frontend.capture import capture
+from millihenry.compiler.frontend.lowered import Lowered
+from millihenry.runtime.artifact import Kernel
+from millihenry.runtime.cuda_graphs import GraphRunner, Runner
+
+
+def explain(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    timed: bool = False,
+    options: Options | Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Report:
+    """Compiles `fn` and runs it once on `args`, and then its backward if an output requires a gradient.
+
+    `dynamic`, `fullgraph`, `mode` and `options` are as for `torch.compile`; the other keywords are `Options` too. No
+    `.grad` changes, and neither does what `torch.compile` has cached. On a GPU, `timed` also measures each kernel for
+    the HTML report, by running its graph a few more times on copies of the arguments.
+    """
+    recorder = Recorder(Options.parse(options, mode, **settings), timed)
+    with dynamo_private.private_dynamo() as graph_breaks:
+        result = torch.compile(_with_own_code(fn), backend=recorder, dynamic=dynamic, fullgraph=fullgraph)(*args)
+        _differentiate(result, args)
+    return recorder.report(graph_breaks)
+
+
+class Recorder:
+    """A back end that remembers the graphs that it compiled, in the order in which they first ran."""
+
+    def __init__(self, options: Options, timed: bool = False) -> None:
+        self.options, self.timed = options, timed
+        self.graphs: dict[int, Compiled] = {}
+        self.graph_runners: dict[int, GraphRunner] = {}
+        self.timings: dict[Kernel, Timing] = {}
+        self.left_to_eager: list[str] = []
+
+    def __call__(self, gm: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        captured = capture(gm, example_inputs, Diagnosed(gm, example_inputs, self.options), self._compile)
+        self.left_to_eager += [captured.left_to_eager] if captured.left_to_eager else []
+        return captured.run
+
+    def _compile(self, graph: Lowered) -> Runner:
+        with torch_private.real_tensors():
+            compiled = pipeline.compile_program(graph.program(), graph.device, self.options)
+        served = compile_cache.with_modes(compiled, self.options)
+
+        def run(args: list[Any]) -> Any:
+            is_first = id(compiled) not in self.graphs
+            self.graphs[id(compiled)] = compiled
+            if is_first and self.timed and graph.device.type == "cuda":
+                self.timings |= time_kernels(compiled, args)
+            if is_first and isinstance(served, GraphRunner):
+                self.graph_runners[id(compiled)] = served
+                return served.rehearse(args)
+            return served(args)
+
+        return run
+
+    def report(self, graph_breaks: Sequence[str] = ()) -> Report:
+        captures = [f"not captured: {s.obstacle}" if s.obstacle else "captured" for s in self.graph_runners.values()]
+        graphs, breaks = list(self.graphs.values()), [*graph_breaks, *self.left_to_eager]
+        return Report.of(graphs, graph_breaks=breaks, cuda_graphs=captures, timings=self.timings)
+
+
+def _with_own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps what it compiles on the code object, so it is given a copy."""
+    if not inspect.isfunction(fn) or vars(fn):
+        return _with_own_code(lambda *args: fn(*args))
+    copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy
+
+
+def _needing_gradients(tree: Any) -> list[torch.Tensor]:
+    """Also those in the attributes of an object, such as a dataclass or a distribution."""
+    leaves = torch_private.flatten(tree)[0]
+    leaves += torch_private.flatten([getattr(x, "__dict__", None) for x in leaves if not callable(x)])[0]
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
+
+
+def _differentiate(result: Any, args: Any) -> None:
+    """Runs the backward from the result to the arguments and parameters, and throws the gradients away."""
+    outputs, ends = _needing_gradients(result), _needing_gradients(args)
+    seen, pending = {None, *(x.grad_fn for x in ends)}, [x.grad_fn for x in outputs]
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += (earlier for earlier, _ in step.next_functions)  # type: ignore[union-attr]
+            ends += [step.variable] if hasattr(step, "variable") else []  # type: ignore[union-attr]
+    if outputs:
+        torch.autograd.grad(outputs, ends, list(map(torch.ones_like, outputs)), retain_graph=True, allow_unused=True)

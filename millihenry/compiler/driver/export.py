@@ -1,0 +1,186 @@
+"""Compiles ahead of time, for GPUs that this machine need not have."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from millihenry.codegen.build import build_all, inspect
+from millihenry.compiler.driver import dumps, pipeline
+from millihenry.compiler.driver.options import Options
+from millihenry.compiler.driver.pipeline import Compiled
+from millihenry.compiler.driver.reproducers import Diagnosed
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.export.trace import DEVICE, Exported, portable, trace
+from millihenry.compiler.passes import everywhere
+from millihenry.ir.binding import bindings
+from millihenry.ir.index.atoms import Index
+from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
+from millihenry.ir.text.notation import index_text
+from millihenry.ir.values import Buffer
+from millihenry.runtime import archive, trees
+from millihenry.runtime.archive import ArtifactError
+from millihenry.runtime.artifact import Artifact, Binary, Build
+from millihenry.runtime.interface import Dimension, Input, Interface
+from millihenry.runtime.model import CompiledModel
+from millihenry.runtime.versions import TARGETS
+from millihenry.schedule.target import Target
+
+DEFAULT_TARGETS = ("sm_90",)
+
+Progress = Callable[[str], None]
+
+
+def export(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    targets: Sequence[str] = DEFAULT_TARGETS,
+    options: Options | dict[str, Any] | None = None,
+) -> CompiledModel:
+    """Compiles a module, a function or an FX graph with example arguments, or an `ExportedProgram`, for inference.
+
+    `dynamic_shapes` is as for `torch.export.export`, and `options` as for `torch.compile`.
+    """
+    chosen, capabilities = Options.parse(options), capabilities_of(targets)
+    if chosen.cuda_graphs or chosen.autotune:
+        raise ValueError("cuda_graphs and autotune need a running GPU, so export does not take them")
+    exported = trace(model, args, kwargs, dynamic_shapes, functools.partial(Diagnosed, options=chosen))
+    return package(exported, compile_exported(exported, chosen), capabilities)
+
+
+def capabilities_of(targets: Sequence[str]) -> list[int]:
+    names = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    if not names or any(name not in list(TARGETS) for name in names):
+        raise ValueError(f"the targets cannot be {names}: each must be one of {', '.join(TARGETS)}")
+    return sorted({TARGETS[name] for name in names})
+
+
+def as_exported(program: Program | Exported) -> Exported:
+    """Parsed text gives its constants no values, so they become arguments."""
+    if isinstance(program, Exported):
+        return program
+    cpu, unknown = torch.device("cpu"), [each for each in program.constants if each != DEVICE]
+    program = dataclasses.replace(program, inputs=(*program.inputs, *unknown), constants={DEVICE: cpu})
+    program = everywhere(lambda each: portable(each, cpu, {}), program)
+    names = [getattr(operand, "name", f"arg_{n}") for n, operand in enumerate(program.inputs)]
+    shape = torch_private.flatten(0 if len(program.outputs) == 1 else (0,) * len(program.outputs))[1]
+    result = trees.from_spec(shape, itertools.repeat(trees.LEAF))
+    return Exported(program, names, dict.fromkeys(names, trees.LEAF), result)
+
+
+def compile_exported(exported: Exported, options: Options) -> Compiled:
+    """As far as source code."""
+    asserts = options.bounds == "assert"
+    compiled = pipeline.compile_to_source(exported.program, exported.device, Target(), options, asserts)
+    if options.verify and exported.examples is not None:
+        pipeline.verify_steps(compiled, [*exported.examples, *exported.state.values()])
+    artifact = compiled.artifact
+    for name in [name for name, x in artifact.constants.items() if isinstance(x, torch.device)]:
+        artifact.host = f"{name} = device\n{artifact.host}"
+        del artifact.constants[name]
+    return compiled
+
+
+def package(
+    exported: Exported, compiled: Compiled, capabilities: Sequence[int], progress: Progress = lambda text: None
+) -> CompiledModel:
+    """With every binary that a call can need, since nothing can be built once it is loaded."""
+    artifact, binaries = compiled.artifact, dict[Build, Binary]()
+    on_host = [name for name, x in (artifact.constants | exported.state).items() if getattr(x, "is_cpu", False)]
+    interface = _interface(exported, compiled.optimised, on_host if exported.device.type == "cuda" else [])
+    for name, x in artifact.constants.items():
+        archive.check_storable(name, x)
+    for capability in capabilities:
+        progress(f"building {len(artifact.kernels)} kernels for sm_{capability}")
+        wanted = [Build(kernel, capability, aligned) for kernel in artifact.kernels for aligned in (False, True)]
+        with pipeline.generating(compiled.optimised):
+            built = build_all(map(_serving, wanted))
+        binaries |= {each: built[_serving(each)] for each in wanted}
+    constants = {name: x.detach().clone() for name, x in artifact.constants.items()}
+    return CompiledModel(Artifact(artifact.host, artifact.kernels, constants | exported.state, binaries), interface)
+
+
+def emit(artifact: Artifact, capabilities: Sequence[int], folder: Path) -> None:
+    """Each kernel as a Triton module and as PTX, and the host program that shows how they are launched."""
+    write = dumps.writer(folder)
+    dumps.dump_code(write, artifact)
+    for (number, kernel), capability in itertools.product(enumerate(artifact.kernels), capabilities):
+        ptx = inspect(_serving(Build(kernel, capability, True))).ptx
+        write(f"k{number}_{kernel.name}.sm_{capability}.ptx", ptx.__str__)
+
+
+def on_gpu(exported: Exported, compiled: Compiled) -> tuple[Compiled, list[Any]]:
+    """The program and its example arguments, moved to the current GPU."""
+    device = torch.device("cuda", torch.cuda.current_device())
+
+    def moved(x: Any) -> Any:
+        return x.to(device) if isinstance(x, torch.Tensor) and x.device == exported.device else x
+
+    artifact = dataclasses.replace(
+        compiled.artifact, constants={k: moved(x) for k, x in compiled.artifact.constants.items()}
+    )
+    args = list(map(moved, [*(exported.examples or ()), *exported.state.values()]))
+    return dataclasses.replace(compiled, artifact=artifact, device=device), args
+
+
+def _serving(wanted: Build) -> Build:
+    """An unaligned build serves any arguments, which is good enough for a rare kernel."""
+    gains = not wanted.kernel.generic and any(parameter.multiple_of_16 for parameter in wanted.kernel.parameters)
+    return dataclasses.replace(wanted, aligned=wanted.aligned and gains)
+
+
+def _interface(exported: Exported, program: Program, on_host: list[str]) -> Interface:
+    calls = [each for each in statements(program) if isinstance(each, Call)]
+    for call in calls:
+        if any(isinstance(x, Opaque) and x != DEVICE for x in operands_in((call.target, call.args, call.kwargs))):
+            raise ArtifactError(f"{call.origin.op or 'a call'} needs a Python object, which an artifact cannot hold")
+    names = [path for name, tree in exported.arguments.items() for path in trees.paths(tree, name)]
+    found = list(bindings(program.inputs, program.strides, ()))
+    letters = {binding.size: f"n{number}" for number, binding in enumerate(found)}
+
+    def formula(index: Index) -> str:
+        return index_text(index, letters.__getitem__)
+
+    inputs = []
+    for name, x in zip(names, program.inputs, strict=False):
+        if isinstance(x, Opaque) or getattr(x, "place", "") == "python":
+            raise ArtifactError(f"an artifact takes tensors and integers, and {name} is neither")
+        if isinstance(x, Buffer):
+            inputs.append(Input(name, str(x.dtype), [*map(formula, x.shape)], [*map(formula, program.strides_of(x))]))
+            on_host = on_host + [name] * bool(x.place)
+        else:
+            inputs.append(Input(name, None, [formula(x)], []))
+    dimensions = [
+        Dimension(
+            letters[size], position, source == "stride", dim, formula(scale), formula(offset), size.low, size.high
+        )
+        for size, position, source, dim, scale, offset in found
+    ]
+    for position in exported.addressed:  # each stride is its formula plus a size that can only be 0
+        dimensions += (
+            Dimension("_", position, True, dim, "1", x, 0, 0) for dim, x in enumerate(inputs[position].strides)
+        )
+    return Interface(
+        positional=exported.positional,
+        defaults=exported.defaults,
+        arguments=exported.arguments,
+        result=exported.result,
+        inputs=inputs,
+        state=list(exported.state),
+        mutated=[position for position, x in enumerate(program.inputs) if x in program.updates],
+        on_host=on_host,
+        dimensions=dimensions,
+        conditions=[
+            each.format(**{size.name: letter for size, letter in letters.items()}) for each in exported.conditions
+        ],
+        operators=sorted({call.target for call in calls if isinstance(call.target, str)}),
+    )

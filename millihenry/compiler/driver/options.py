@@ -1,0 +1,107 @@
+"""The compiler's options."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+from millihenry.compiler.frontend.lower.settings import Layout, Settings
+from millihenry.ir.program import Nest, Program
+from millihenry.schedule.space import Outline
+from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import Tiling
+
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True, "autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    """What `torch.compile(..., options={...})` and `explain` accept.
+
+    fallback: "allow" runs an operator that has no lowering through ATen; "error" refuses and names it.
+    bounds: what a bad index does on the GPU: "assert" is a device assert, "raise" an IndexError.
+    triton_kernel_layout: the strides that a user's Triton kernel gets: a `Layout` or its name.
+    custom_op_layout: the same for a custom operator that has no layout tag of its own.
+    target: the machine that the cost models plan for. None means the one in use.
+    passes: functions from program to program, to run in place of the default ones.
+    fusion_score: a function of two nests that ranks their fusion; they stay apart unless it is positive.
+    tiling: a function from a kernel's outline and its default tiling to the tiling to use.
+    verify: checks the program after every pass, and names the first pass that changes a result.
+    dump: a folder for the FX graph, the IR after each pass, the kernels and the host program.
+    cuda_graphs: replays each graph as a CUDA graph.
+    autotune: measures neighbours of each kernel's tiling, and keeps the fastest.
+    """
+
+    bounds: Literal["assert", "raise"] = "assert"
+    target: Target | None = None
+    passes: Sequence[Callable[[Program], Program]] | None = None
+    fusion_score: Callable[[Nest, Nest], float] | None = None
+    tiling: Callable[[Outline, Tiling], Tiling] | None = None
+    verify: bool = False
+    dump: str | os.PathLike[str] | None = None
+    cuda_graphs: bool = False
+    autotune: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in [("fallback", ("allow", "error")), ("bounds", ("assert", "raise"))]:
+            if getattr(self, name) not in choices:
+                self._refuse(name, _one_of(choices))
+        for name in ("triton_kernel_layout", "custom_op_layout"):
+            if getattr(self, name) not in (*Layout, *Layout.__members__):
+                self._refuse(name, f"a millihenry.Layout or {_one_of(list(Layout.__members__))}")
+            object.__setattr__(self, name, Layout(getattr(self, name)))
+        for name in ("verify", "cuda_graphs", "autotune"):
+            if not isinstance(getattr(self, name), bool):
+                self._refuse(name, "True or False")
+        if not isinstance(self.target, Target | None):
+            self._refuse("target", "a millihenry.Target or None")
+        if not isinstance(self.dump, str | os.PathLike | None) or self.dump == "":
+            self._refuse("dump", "a folder's path or None")
+        if self.verify and (self.cuda_graphs or self.autotune):
+            raise ValueError(
+                "the option verify runs every call in the reference interpreter: turn off cuda_graphs and autotune"
+            )
+        for name in ("fusion_score", "tiling"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                self._refuse(name, "a function or None")
+        if self.passes is not None:
+            if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
+                self._refuse("passes", "a list of functions from program to program, or None")
+            object.__setattr__(self, "passes", tuple(self.passes))
+
+    @property
+    def experimental(self) -> bool:
+        """Whether the passes must really run, so that no cached result will do."""
+        return self.verify or any(each is not None for each in (self.passes, self.fusion_score, self.tiling, self.dump))
+
+    def _refuse(self, name: str, valid: str) -> NoReturn:
+        raise ValueError(f"the option {name} cannot be {getattr(self, name)!r}: it takes {valid}")
+
+    @classmethod
+    def parse(cls, options: Options | Mapping[str, Any] | None = None, mode: str | None = None, **more: Any) -> Options:
+        """The options that a mode and MILLIHENRY_DUMP stand for, overridden by those that are given."""
+        if isinstance(options, Options):
+            options = {name: x for name, x in vars(options).items() if x != getattr(cls, name)}
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"options must be a dictionary or a millihenry.Options, not {options!r:.80}")
+        options = {**(options or {}), **more}
+        if mode not in (None, *MODES):
+            raise ValueError(f"unknown mode {mode!r}: it must be {_one_of(list(MODES))}")
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in names:
+                raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}")
+        defaults: dict[str, Any] = {"dump": os.environ.get("MILLIHENRY_DUMP") or None, **MODES[mode or "default"]}
+        return cls(**{**defaults, **options})
+
+
+def _one_of(choices: Sequence[str]) -> str:
+    return "one of " + ", ".join(map(repr, choices))

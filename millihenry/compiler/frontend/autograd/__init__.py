@@ -1,0 +1,1 @@
+"""Splitting off the backward, and joining it to its forward at each call."""

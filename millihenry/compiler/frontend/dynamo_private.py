@@ -1,0 +1,120 @@
+"""The private PyTorch names for Dynamo's guards, its state, and the flags that steer tracing."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import convert_frame, eval_frame, pgo, utils
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch.fx import Node
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+
+from millihenry.compiler.frontend.torch_private import active_transforms, is_dual_level_open
+from millihenry.runtime.torch_private import has_saved_tensor_hooks
+
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
+def guard_offset(placeholder: Node) -> None:
+    """Has Dynamo compile again for another storage offset of this input, unless it is symbolic."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    if source is not None and isinstance(placeholder.meta["example_value"].storage_offset(), int):
+        install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def guard_by(placeholders: Sequence[Node], test: Callable[..., bool], name: str) -> None:
+    """Has Dynamo compile again unless `test(*those inputs)` holds. Its log of recompiles shows `name`."""
+
+    def build(builder: Any, guard: Any) -> None:
+        code = f"___test({', '.join(builder.arg_ref(source.name) for source in sources)})"
+        builder.add_python_lambda_leaf_guard_to_root([code], [name], {**_get_closure_vars(), "___test": test})
+
+    sources: list[Any] = [node._dynamo_source for node in placeholders]  # type: ignore[attr-defined]
+    install_guard(sources[0].make_guard(build))
+
+
+def can_be_guarded(placeholder: Node) -> bool:
+    """Whether it is a tensor that Dynamo's guards can fetch, and not one that stands for a Python number."""
+    argument = placeholder.meta.get("grapharg")
+    is_tensor = isinstance(placeholder.meta.get("example_value"), torch.Tensor)
+    return is_tensor and hasattr(placeholder, "_dynamo_source") and not (argument and argument.pass_arg_as_tensor)
+
+
+def stream_of(node: Node) -> Any:
+    """The stream whose `with` block a node of Dynamo's graph is in, if any. Ask while the graph runs."""
+    number = node.meta.get("custom", {}).get("stream")
+    return None if number is None else get_external_object_by_index(number)
+
+
+@contextlib.contextmanager
+def private_dynamo() -> Iterator[list[str]]:
+    """Dynamo without its history, and leaving none. On exit the list holds where and why it broke the graph."""
+    breaks: list[str] = []
+    new_codes: list[CodeType] = []
+
+    def note(code: CodeType, new_code: CodeType) -> None:
+        if not eval_frame._debug_get_cache_entry_list(code):
+            new_codes.append(code)
+
+    settings = {
+        "capture_scalar_outputs": True,
+        "capture_dynamic_output_shape_ops": True,
+        "recompile_limit": torch._dynamo.config.accumulated_recompile_limit,
+    }
+    history, earlier = pgo._CODE_STATE, len(utils.graph_break_reasons)
+    refusals = collections.Counter(utils.counters["unimplemented"])
+    pgo._CODE_STATE = collections.defaultdict(pgo.CodeState)
+    try:
+        with torch._dynamo.config.patch(settings), convert_frame.register_bytecode_hook(note):
+            yield breaks
+    finally:
+        pgo._CODE_STATE = history
+        for code in new_codes:
+            eval_frame.reset_code(code)
+        reasons: dict[str, None] = {}
+        for each in utils.graph_break_reasons[earlier:]:
+            where = f"{each.user_stack[-1].filename}:{each.user_stack[-1].lineno}: " if each.user_stack else ""
+            reasons[where + each.reason.partition("\n")[0]] = None
+        # A frame that Dynamo gives up on, as for a break inside a loop, leaves only a count.
+        for message in utils.counters["unimplemented"] - refusals:
+            reasons[message.partition("\n")[0]] = None
+        del utils.graph_break_reasons[earlier:]
+        breaks += reasons
+
+
+def has_plain_dispatch() -> bool:
+    """Whether no mode, transform or hook of the user's stands between a call and its operator."""
+    modes = [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
+    is_intercepted = modes or torch._C._len_torch_dispatch_stack() or active_transforms()
+    return not (is_intercepted or has_saved_tensor_hooks() or is_dual_level_open() or torch.is_anomaly_enabled())
+
+
+def tracing_settings() -> list[Any]:
+    """The flags that PyTorch's own operators, and tracing itself, may read."""
+    flags = """cudnn_enabled mkldnn_enabled onednn_allow_tf32 flash_sdp_enabled mem_efficient_sdp_enabled
+        math_sdp_enabled cudnn_sdp_enabled math_sdp_allow_fp16_bf16_reduction sdp_priority_order cudnn_deterministic
+        deterministic_fill_uninitialized_memory blas_preferred_backend linalg_preferred_backend qengine
+        cublas_allow_fp16_accumulation"""
+    precisions = [("generic", "all"), *itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn"))]
+    einsum = torch.backends.opt_einsum
+    return [
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),  # grad mode, autocast, determinism and more
+        [getattr(torch._C, f"_get_{name}")() for name in flags.split()],
+        [torch._C._get_fp32_precision_getter(*pair) for pair in precisions],
+        [einsum.enabled, einsum.strategy, einsum.is_available(), torch.is_inference_mode_enabled()],
+        [torch.get_default_device(), torch.cuda.is_initialized() and torch.cuda.current_device()],
+        torch.cuda.is_initialized() and torch.backends.cudnn.version(),
+        [each.save_config_portable() for each in (torch._functorch.config, torch.fx.experimental._config)],
+        sorted(item for item in os.environ.items() if item[0].startswith(("TORCH_", "PYTORCH_"))),
+    ]

@@ -1,0 +1,1 @@
+"""Facts about FX graphs and their traced tensors."""

@@ -1,0 +1,1 @@
+"""The engine that turns each node of an FX graph into statements."""

@@ -1,0 +1,25 @@
+"""The options that lowering obeys."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Literal
+
+
+class Layout(enum.Enum):
+    """The strides that a custom operator or a user's Triton kernel is given its tensors with."""
+
+    flexible_layout = "flexible_layout"  # any
+    needs_fixed_stride_order = "needs_fixed_stride_order"  # ordered as eager's are
+    needs_contiguous_strides = "needs_contiguous_strides"  # row-major, without gaps
+    needs_exact_strides = "needs_exact_strides"  # eager's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`Options` describes them."""
+
+    fallback: Literal["allow", "error"] = "allow"
+    triton_kernel_layout: Layout = Layout.needs_exact_strides
+    custom_op_layout: Layout = Layout.needs_exact_strides

@@ -1,0 +1,1 @@
+"""In-place writes, and inputs that share memory."""

@@ -1,0 +1,83 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from millihenry.compiler.frontend.lower.builder import Builder
+from millihenry.compiler.frontend.lower.registry import lowers
+from millihenry.compiler.frontend.lower.tensor import Tensor, with_item
+from millihenry.compiler.frontend.ops.dtypes import accumulator
+from millihenry.compiler.frontend.ops.pointwise import is_nan
+from millihenry.ir.folds import Values, combiner, scan, simple
+from millihenry.ir.index.atoms import Axis, Index
+from millihenry.ir.values import Combiner, Value, apply, index_value, where
+
+aten = torch.ops.aten
+
+
+def scanned(combine: Combiner, leaves: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """The scan of tensors of one shape."""
+    if not leaves[0].ndim:
+        return list(leaves)
+    shape, dim = leaves[0].shape, leaves[0].dim(dim)
+    step = Axis("r", shape[dim])
+
+    def member(slot: int) -> Tensor:
+        def element(at: Sequence[Index]) -> Value:
+            return scan(combine, step, [leaf[with_item(at, dim, step)] for leaf in leaves], at[dim])[slot]
+
+        return Tensor(shape, leaves[slot].dtype, element)
+
+    return [member(slot) for slot in range(len(leaves))]
+
+
+def running(op: str, x: Tensor, dim: int) -> Tensor:
+    dtype = accumulator(x.dtype)
+    return scanned(simple(op, dtype), [x.to(dtype)], dim)[0]
+
+
+@lowers(aten.cumsum)
+def cumsum(build: Builder, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return running("add", x.to(build.result.dtype), dim)
+
+
+@lowers(aten.cumprod)
+def cumprod(build: Builder, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return running("mul", x.to(build.result.dtype), dim)
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp)
+def logcumsumexp(build: Builder, x: Tensor, dim: int) -> Tensor:
+    def log_add_exp(a: Values, b: Values) -> Values:
+        high, low = apply("maximum", a[0], b[0]), apply("minimum", a[0], b[0])
+        total = high + apply("log1p", apply("exp", low - high))
+        return [where(apply("eq", apply("abs", high), math.inf), high, total)]
+
+    dtype = accumulator(x.dtype)
+    return scanned(combiner(log_add_exp, [dtype]), [x.to(dtype)], dim)[0]
+
+
+def _running_extreme(build: Builder, x: Tensor, dim: int, comparison: str) -> tuple[Tensor, ...]:
+    """NaN beats every number, and the later element wins a tie."""
+
+    def better(a: Values, b: Values) -> Values:
+        wins = apply(comparison, b[0], a[0]) | is_nan(b[0])
+        return where(wins, b[0], a[0]), where(wins, b[1], a[1])
+
+    leaves = x.to(accumulator(x.dtype)), Tensor(x.shape, torch.int64, lambda at: index_value(at[dim] if at else 0))
+    values, positions = scanned(combiner(better, [leaf.dtype for leaf in leaves]), leaves, dim)
+    return tuple(build.store_all([values.to(x.dtype), positions]))
+
+
+@lowers(aten.cummax)
+def cummax(build: Builder, x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return _running_extreme(build, x, dim, "ge")
+
+
+@lowers(aten.cummin)
+def cummin(build: Builder, x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return _running_extreme(build, x, dim, "le")

@@ -1,0 +1,49 @@
+"""Keeps the checks of an operator whose result nothing uses, such as a lookup with a bad index.
+
+AOTAutograd would drop the operator. An assertion that says nothing holds it in the graph until it is lowered. Then the
+passes drop its stores, and its checks remain.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.fx.storage import tensors_in
+
+
+def keep_unused_checks(module: GraphModule) -> None:
+    live = {module.graph.output_node()}
+    for node in reversed(list(module.graph.nodes)):
+        if not live.isdisjoint(node.users):
+            live.add(node)
+        elif _may_fail(node) and (result := _lost_result(node, live)) is not None:
+            with module.graph.inserting_after(node):
+                module.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (result,))
+            live.add(node)
+    module.recompile()
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _may_fail(node: Node) -> bool:
+    """Indices, labels and divisors that can fail are all integers."""
+    given = (x for source in node.all_input_nodes for x in tensors_in(_value(source)))
+    return any(x.dtype in (torch.int32, torch.int64) for x in given)
+
+
+def _lost_result(node: Node, live: set[Node]) -> Node | None:
+    """The node itself, or the tensor that it writes in place unless something else may keep that."""
+    first = node.all_input_nodes[0]
+    result = first if node.target is operator.setitem or _value(node) is _value(first) else node
+    value = _value(result)
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or torch_private.is_wrapper_subclass(value):
+        return None
+    is_kept = result.op == "placeholder" or value._base is not None or not live.isdisjoint(result.users)
+    return None if result is first and is_kept else result

@@ -1,0 +1,58 @@
+"""The steps between a graph of PyTorch's and a program, which compiling and exporting share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.fx import GraphModule
+
+from millihenry.compiler.frontend import (
+    ops,  # noqa: F401  (it registers the lowerings)
+    torch_private,
+)
+from millihenry.compiler.frontend.autograd.recomputation import recompute_padded
+from millihenry.compiler.frontend.lower.graph import lower
+from millihenry.compiler.frontend.lower.settings import Settings
+from millihenry.compiler.frontend.lower.symbols import bound_narrow_ranges
+from millihenry.compiler.frontend.mutation.writes import restore_scatters
+from millihenry.compiler.frontend.rewrites.attention import drop_plain_masks, move_row_masks
+from millihenry.compiler.frontend.rewrites.matmul_padding import pad_matmuls
+from millihenry.compiler.frontend.rewrites.rng import seed_recomputed_rng
+from millihenry.compiler.frontend.rewrites.unused_checks import keep_unused_checks
+from millihenry.compiler.frontend.scans.rewrites import replace_scans
+from millihenry.ir.program import Program
+
+Rewrite = Callable[[GraphModule], None]
+
+# Of Dynamo's graph, before it is differentiated.
+REWRITES: list[Rewrite] = [keep_unused_checks, replace_scans, move_row_masks, bound_narrow_ranges]
+# Of the ATen graph, before it is split into a forward and a backward.
+JOINT_REWRITES: list[Rewrite] = [
+    restore_scatters,
+    drop_plain_masks,
+    pad_matmuls,
+    recompute_padded,
+    seed_recomputed_rng,
+]
+
+
+class Stages:
+    """For a module and the graphs that are traced from it. The driver's subclass explains a failure, and dumps."""
+
+    def __init__(self, module: GraphModule, settings: Settings) -> None:
+        self.original, self.settings = torch_private.copy_of(module), settings  # rewrites change the module itself
+
+    def stage(self, name: str, module: GraphModule) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def rewritten(self, module: GraphModule, rewrites: Sequence[Rewrite]) -> GraphModule:
+        for rewrite in rewrites:
+            with self.stage(f"the rewrite {rewrite.__name__}", module):
+                rewrite(module)
+        return module
+
+    def lowered(self, module: GraphModule, inference: bool) -> tuple[Program, torch.device]:
+        with torch_private.real_tensors():
+            return lower(module, self.settings, inference)

@@ -1,0 +1,1 @@
+"""Indices: their atoms, their ranges and their arithmetic."""

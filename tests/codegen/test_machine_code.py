@@ -1,0 +1,187 @@
+"""Full-size programs, compiled for sm_90: the widths of their accesses and indices, and their spills."""
+
+import re
+
+import pytest
+import torch
+
+from millihenry.codegen.build import inspect
+from millihenry.codegen.host import generate
+from millihenry.runtime.artifact import Build
+from millihenry.schedule.target import Target
+from tests.passes.harness import optimised
+from tests.support import DEVICE, check, compiled, ramp
+
+WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64"  # 16 bytes
+
+
+def rows(dtype, m, n, value, sizes="", layout=""):
+    return f"""
+        {sizes}
+        def program(x: {dtype}[{m}, {n}]{layout}, k: i64[{m}]):
+            y = {dtype}[{m}, {n}]
+            for i, j in loops({m}, {n}):
+                y[i, j] = {dtype}({value.format(n=n)})
+            return y
+    """
+
+
+def kernels(text):
+    return generate(optimised(text, Target()), asserts=True).artifact.kernels
+
+
+def accesses(text):
+    """The loads and stores of the usual kernel, which must not spill."""
+    (kernel,) = (kernel for kernel in kernels(text) if not kernel.generic)
+    built = inspect(Build(kernel, 90, aligned=True))
+    assert built.spill_bytes == 0
+    return [re.findall(rf"\b{verb}\.global\S*", built.ptx) for verb in ("ld", "st")]
+
+
+SCALED = "f32(x[i, j]) * 2"
+CENTRED = "f32(x[i, j]) - reduce(add, [f32(x[i, r]) for r in range({n})])"
+SCANNED = "scan(add, [f32(x[i, r]) for r in range({n})], at=j)"
+ALIGNED = {
+    "pointwise": rows("f32", 4096, 4096, SCALED),
+    "pointwise bf16": rows("bf16", 4096, 4096, SCALED),
+    "dynamic": rows("bf16", "m", "n", SCALED, sizes="m = size(low=2, hint=4096); n = size(low=2, hint=4096)"),
+    "transpose": rows("f32", 4096, 4096, SCALED, layout="(strides=(1, 4096))"),
+    "short row": rows("bf16", 16384, 768, CENTRED),
+    "row in registers": rows("f32", 4096, 16384, CENTRED),
+    "looped row": rows("f32", 2048, 262144, CENTRED),
+    "scan": rows("f32", 4096, 4096, SCANNED),
+}
+
+
+@pytest.mark.parametrize("name", ALIGNED)
+def test_aligned_rows_move_only_in_16_byte_accesses(name):
+    for instructions in accesses(ALIGNED[name]):
+        assert instructions and all(re.search(WIDE, each) for each in instructions), set(instructions)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        rows("bf16", 4096, 50257, CENTRED),
+        rows("f32", 1, 10_000_019, SCALED),
+        rows("f32", 8192, 1024, "x[indirect(k[i], below=8192), j]"),
+    ],
+    ids=["odd row", "odd length", "gather"],
+)
+def test_awkward_rows_keep_16_byte_accesses(text):
+    for instructions in accesses(text):
+        assert any(re.search(WIDE, each) for each in instructions), set(instructions)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_mask_beside_wider_data_needs_no_shared_memory(dtype):
+    (kernel,) = kernels(f"""
+        def program(x: {dtype}[4096, 4096], keep: bool[4096, 4096]):
+            y = {dtype}[4096, 4096]
+            for i, j in loops(4096, 4096):
+                y[i, j] = {dtype}(where(keep[i, j], f32(x[i, j]), 0.0))
+            return y
+    """)
+    assert inspect(Build(kernel, 90, aligned=True)).binary.shared_bytes == 0
+
+
+def is_wide(kernel):
+    return "program_id(0).to(tl.int64)" in kernel.source
+
+
+@pytest.mark.parametrize("value", [SCALED, CENTRED, SCANNED], ids=["pointwise", "reduction", "scan"])
+def test_indices_have_64_bits_only_where_32_could_overflow(value):
+    assert [*map(is_wide, kernels(rows("bf16", 2**19, 2048, value)))] == [False]
+    assert [*map(is_wide, kernels(rows("bf16", 2**20 + 1, 2048, value)))] == [True]
+    assert [*map(is_wide, kernels(rows("bf16", "m", 2048, value, sizes="m = size(low=2, hint=4096)")))] == [False, True]
+
+
+def test_a_few_elements_that_lie_far_apart_take_64_bits():
+    assert [*map(is_wide, kernels(rows("f32", 3, 8, SCALED, layout=f"(strides=({2**30}, 1))")))] == [True]
+
+
+def test_results_stay_right_when_addresses_pass_32_bits_after_compiling():
+    def program(x, rows):
+        return x + 1, x.sum(0), x.cumsum(1), x[rows], x.t().flatten()
+
+    storage = torch.empty(2**31 + 64, dtype=torch.int8, device=DEVICE)  # only the pages that are touched cost memory
+    function, rows = compiled(program, dynamic=True), torch.tensor([2, -1, 0, 1], device=DEVICE)
+    for stride in (100, 2**30 + 1):
+        x = storage.as_strided((3, 8), (stride, 1)).copy_(ramp(3, 8) + stride % 7)
+        torch.testing.assert_close(function(x, rows), program(x, rows))
+    assert len(function.graphs) == 1
+
+
+def test_positions_in_a_huge_tensor_that_is_never_stored():
+    def program(x, at):
+        return x.expand(2**30, 7).flatten()[at], torch.arange(2**33, device=x.device)[at] // 3
+
+    x, at = ramp(7).to(DEVICE), torch.tensor([5, 2**31, 2**32 + 3], device=DEVICE)
+    torch.testing.assert_close(compiled(program)(x, at), (x[at % 7], at // 3))
+
+
+def test_sweeps_that_never_meet_each_get_a_whole_block():
+    (kernel,) = kernels("""
+        def program(x: f32[4096, 8192], y: f32[4096, 12288]):
+            z = f32[4096]
+            for i in loops(4096):
+                z[i] = reduce(add, [x[i, r] for r in range(8192)]) + reduce(add, [y[i, r] for r in range(12288)])
+            return z
+    """)
+    steps = [int(step) for step in re.findall(r"range\(0, (?:8192|12288), (\d+)", kernel.source) if step]
+    assert len(steps) == 2 and min(steps) >= 512
+
+
+def test_a_scan_beside_lanes_that_it_does_not_use():
+    """Triton 3.6 shuffles the wrong lanes in a scan of an [n, 1] block, so the scan must be of a flat one."""
+    function = compiled(lambda a, b: a.cumsum(0)[:, None] * b)
+    a, b = ramp(8).to(DEVICE), ramp(8, 2).to(DEVICE)
+    assert torch.equal(function(a, b), a.cumsum(0)[:, None] * b)
+    (kernel,) = function.report().kernels
+    assert re.search(r"tl.associative_scan\(tl.reshape\(\w+, \[8\]\), 0,", kernel.source)
+
+
+def test_a_reduction_of_tuples_beside_lanes_that_it_does_not_use():
+    """With `axis=None`, Triton pairs values with the wrong positions."""
+
+    def program(x):
+        y = x.abs() - x.abs().argmax()
+        z = y[1::2].flip(0)
+        y[1::2] *= z
+        return x.abs(), y, z
+
+    x = ramp(33) / 64
+    x[6] = 3
+    (kernel,) = check(program, x).kernels
+    first, second = re.findall(r"tl.reduce\(\(.*axis=(\w+)", kernel.source)
+    assert first.isdigit() and second == "None"
+
+
+def test_rows_that_read_the_same_records_share_a_program():
+    (kernel,) = kernels("""
+        def program(points: f32[8192, 2]):
+            y = f32[8192, 8192]
+            for i, j in loops(8192, 8192):
+                y[i, j] = points[i, 0] * points[j, 0] + points[i, 1] * points[j, 1]
+            return y
+    """)
+    assert "tl.arange(0, 4)[:, None]" in kernel.source
+
+
+def test_unaligned_columns_of_halves_take_the_most_warps():
+    (kernel,) = kernels("""
+        def program(x: bf16[120, 900001]):
+            y = f32[900001]
+            for j in loops(900001):
+                y[j] = reduce(add, [f32(x[r, j]) for r in range(120)])
+            return y
+    """)
+    assert kernel.warps == 16
+
+
+def test_a_long_body_gets_more_warps_so_that_each_thread_has_less_code_to_build():
+    def warps(taps):
+        terms = " + ".join(f"exp(f32(x[i, r]) * {n + 2})" for n in range(taps))
+        return [each.warps for each in kernels(rows("bf16", 4096, 925, f"reduce(add, [{terms} for r in range(925)])"))]
+
+    assert (warps(1), warps(40)) == ([1], [2])
