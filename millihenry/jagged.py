@@ -4,8 +4,6 @@ Importing this module also lets ATen's two jagged operators be traced with sever
 tensors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -211,6 +211,9 @@ def test_run_keeps_apart_what_is_spelled_alike(command):
 
 
 def test_wrong_usage_is_one_line_and_imports_no_pytorch():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "millihenry.cli", "bake"], capture_output=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", "from millihenry.cli import main; exit(main())", "bake"],
+        capture_output=True,
+    )
     (error,) = (line for line in result.stderr.splitlines() if not line.startswith(b"import time"))
     assert result.returncode == 2 and b"invalid choice" in error and b"torch" not in result.stderr

@@ -1,7 +1,5 @@
 """The `millihenry` command. This file reads the arguments, and imports PyTorch only once a command is to run."""
 
-from __future__ import annotations
-
 import argparse
 import contextvars
 import importlib

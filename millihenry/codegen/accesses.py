@@ -1,7 +1,5 @@
 """Lowers loads, stores and checks, with masks that keep accesses 16 bytes wide wherever the addresses are aligned."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The disk cache: artifacts by key, private to their user and bounded in size. Nothing depends on its working."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

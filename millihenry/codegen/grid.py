@@ -1,7 +1,5 @@
 """An outline under a tiling: which programs there are, and which part of each dimension is in a block."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Joins the kernels of a nest's independent parts into one launch. Equal parts share their code."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace

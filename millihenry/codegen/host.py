@@ -1,7 +1,5 @@
 """Writes the host program: Python that allocates, launches, calls and frees."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import keyword
@@ -19,16 +17,16 @@ from millihenry.codegen.kernel import Function
 from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.binding import bindings
+from millihenry.ir.dataflow import dead_after, peak_bytes
 from millihenry.ir.index.arithmetic import loops
 from millihenry.ir.index.atoms import Index, Size
-from millihenry.ir.liveness import dead_after, peak_bytes
 from millihenry.ir.ops import DTYPES
 from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, Store, View, buffers_in, operands_in
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer, load
 from millihenry.runtime.artifact import Artifact, Kernel
-from millihenry.schedule.addressing import addressed
-from millihenry.schedule.horizontal import independent_parts
+from millihenry.schedule.flatten import addressed
+from millihenry.schedule.space import independent_parts
 from millihenry.schedule.target import target_of
 
 RESERVED = "torch device empty zeros view conform operator raise_faults run args stream scratch faults min max _"

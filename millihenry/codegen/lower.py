@@ -1,7 +1,5 @@
 """From an outline and its tiling to the kernel IR: numbers the programs, and puts each effect inside its loops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

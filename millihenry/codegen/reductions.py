@@ -1,7 +1,5 @@
 """Lowers reductions: within a block, and over a loop with an accumulator for each element of the block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

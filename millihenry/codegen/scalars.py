@@ -1,7 +1,5 @@
 """Lowers indices, guards and values to blocks, each once, in the outermost loop that binds its axes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,21 +9,8 @@ import torch
 from millihenry.codegen import kernel as K
 from millihenry.codegen.scope import Register, Scope
 from millihenry.ir.bounds import in_range, never_negative
-from millihenry.ir.index.atoms import (
-    Atom,
-    Axis,
-    Binary,
-    FloorDiv,
-    Index,
-    Indirect,
-    Max,
-    Min,
-    Size,
-    axes_of,
-    from_terms,
-    ordered_terms,
-    terms,
-)
+from millihenry.ir.index import atoms
+from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, Size, axes_of, from_terms, ordered_terms, terms
 from millihenry.ir.index.ranges import nonnegative
 from millihenry.ir.ops import kind
 from millihenry.ir.values import (
@@ -99,13 +84,13 @@ def _definition(atom: Atom, scope: Scope) -> K.Expr:
     if isinstance(atom, Indirect):
         safe = where(is_valid(atom.source, atom.below, atom.wrap), wrapped(atom.source, atom.wrap), 0)
         return value(cast(safe, scope.context.index_dtype), scope)
-    assert isinstance(atom, Binary), f"{atom} is not bound here"
+    assert isinstance(atom, atoms.Binary), f"{atom} is not bound here"
     left, right = operand(atom.left, scope), operand(atom.right, scope)
-    if isinstance(atom, Min | Max):
-        return K.op("minimum" if isinstance(atom, Min) else "maximum", left, right)
+    if isinstance(atom, atoms.Min | atoms.Max):
+        return K.op("minimum" if isinstance(atom, atoms.Min) else "maximum", left, right)
     if nonnegative(atom.left):
-        return left // right if isinstance(atom, FloorDiv) else left % right
-    return K.op("floordiv" if isinstance(atom, FloorDiv) else "mod", left, right)
+        return left // right if isinstance(atom, atoms.FloorDiv) else left % right
+    return K.op("floordiv" if isinstance(atom, atoms.FloorDiv) else "mod", left, right)
 
 
 def _comparison(condition: Index, scope: Scope) -> K.Expr:

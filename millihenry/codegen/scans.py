@@ -1,7 +1,5 @@
 """Lowers scans: within a block, with a carry from one iteration of a loop to the next, and by decoupled look-back."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Spells the kernel IR as a Triton module."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

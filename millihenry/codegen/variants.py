@@ -1,7 +1,5 @@
 """Turns a nest into kernels: one that is specialised for the size hints, and a generic one for when its guards fail."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a load or a store touches: its bytes, the strides of its address, and the inverse of its index."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Where each size gets its value: from a number, a dimension or a stride, of an input or of a call's result."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """The range of an integer value, with indices for its ends."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Reductions and scans, and the combine functions that the compiler itself knows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

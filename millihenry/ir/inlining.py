@@ -1,7 +1,5 @@
 """Reading a stored element back as the expression that computes it. Inlining and fusion both rest on this."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from millihenry.ir.access import inverse

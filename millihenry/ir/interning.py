@@ -1,7 +1,5 @@
 """Hash-consing: equal fields give the same object, so comparing and memoising cost one pointer."""
 
-from __future__ import annotations
-
 import functools
 import threading
 import weakref

@@ -1,15 +1,13 @@
 """The primitives that loops are rescheduled with. None changes a value, but for the order of a reduction's terms."""
 
-from __future__ import annotations
-
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from millihenry.ir.folds import combined, reduce
 from millihenry.ir.index.arithmetic import exact_quotient, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, varies
-from millihenry.ir.names import unused_names
-from millihenry.ir.program import Nest, Program, Statement, Store
+from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
 from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.values import Buffer, Combiner, Fold, Projection, Value, load
 
@@ -74,3 +72,15 @@ def with_results(nest: Nest, results: Mapping[Fold, Sequence[Value]]) -> Nest:
         {Projection(fold, slot): x for fold, values in results.items() for slot, x in enumerate(values)}
     )
     return nest.rebuilt(rewriter) if results else nest
+
+
+def fresh_names(program: Program, stem: str) -> Iterator[str]:
+    buffers = (*buffers_in(program.inputs), *program.constants, *(b for each in program.body for b in each.writes))
+    taken = {buffer.name for buffer in buffers}
+    return (name for n in itertools.count() if (name := f"{stem}{n}") not in taken)
+
+
+def unused_names(*beside: Nest | Axis) -> Iterator[str]:
+    """For new axes, which must not be mistaken for any of these."""
+    taken = {axis.name for each in beside for axis in (each.axes if isinstance(each, Nest) else [each])}
+    return (name for n in itertools.count() if (name := f"i{n}") not in taken)

@@ -1,7 +1,5 @@
 """The scalar operations: what each takes, what it gives, and what it means."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

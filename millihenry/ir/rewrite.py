@@ -2,8 +2,6 @@
 along a chain of operations.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Checks that a program is well formed. It does not prove loads in range: it only refuses those that cannot be."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from millihenry.ir.binding import bindings

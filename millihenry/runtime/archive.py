@@ -1,7 +1,5 @@
 """An artifact as bytes: an uncompressed zip file that ends in its own checksum. docs/offline.md has the format."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import hashlib

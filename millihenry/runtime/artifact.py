@@ -1,7 +1,5 @@
 """What compilation ends in: kernels, their binaries, and the host program that launches them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An exported model: saving it, loading it, and calling it as the original was called."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os

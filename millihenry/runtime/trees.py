@@ -4,8 +4,6 @@ A tree is LEAF, `{"constant": value}`, or a container with its `type`, `keys` an
 `ordered` if the model depends on the order of its keys.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Makes a nest's outline, by flattening its many axes into a few dimensions.
+"""Makes a nest's outline, by flattening its buffers, and then its many axes into a few dimensions.
 
 Serial axes of equal extent become one dimension, so a row that several reductions read is one interned load.
 """
@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from millihenry.ir.access import by_stride, points, stride_along
-from millihenry.ir.index.arithmetic import linear, prod, unflatten
-from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, varies
+from millihenry.ir.index.arithmetic import Guard, guard, linear, linearise, normal, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.loops import moved
-from millihenry.ir.program import Effect, Nest, Store
-from millihenry.ir.rewrite import Substitution
-from millihenry.ir.values import Fold, IRError, Node
+from millihenry.ir.program import Effect, Nest, Program, Store
+from millihenry.ir.rewrite import Rewriter, Substitution
+from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value
 from millihenry.schedule.peel import peeled
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses, parallel_axes, vector_length
 from millihenry.schedule.target import Target
@@ -130,3 +130,41 @@ class _Flatten(Substitution):
         if at not in self.serial or at.extent != extent or at in operands_use:
             raise IRError("a kernel reads a scan only along an axis of its own length: store the scan first")
         return at
+
+
+class _Addressing(Rewriter):
+    def __init__(self, program: Program, flat: dict[Buffer, Buffer]) -> None:
+        super().__init__()
+        self.program, self.flat = program, flat
+
+    def locate(self, buffer: Buffer, index: Sequence[Index], conditions: Guard) -> tuple[Buffer, tuple[Index], Guard]:
+        # An access that is hoisted out of an empty loop, or whose bad index became 0, must not touch an empty buffer.
+        sizes = [size for i, size in zip(index, buffer.shape, strict=True) if getattr(i, "extent", None) != size]
+        sizes += [symbol.below for symbol in indirects_of(*index)]
+        address = linearise(index, self.program.strides_of(buffer))
+        return self.flat[buffer], (address,), guard(*conditions, *(size - 1 for size in sizes))
+
+    def load(self, buffer: Buffer, index: tuple[Index, ...], conditions: Guard) -> Value:
+        return Load(*self.locate(buffer, index, conditions))
+
+    def effect(self, effect: Effect) -> Effect:
+        effect = effect.rebuilt(self)
+        if not isinstance(effect, Store):
+            return effect
+        buffer, index, conditions = self.locate(effect.buffer, effect.index, effect.guard)
+        return replace(effect, buffer=buffer, index=index, guard=conditions, base=None)
+
+
+def span(shape: Sequence[Index], strides: Sequence[Index]) -> Index:
+    """Elements from the first of a non-empty tensor to just past its last."""
+    return normal(1 + linearise([size - 1 for size in shape], strides))
+
+
+def addressed(nest: Nest, program: Program) -> tuple[tuple[Effect, ...], dict[Buffer, Buffer]]:
+    """The effects over flat buffers, and the flat buffer for each real one. Equal layers give equal effects."""
+    flat = {}
+    for prefix, buffers in (("in", [load.buffer for load in nest.loads]), ("out", nest.writes)):
+        for number, buffer in enumerate(dict.fromkeys(buffers)):
+            length = span(buffer.shape, program.strides_of(buffer))
+            flat[buffer] = Buffer(f"{prefix}{number}", buffer.dtype, (length,), buffer.place and "python")
+    return tuple(map(_Addressing(program, flat).effect, nest.effects)), flat

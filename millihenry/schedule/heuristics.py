@@ -3,8 +3,6 @@
 It decides which serial dimensions to keep in registers, then the launch configuration, and last the block sizes.
 """
 
-from __future__ import annotations
-
 import math
 
 from millihenry.ir.index.atoms import estimate, varies

@@ -1,7 +1,5 @@
 """A table of launch configurations for memory-bound kernels, by kind. It comes from timing many tilings on an H100."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from millihenry.ir.access import access_bytes

@@ -1,7 +1,5 @@
 """A tiling while it is being chosen, with the facts about its outline that the heuristics go by."""
 
-from __future__ import annotations
-
 import math
 
 from millihenry.ir.access import Access, stride_along

@@ -1,7 +1,5 @@
 """Alignment peeling: starts a long row at the 16-byte boundary before it, so that it keeps its vector accesses."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from millihenry.ir.access import stride_along

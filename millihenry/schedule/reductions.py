@@ -1,7 +1,5 @@
 """Whether a nest's reductions fill the GPU as they are, and how to split them if not."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

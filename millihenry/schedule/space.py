@@ -1,8 +1,9 @@
 """A nest's iteration space: which of its axes are parallel, and the `Outline` that has a few dimensions for them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
 
 from millihenry.ir.access import Access, access_bytes
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
@@ -67,3 +68,21 @@ def parallel_axes(nest: Nest) -> tuple[Axis, ...]:
 def grid_axes(nest: Nest) -> set[Axis]:
     """The parallel axes that take more than one value."""
     return {axis for axis in parallel_axes(nest) if axis.extent != 1}
+
+
+def can_batch(nest: Nest) -> bool:
+    """Checks and scans may need memory of their own for each launch."""
+    return len(nest.stores) == len(nest.effects) and all(fold.at is None for fold in nest.folds)
+
+
+def independent_parts(nest: Nest) -> list[Nest]:
+    """Groups of stores that have no axis, fold or written buffer in common."""
+    if len(nest.effects) == 1 or not can_batch(nest):
+        return [nest]
+    groups = nx.utils.UnionFind()
+    for store in nest.stores:
+        groups.union(store.buffer, *(store.axes or [None]), *Nest((store,)).folds)
+    parts: dict[object, list[Any]] = {}
+    for store in nest.stores:
+        parts.setdefault(groups[store.buffer], []).append(store)
+    return [Nest(tuple(stores), nest.origins) for stores in parts.values()]

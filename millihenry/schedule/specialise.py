@@ -1,7 +1,5 @@
 """What a fast kernel may assume of dynamic sizes: that they divide as their hints do, and fit 32-bit indices."""
 
-from __future__ import annotations
-
 import math
 
 from millihenry.ir.access import stride_along

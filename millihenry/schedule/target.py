@@ -79,11 +79,8 @@ class Target:
 
 
 def target_of(program: Program) -> Target:
-    return program.target or _DEFAULT
+    return program.target or Target()
 
 
 def _usual_gpu(capability: int) -> tuple[int, ...]:
     return _GPUS[max(known for known in _GPUS if known <= capability)]
-
-
-_DEFAULT = Target()

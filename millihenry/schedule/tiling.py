@@ -1,7 +1,5 @@
 """How an outline's dimensions are cut into blocks, and which such cuts are right."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

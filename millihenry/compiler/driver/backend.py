@@ -1,7 +1,5 @@
 """The back end that `torch.compile(..., backend="millihenry")` finds."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds whether a program can be recorded as a CUDA graph, and how it uses its arguments."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Puts the disk cache, the autotuner and CUDA graphs around a compilation."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Turns an exception inside the compiler into an error that says where it happened and how to see it again."""
 
-from __future__ import annotations
-
 import contextlib
 import shlex
 import tempfile

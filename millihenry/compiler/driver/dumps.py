@@ -1,7 +1,5 @@
 """The `dump` option: a folder for each graph, named after its contents so that processes never clash."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re

@@ -1,7 +1,5 @@
 """Compiles a function and runs it once, apart from all that `torch.compile` has cached, to report on it."""
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence

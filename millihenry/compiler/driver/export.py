@@ -1,7 +1,5 @@
 """Compiles ahead of time, for GPUs that this machine need not have."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

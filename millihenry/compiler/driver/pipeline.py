@@ -1,7 +1,5 @@
 """From a lowered program to running code: the passes, code generation, and building the binaries."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """If a rewrite or a lowering fails, saves the graph as a script that repeats the failure."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

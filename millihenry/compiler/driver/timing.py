@@ -1,7 +1,5 @@
 """Times launches on a GPU, for the autotuner and for the report."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

@@ -4,8 +4,6 @@ Its key is made before tracing, and so cannot know what tracing reads. It is sou
 all but static graphs of PyTorch's own, unaltered functions, called with nothing of the user's in between.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

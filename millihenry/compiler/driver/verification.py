@@ -1,7 +1,5 @@
 """The `verify` option: runs the program as each pass left it in the reference interpreter, on real arguments."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The private PyTorch names that drive AOTAutograd, and read what it found."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From Dynamo's graph to a program for inference, or to a forward and a backward, through AOTAutograd."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn

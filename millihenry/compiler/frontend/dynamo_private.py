@@ -1,7 +1,5 @@
 """The private PyTorch names for Dynamo's guards, its state, and the flags that steer tracing."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import itertools

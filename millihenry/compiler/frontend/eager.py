@@ -1,7 +1,5 @@
 """Leaves to eager PyTorch the graphs, and the calls, that tracing would get wrong."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

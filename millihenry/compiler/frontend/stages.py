@@ -1,17 +1,12 @@
 """The steps between a graph of PyTorch's and a program, which compiling and exporting share."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import GraphModule
 
-from millihenry.compiler.frontend import (
-    ops,  # noqa: F401  (it registers the lowerings)
-    torch_private,
-)
+from millihenry.compiler.frontend import ops, torch_private  # noqa: F401  (`ops` registers the lowerings)
 from millihenry.compiler.frontend.autograd.recomputation import recompute_padded
 from millihenry.compiler.frontend.lower.graph import lower
 from millihenry.compiler.frontend.lower.settings import Settings
@@ -29,13 +24,7 @@ Rewrite = Callable[[GraphModule], None]
 # Of Dynamo's graph, before it is differentiated.
 REWRITES: list[Rewrite] = [keep_unused_checks, replace_scans, move_row_masks, bound_narrow_ranges]
 # Of the ATen graph, before it is split into a forward and a backward.
-JOINT_REWRITES: list[Rewrite] = [
-    restore_scatters,
-    drop_plain_masks,
-    pad_matmuls,
-    recompute_padded,
-    seed_recomputed_rng,
-]
+JOINT_REWRITES: list[Rewrite] = [restore_scatters, drop_plain_masks, pad_matmuls, recompute_padded, seed_recomputed_rng]
 
 
 class Stages:

@@ -1,7 +1,5 @@
 """The private PyTorch names that tracing needs, and the differences between its versions."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence

@@ -10,20 +10,18 @@ becomes
 It takes three or more. Each keeps its own axes, so it is still tiled on its own.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict, deque
 
 from millihenry.ir.access import buffer_bytes
-from millihenry.ir.dependences import dependences
+from millihenry.ir.dataflow import dependences
 from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.inlining import joined
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Statement
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Apply, Buffer
-from millihenry.schedule.horizontal import can_batch
+from millihenry.schedule.space import can_batch
 from millihenry.schedule.target import target_of
 
 MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes

@@ -8,8 +8,6 @@ becomes
 but in runs of eight. Where rows are wide and many, the updates are first sorted by index, so that repeats are adjacent.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator
@@ -20,8 +18,7 @@ import torch
 from millihenry.ir.access import points
 from millihenry.ir.index.arithmetic import Guard, ceildiv, guard, minimum, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, axes_of, estimate, indirects_of, varies
-from millihenry.ir.loops import moved
-from millihenry.ir.names import fresh_names, unused_names
+from millihenry.ir.loops import fresh_names, moved, unused_names
 from millihenry.ir.program import Call, Effect, Nest, Origin, Program, Statement, Store
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Value, apply, cast, holds, index_value, indirect, load, where

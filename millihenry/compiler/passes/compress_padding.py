@@ -9,8 +9,6 @@ becomes
 and a check reports offsets that decrease. A reduction across many padded rows first reduces each row on its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
@@ -18,8 +16,7 @@ import torch
 from millihenry.compiler.passes.inline import inline
 from millihenry.ir.index.arithmetic import exact_quotient, guard, minimum, normal
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
-from millihenry.ir.loops import rfactor, with_results
-from millihenry.ir.names import fresh_names, unused_names
+from millihenry.ir.loops import fresh_names, rfactor, unused_names, with_results
 from millihenry.ir.program import Call, Nest, Program, Statement, Store
 from millihenry.ir.rewrite import substitute, where_failed
 from millihenry.ir.values import Buffer, Fold, Predicate, cast, holds, index_value, indices_of, load, walk, where

@@ -7,8 +7,6 @@ becomes
 This is sound because buffers are written once and values are pure. Reductions and scans are left to `fuse`.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 

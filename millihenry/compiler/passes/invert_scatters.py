@@ -8,8 +8,6 @@ That holds for affine indices (slices, diagonals, overlapping windows), and for 
 a row. A gather needs no atomics and no fill, and it can be inlined.
 """
 
-from __future__ import annotations
-
 from millihenry.ir.access import Preimage, inverse, points
 from millihenry.ir.folds import combiner, reduce_by
 from millihenry.ir.index.arithmetic import guard, loops, prod, unflatten

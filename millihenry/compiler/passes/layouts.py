@@ -5,8 +5,6 @@ becomes
     a = f32[8, 4](strides=(1, 8)); a[i, j] = x[j, i]
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from millihenry.ir.access import access_bytes, address_of, by_stride, stride_along

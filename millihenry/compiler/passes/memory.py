@@ -8,8 +8,6 @@ A statement may write over what it reads only if each element is read by the thr
 or by a reduction in the same program that the write waits for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

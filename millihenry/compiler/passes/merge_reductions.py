@@ -8,8 +8,6 @@ With `m` the maximum of x and `mean` its mean, for any k, `sum(exp(x - k))` is `
 `sum((x - k) ** 2)` is `sum((x - mean) ** 2) + n * (mean - k) ** 2`. Both right-hand sums have a one-pass combiner.
 """
 
-from __future__ import annotations
-
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
 from millihenry.ir.index.arithmetic import guard
 from millihenry.ir.loops import per_nest

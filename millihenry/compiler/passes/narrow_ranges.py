@@ -8,16 +8,13 @@ Outside that range the operand must not depend on the axis. The padding's contri
 only where there is any, since `0 * -inf` is NaN.
 """
 
-from __future__ import annotations
-
 import torch
 
 from millihenry.ir.bounds import as_index
 from millihenry.ir.folds import arg_extreme, combined, simple_op
 from millihenry.ir.index.arithmetic import guard, linear, maximum, minimum, normal
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, axes_of, estimate, indirects_of, varies
-from millihenry.ir.loops import per_nest, reindexed
-from millihenry.ir.names import unused_names
+from millihenry.ir.loops import per_nest, reindexed, unused_names
 from millihenry.ir.program import Program
 from millihenry.ir.rewrite import Transform, where_failed
 from millihenry.ir.values import (

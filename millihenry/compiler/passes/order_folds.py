@@ -7,8 +7,6 @@ becomes
 Lowerings follow eager's strides, but inlining a copy can put another layout beneath them. Reductions take any order.
 """
 
-from __future__ import annotations
-
 from millihenry.ir.index.arithmetic import exact_quotient, linear, unflatten
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, varies
 from millihenry.ir.loops import per_nest, reindexed, with_results

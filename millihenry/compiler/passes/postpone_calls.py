@@ -7,10 +7,8 @@ becomes
 It pays if both the call's results and what those statements free outweigh the operands that must then live longer.
 """
 
-from __future__ import annotations
-
 from millihenry.ir.access import buffer_bytes
-from millihenry.ir.dependences import dependences
+from millihenry.ir.dataflow import dependences
 from millihenry.ir.program import Call, Program, buffers_in
 
 FURTHEST = 3  # statements

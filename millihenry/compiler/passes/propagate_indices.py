@@ -7,8 +7,6 @@ becomes
 Arithmetic becomes symbolic only where its range shows that it cannot wrap, so no value changes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from millihenry.ir.bounds import as_index, as_shifted, fits, never_negative

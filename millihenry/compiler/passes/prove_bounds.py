@@ -5,8 +5,6 @@ becomes
     check(k[i], below=20)
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from millihenry.compiler.passes.prune import prune

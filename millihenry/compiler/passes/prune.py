@@ -5,8 +5,6 @@ becomes
     b[i] = x[i] + 1; return b
 """
 
-from __future__ import annotations
-
 from millihenry.ir.program import Call, Check, Nest, Opaque, Program, Statement, operands_in, sizes_in
 
 

@@ -7,8 +7,6 @@ becomes
 This is sound because buffers are written once, and these calls neither keep nor change their arguments.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from millihenry.compiler.passes.prune import prune

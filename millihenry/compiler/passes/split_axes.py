@@ -5,8 +5,6 @@ becomes
     for i, j in loops(4, 8): y[8 * i + j] = x[j, i]
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from millihenry.ir.index.arithmetic import exact_quotient, linear

@@ -8,37 +8,31 @@ becomes
 This is sound because a reduction's combiner is associative and commutative.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from millihenry.ir.access import by_stride
 from millihenry.ir.index.arithmetic import prod
 from millihenry.ir.index.atoms import Axis, varies
-from millihenry.ir.loops import per_nest, rfactor, stored, with_results
-from millihenry.ir.names import fresh_names, unused_names
+from millihenry.ir.loops import fresh_names, per_nest, rfactor, stored, unused_names, with_results
 from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import load
-from millihenry.schedule.reductions import (
-    can_host_column_sums,
-    choose_split,
-    long_reductions,
-    main_address,
-    needs_split,
-    rows_per_program,
-)
+from millihenry.schedule import reductions as schedule
 from millihenry.schedule.space import parallel_axes
 
 
 def split_reductions(program: Program) -> Program:
     names = fresh_names(program, "partial")
     # A kernel that reduces rows can also sum their columns, if each of its programs has one chunk of the rows.
-    hosts = [n for n in program.nests if can_host_column_sums(n, program) and rows_per_program(n, program) == 1]
+    hosts = [
+        n
+        for n in program.nests
+        if schedule.can_host_column_sums(n, program) and schedule.rows_per_program(n, program) == 1
+    ]
     hosted = {(b, prod(a.extent for a in parallel_axes(n))) for n in hosts for b in (*n.reads, *n.writes)}
 
     def split_all(nest: Nest) -> list[Nest]:
-        if not needs_split(nest, program) or any(fold.at is not None for fold in nest.folds):
+        if not schedule.needs_split(nest, program) or any(fold.at is not None for fold in nest.folds):
             return [nest]
         shared = any((buffer, fold.axis.extent) in hosted for buffer in nest.reads for fold in nest.folds)
         *earlier, rest = _split_lowest(nest, program, shared, names)
@@ -49,17 +43,17 @@ def split_reductions(program: Program) -> Program:
 
 def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[str]) -> list[Nest]:
     """Splits the reductions that need no other long one. If others need them, their results are stored too."""
-    long = long_reductions(nest, program)
+    long = schedule.long_reductions(nest, program)
     first = min(long, key=lambda fold: fold.height)
     folds = [fold for fold in long if (fold.height, fold.axis, fold.axes) == (first.height, first.axis, first.axes)]
     if any(varies(axis.extent) for axis in first.axes):
         return [nest]
-    address, split = main_address(nest, program), choose_split(first, nest, program, shared)
+    address, split = schedule.main_address(nest, program), schedule.choose_split(first, nest, program, shared)
     rows, unused = by_stride([axis for axis in nest.axes if axis in first.axes], [address]), unused_names(nest)
     outer = [Axis(next(unused), count) for count in split.counts(first.axis.extent)]
     inner, position = split.within(first.axis.extent, outer, next(unused))
     layout = [*rows, *outer]
-    if rows_per_program(nest, program) > 1:  # an outer reduction's partial results lie as its data does
+    if schedule.rows_per_program(nest, program) > 1:  # an outer reduction's partial results lie as its data does
         layout = by_stride([*outer, *rows], [Substitution({first.axis: position}).index(address)])
     partials, finals, results = list[Store](), list[Store](), {}
     for fold in folds:

@@ -8,8 +8,6 @@ becomes
 The copies are small enough to stay in the cache.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,8 +17,7 @@ from millihenry.ir.access import points
 from millihenry.ir.folds import reduce_by
 from millihenry.ir.index.arithmetic import floordiv, loops, maximum, minimum, mod
 from millihenry.ir.index.atoms import Axis, axes_of, estimate, indirects_of, varies
-from millihenry.ir.loops import per_nest
-from millihenry.ir.names import fresh_names
+from millihenry.ir.loops import fresh_names, per_nest
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Nest, Program, Statement, Store
 from millihenry.ir.values import Buffer, apply, load, neutral

@@ -7,8 +7,6 @@ becomes
 Without the fold it is a producer like any other, which `inline` can keep out of memory.
 """
 
-from __future__ import annotations
-
 from millihenry.ir.access import points
 from millihenry.ir.loops import per_nest, unrolled, with_results
 from millihenry.ir.program import Nest, Program

@@ -7,8 +7,6 @@ becomes
 Each element then costs one branch and not all of them, and the pieces share what they have in common.
 """
 
-from __future__ import annotations
-
 from millihenry.ir.access import address_of, stride_along
 from millihenry.ir.index.arithmetic import exact_quotient, linear, normal
 from millihenry.ir.index.atoms import Axis, Index, estimate, varies

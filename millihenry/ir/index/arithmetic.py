@@ -1,7 +1,5 @@
 """Arithmetic on indices. Each function returns a simplified index in normal form, so `==` compares them."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 Every answer is conservative. "No" from `nonnegative` means "not proved".
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -4,8 +4,6 @@ An expression's kind follows from its operands. Arithmetic on indices gives an i
 beside a value, either becomes a value, and a number takes that value's dtype.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The vocabulary that the printer and the parser share, and the small pieces of text: indices, calls and strings."""
 
-from __future__ import annotations
-
 import json
 import keyword
 from collections.abc import Callable, Sequence

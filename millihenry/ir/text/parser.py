@@ -1,7 +1,5 @@
 """Reads IR text. Python's `ast` gives its tree, and nothing in it is ever evaluated."""
 
-from __future__ import annotations
-
 import ast
 from collections import ChainMap
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Programs as text: a subset of Python that `ir.parser` reads back. Ill-formed programs print too, for debugging."""
 
-from __future__ import annotations
-
 import keyword
 from collections.abc import Iterator
 

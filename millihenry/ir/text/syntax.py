@@ -1,7 +1,5 @@
 """From text to Python's syntax tree, within stated limits, and the errors that point back into the text."""
 
-from __future__ import annotations
-
 import ast
 import re
 import warnings

@@ -1,7 +1,5 @@
 """A report as one HTML file, with no script and nothing to fetch. Every name from a model goes through `escape`."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +11,7 @@ from millihenry.compiler.driver.pipeline import Compiled, Step
 from millihenry.compiler.driver.timing import Timing
 from millihenry.compiler.passes.fusion.fuse import why_apart
 from millihenry.ir.access import bytes_moved
-from millihenry.ir.dependences import dependences
+from millihenry.ir.dataflow import dependences
 from millihenry.ir.program import Call, Nest, count_checks, statements
 from millihenry.ir.text.printer import to_text
 from millihenry.runtime import versions

@@ -4,8 +4,6 @@ Eager never runs that part. Running it on zeros would waste time, turn an infini
 zeros to an input that should get None, which an optimiser treats differently.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Keeps images channels-last from the forward's convolutions to the backward's, by saving them in that layout."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import GraphModule, Node
 

@@ -4,8 +4,6 @@ Saving a tensor costs its memory traffic. Computing it again costs nothing if th
 backward runs anyway, and is otherwise ruled out, unless the user's memory budget asks for it.
 """
 
-from __future__ import annotations
-
 import bisect
 import heapq
 import operator

@@ -1,7 +1,5 @@
 """Splits a joint graph into a forward and a backward, and decides what the one saves for the other."""
 
-from __future__ import annotations
-
 import collections
 import operator
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """The private PyTorch names that splitting a joint graph needs: its tags, and the two modules for a given cut."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

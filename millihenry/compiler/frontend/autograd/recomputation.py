@@ -1,7 +1,5 @@
 """What the backward computes again, rather than have it saved. Only memory and time change here, never a value."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

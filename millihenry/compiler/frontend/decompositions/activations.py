@@ -3,8 +3,6 @@
 On a CPU, eager's vector loop and its scalar tail disagree about a gradient at NaN. These follow the vector loop.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

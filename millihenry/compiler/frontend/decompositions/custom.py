@@ -1,7 +1,5 @@
 """The softmaxes, and single operators that belong to no family."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

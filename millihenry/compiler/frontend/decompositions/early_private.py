@@ -1,7 +1,5 @@
 """Puts our early decompositions in the place of PyTorch's, in the Python dispatcher, which only tracing uses."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping

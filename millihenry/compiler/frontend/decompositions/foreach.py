@@ -1,7 +1,5 @@
 """The `_foreach_` operators of optimisers, tensor by tensor. Fusion puts the tensors in one kernel again."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

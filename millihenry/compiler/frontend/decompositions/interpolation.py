@@ -4,8 +4,6 @@ PyTorch turns them into indexing before they are differentiated, so that the gra
 That also loses eager's special cases for a size that is kept.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The losses whose stock decompositions fail on an empty batch, or differ from eager at a bound or at NaN."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

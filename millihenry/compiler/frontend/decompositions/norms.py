@@ -1,7 +1,5 @@
 """The norms. PyTorch's decompositions of their gradients serve as they are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

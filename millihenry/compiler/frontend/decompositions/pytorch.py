@@ -1,7 +1,5 @@
 """PyTorch's own decompositions, by name: its ready-made tables differ between versions, and some entries are wrong."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The tables of our own decompositions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """The operators that copy a tensor's whole storage and write into the copy, where PyTorch traces them wrongly."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

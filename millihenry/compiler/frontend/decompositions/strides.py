@@ -3,8 +3,6 @@
 Each gets a decomposition that ends in a copy to the right layout, and that copy fuses with what it copies.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter

@@ -4,8 +4,6 @@ A boolean mask reaches it untouched, since the kernels disagree about a row that
 cuDNN some versions of PyTorch stand -65504 for False, and the row then sees every key.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The private PyTorch names that exporting needs."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy

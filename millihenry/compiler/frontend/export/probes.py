@@ -5,8 +5,6 @@ So `if x.size(0) == 1`, `x.squeeze()`, `x[:2]` and `torch.cat([*d.values()])` ar
 a call is admitted if both traces apply the same operators to the same shapes.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence

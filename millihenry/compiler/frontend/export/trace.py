@@ -1,7 +1,5 @@
 """From a model to one program for a GPU, through `torch.export`, on a machine that need not have one."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect

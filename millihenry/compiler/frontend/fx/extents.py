@@ -1,7 +1,5 @@
 """Which elements of its storage a traced tensor shows. An answer that rests on a dynamic size adds a guard."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

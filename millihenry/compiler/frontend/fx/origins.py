@@ -1,7 +1,5 @@
 """Which of the user's operators and lines a node of an FX graph came from."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

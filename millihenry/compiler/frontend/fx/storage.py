@@ -1,7 +1,5 @@
 """Where the nodes of an FX graph are stored in eager, and which of them share a storage."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """What a lowering writes its statements with."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace

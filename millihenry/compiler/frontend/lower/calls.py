@@ -1,7 +1,5 @@
 """Operators that the host calls: those of libraries, of users, and those that have no lowering."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from operator import getitem

@@ -4,8 +4,6 @@ Tracing accepts them, since eager's kernels make those checks, each in its own w
 tensors, and one that fails is left to ATen, which raises eager's own error if the program gets that far.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import warnings

@@ -3,8 +3,6 @@
 As in eager, `warn_only` changes nothing for an operator that has a deterministic form.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

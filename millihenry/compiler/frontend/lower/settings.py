@@ -1,7 +1,5 @@
 """The options that lowering obeys."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """Between index maps and strides."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from millihenry.ir.index.arithmetic import dense_strides, linearise, prod, unflatten

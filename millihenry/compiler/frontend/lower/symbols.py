@@ -1,7 +1,5 @@
 """From PyTorch's symbolic integers to indices."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

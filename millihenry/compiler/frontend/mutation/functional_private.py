@@ -3,8 +3,6 @@
 Each wraps a value, which a write replaces, and remembers the views that lead to it from its base.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any

@@ -3,8 +3,6 @@
 Tracing goes by which inputs share memory, yet nothing in PyTorch checks that at a call.
 """
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any

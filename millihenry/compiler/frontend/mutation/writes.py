@@ -6,8 +6,6 @@ is made here as one `as_strided_scatter` into the view's root. Tracing also give
 whatever strides the operator picks, so the root's own are put back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -1,34 +1,7 @@
 """How each operator becomes statements, one module a family. Importing a module registers its lowerings."""
 
-# ruff: noqa: F401
-from millihenry.compiler.frontend.ops import (
-    activations,
-    as_strided,
-    assertions,
-    associative,
-    attention,
-    bags,
-    compaction,
-    control,
-    creation,
-    custom,
-    grids,
-    indexing,
-    interleaving,
-    jagged,
-    joins,
-    libraries,
-    losses,
-    pointwise,
-    pooling,
-    random,
-    reductions,
-    resampling,
-    scans,
-    scatters,
-    search,
-    segments,
-    sorting,
-    special,
-    views,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,7 +1,5 @@
 """The common activations and their gradients, each rounded once. The rarer ones are decomposed."""
 
-from __future__ import annotations
-
 import functools
 import math
 

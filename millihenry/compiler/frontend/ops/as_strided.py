@@ -5,8 +5,6 @@ map, and where ranges remove the divisions it was a slice. A storage with gaps, 
 more than its tensor shows, is left to PyTorch, whose view of it costs no copy.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

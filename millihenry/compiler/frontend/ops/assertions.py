@@ -1,7 +1,5 @@
 """Assertions. Those on values run in a kernel, and those on sizes on the host, before a kernel relies on them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`associative_scan` with an elementwise function, which becomes the scan's combine."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

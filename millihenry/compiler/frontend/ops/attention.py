@@ -1,7 +1,5 @@
 """Attention as an export keeps it, whose kernel PyTorch picks on the device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from millihenry.compiler.frontend.export.attention import ATTENTION, WHOLE_ATTENTION

@@ -1,7 +1,5 @@
 """`embedding_bag`: a fold over each bag's rows of the table, and its gradients."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Operators whose sizes or positions come from the data. Each is a running total, and then stores at the totals."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`cond`, `while_loop`, `scan` and `map`. The host branches and loops, and each body is a program of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

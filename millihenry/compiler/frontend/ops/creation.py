@@ -1,7 +1,5 @@
 """Tensors made from numbers and positions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Users' operators that mutate or have effects, users' Triton kernels, and nested compile regions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The dtypes that operands are brought to, and that arithmetic is done in."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

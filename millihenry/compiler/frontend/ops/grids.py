@@ -1,7 +1,5 @@
 """`grid_sample` in two dimensions. Coordinates are at least float32, whatever the grid's dtype."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Reading through tensors of indices. Each operator checks, and wraps, just the indices that eager does on CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

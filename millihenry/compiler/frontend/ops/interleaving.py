@@ -4,8 +4,6 @@ Ordinarily that is a gather, into which the combine function's last steps fuse. 
 product, every level is instead a strided view of the final result, and the library writes straight into it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Concatenation and padding."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

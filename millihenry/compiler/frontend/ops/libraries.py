@@ -1,7 +1,5 @@
 """Library calls that we arrange for the GPU. The others, which `calls` lists, are made just as eager makes them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

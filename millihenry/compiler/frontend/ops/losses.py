@@ -1,7 +1,5 @@
 """The negative log-likelihood loss, which picks one class for each target. The other losses are decomposed."""
 
-from __future__ import annotations
-
 import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder

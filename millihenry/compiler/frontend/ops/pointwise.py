@@ -1,7 +1,5 @@
 """Operators that work element by element: arithmetic, comparisons, selections and casts."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Random draws. An element's value depends only on its operator's seed and on its row-major position."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

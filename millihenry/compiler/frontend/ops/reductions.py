@@ -1,7 +1,5 @@
 """Sums, extrema, variances and norms over any set of dimensions."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Running sums, products and extremes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

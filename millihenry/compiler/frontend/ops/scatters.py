@@ -1,7 +1,5 @@
 """Writing through tensors of indices. Each operator is a copy of its first argument, and then one store."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

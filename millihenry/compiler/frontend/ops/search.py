@@ -1,7 +1,5 @@
 """Binary search, unrolled into a chain of loads."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

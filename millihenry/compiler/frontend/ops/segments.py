@@ -1,7 +1,5 @@
 """`segment_reduce`: a fold over each jagged row, and its gradient."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Sorting of short rows: an element goes to the place given by how many come before it. ATen sorts longer rows."""
 
-from __future__ import annotations
-
 import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder

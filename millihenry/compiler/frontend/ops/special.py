@@ -1,7 +1,5 @@
 """Special functions that the GPU's maths library lacks. Their series are summed in float64."""
 
-from __future__ import annotations
-
 import functools
 import math
 

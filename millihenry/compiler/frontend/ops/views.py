@@ -1,7 +1,5 @@
 """Views and rearrangements, which are index maps, and the copies and scatters that go with them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Models that are being traced cannot look at a mask, so they pass one where eager
 With a mask, a kernel visits every pair of positions and reads the mask for each.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -5,8 +5,6 @@ rows and columns of the result are sliced off. This runs before the graph is spl
 share their padded operands, and what is saved for the backward is the padded result rather than a copy.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

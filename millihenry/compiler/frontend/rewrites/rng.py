@@ -4,8 +4,6 @@ With its seed as an argument a draw is an ordinary function, which the partition
 fuse. Otherwise PyTorch would run it both times, saving and restoring the generator's state around it.
 """
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 import torch

@@ -4,8 +4,6 @@ AOTAutograd would drop the operator. An assertion that says nothing holds it in 
 passes drop its stores, and its checks remain.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`millihenry.associative_scan`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ Dynamo traces one call of the function, on sample slices, as the body of a highe
 runs, it scans with the body in place of calling it. Any back end can compile the result.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

@@ -5,8 +5,6 @@ in its first operand. Composing such affine maps is associative. Leaves that no 
 that are always zero, are left out: that saves work, and keeps an unused leaf's overflow from becoming NaN.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any

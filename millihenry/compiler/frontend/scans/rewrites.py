@@ -6,8 +6,6 @@ for a data-dependent size. That of `while_loop` takes one step where the loop to
 unrolled, and interleaves each level by copies.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ Going up, neighbours are combined in pairs. The scan of those pairs is the resul
 down, each even position combines the result before it with its own element.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

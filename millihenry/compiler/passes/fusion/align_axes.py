@@ -3,16 +3,13 @@
 Axes are only split, mirrored and renamed, so any outcome is correct; a good one lets the nests share loads.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from millihenry.ir.access import Access, access_bytes, address_of, affine
 from millihenry.ir.index.arithmetic import exact_quotient, normal
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, varies
-from millihenry.ir.loops import moved, split
-from millihenry.ir.names import unused_names
+from millihenry.ir.loops import moved, split, unused_names
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Load

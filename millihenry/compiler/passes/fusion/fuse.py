@@ -9,8 +9,6 @@ The second nest's loads from the first are replaced by the stored expressions, w
 The rest of this file decides whether the result is a good kernel: nothing is computed twice, no parallelism is lost.
 """
 
-from __future__ import annotations
-
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
 from millihenry.ir.access import bytes_moved, footprints, inverse, points

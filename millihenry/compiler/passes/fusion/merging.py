@@ -1,7 +1,5 @@
 """Greedy merging of nests on the graph of dependences, which stays acyclic. What may merge is the caller's rule."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -9,7 +7,7 @@ import networkx as nx
 
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.access import footprints
-from millihenry.ir.dependences import dependences
+from millihenry.ir.dataflow import dependences
 from millihenry.ir.program import Check, Nest, Program, Statement
 from millihenry.ir.values import Buffer
 

@@ -10,8 +10,6 @@ becomes
 So a norm's weight gradient is computed in the kernel of its input gradient, with an accumulator for each column.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,8 +22,7 @@ from millihenry.ir.index.arithmetic import prod, unflatten
 from millihenry.ir.index.atoms import Axis, Mod, axes_of
 from millihenry.ir.index.ranges import factor, interval
 from millihenry.ir.inlining import Inliner
-from millihenry.ir.loops import moved
-from millihenry.ir.names import unused_names
+from millihenry.ir.loops import moved, unused_names
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Buffer, Load, Projection
 from millihenry.schedule.reductions import Split, can_host_column_sums, main_address
