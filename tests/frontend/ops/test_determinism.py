@@ -24,7 +24,7 @@ def test_gradients_of_overlapping_reads_are_gathers(dynamic):
         n = x.shape[-1]
         windows = x.unfold(-1, 20, 1), x.unfold(-1, 5, 2), x.unfold(-1, n // 4, n // 12)
         resized = [F.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "nearest-exact", "linear")]
-        return [y.sin() for y in (*windows, *resized, F.pad(x, (30, 3), "replicate"))]
+        return [y.sin() for y in (*windows, *resized, torch.ops.aten.replication_pad1d(x, (30, 3)))]
 
     assert not has_atomics(check(fn, torch.randn(2, 3, 40), grad=True, dynamic=dynamic))
 

@@ -20,6 +20,7 @@ on_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="eager on CUDA does not
         (lambda x: F.threshold(x, 0, -1e9), torch.float16),
         (lambda x: x.softmax(0), torch.int64),
         (lambda x: x.argmax(), torch.bool),
+        (lambda x: x.std(), torch.int64),
         (lambda x: F.hardswish(x), torch.int32),
         (lambda x: F.interpolate(x[None, None], 5, mode="linear"), torch.int64),
     ],

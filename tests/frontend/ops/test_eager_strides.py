@@ -43,3 +43,16 @@ def test_pooling_padding_and_powers(order, dynamic):
         return padded, powers, lines, spread.index_fill(1, i, 0), x[..., ::2].index_fill(1, i, 0)
 
     check(fn, laid_out(order), torch.tensor([1]), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_batch_norm_whose_input_is_channels_last_but_for_a_size_of_one(dynamic):
+    check(lambda x: F.batch_norm(x, None, None, training=True), laid_out((2, 0, 3, 1), (2, 3, 1, 4)), dynamic=dynamic)
+
+
+def test_dropout_that_drops_nothing_returns_its_argument():
+    def fn(x):
+        F.dropout(x, training=False).add_(1)
+        return F.dropout(x[::2], 0.0)
+
+    check(fn, torch.zeros(4))

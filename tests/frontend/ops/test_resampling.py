@@ -69,7 +69,8 @@ def test_grid_sample_outside_the_image_and_at_nan(mode):
     x, coordinates = torch.randn(1, 2, 3, 4), torch.tensor([torch.nan, -torch.inf, -3.3, -1, 0.1, 0.9, 1.2])
     x[0, 1, 0, 0] = torch.nan
     args = to_device((x, torch.cartesian_prod(coordinates, coordinates)[None, None]))
-    torch.testing.assert_close(compiled(fn)(*args), fn(*args), equal_nan=True)
+    function = compiled(fn, fallback="allow" if args[0].is_cuda else "error")  # eager gives one of them to cuDNN
+    torch.testing.assert_close(function(*args), fn(*args), equal_nan=True)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

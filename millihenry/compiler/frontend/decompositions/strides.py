@@ -42,6 +42,8 @@ def _memory_format(x: Tensor, *args: Any) -> Order:
 
 
 def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any) -> Order | None:
+    if x.is_cpu and x.ndim > 3 and torch_private.is_known_contiguous(x.movedim(1, -1)):
+        return [0, *range(2, x.ndim), 1]  # whatever the strides of its dimensions of size 1 suggest
     has_wide_parameters = all(each is not None and each.dtype.itemsize > 2 for each in (weight, bias))
     suits_cudnn = has_wide_parameters and x.ndim > 2 and x.dtype != torch.bfloat16
     return _memory_format(x) if x.is_cpu or suits_cudnn else None

@@ -17,7 +17,9 @@ from millihenry.compiler.frontend import torch_private
 
 aten = torch.ops.aten
 
-_REFUSAL = re.compile("without overflow|not implemented for|(?i:bool(ean)? (input|mask|tensor))|negative integer power")
+_REFUSAL = re.compile(
+    "without overflow|not implemented for|only support floating|(?i:bool(ean)? (input|mask|tensor))|negative integer"
+)
 _FILLS = (aten.full.default, aten.scalar_tensor.default)  # the factories whose size a trial can limit
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _SMALL = 8

@@ -224,6 +224,8 @@ def _register(rank: int) -> None:
     @lowers(getattr(aten, f"avg_pool{rank}d"))
     def average_pool(build: Builder, x: Tensor, *settings: Any) -> Tensor:
         shape, (counts_padding, divisor) = build.result.shape, settings[-2:]
+        if divisor == 0:  # eager refuses it
+            return NotImplemented
         return _average_pool(x, shape, _sliding(rank, x, shape, *settings[:3], counts_padding=counts_padding), divisor)
 
     @lowers(getattr(aten, f"avg_pool{rank}d_backward"))
