@@ -1,7 +1,4 @@
-"""Chooses the tiling of a memory-bound kernel, by rules.
-
-It decides which serial dimensions to keep in registers, then the launch configuration, and last the block sizes.
-"""
+"""Chooses the tiling of a memory-bound kernel, by rules: what stays in registers, then the warps, then the blocks."""
 
 import math
 

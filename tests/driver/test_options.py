@@ -23,7 +23,7 @@ def test_the_back_end_takes_options_and_modes():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"falback": "error"}, "'fallback', 'bounds'"),
+        ({"falback": "error"}, "'fallback', .*'bounds'"),
         ({"fallback": "never"}, "'allow', 'error'"),
         ({"bounds": None}, "'assert', 'raise'"),
         ({"custom_op_layout": "dense"}, "'flexible_layout', 'needs_fixed_stride_order'"),

@@ -168,7 +168,7 @@ def test_unflatten_gives_row_major_coordinates(shape):
         for number, expected in enumerate(itertools.product(*(range(at(size, point)) for size in shape))):
             assert tuple(at(c, {**point, position: number}) for c in coordinates) == expected
     axes = tuple(0 if axis.extent == 1 else axis for axis in axes)
-    assert ix.unflatten(ix.dot(axes, ix.dense_strides(shape)), shape) == axes
+    assert ix.unflatten(ix.linearise(axes, ix.dense_strides(shape)), shape) == axes
 
 
 def test_the_usual_simplifications_are_made():
