@@ -3,7 +3,7 @@
 import collections
 from pathlib import Path
 
-from millihenry.compiler.frontend import decompositions
+from millihenry.compiler.frontend import decompositions, ops  # noqa: F401  (`ops` registers the lowerings)
 from millihenry.compiler.frontend.lower.registry import LOWERINGS, lowering_for
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
