@@ -164,3 +164,8 @@ def test_a_subclass_may_be_made_inside_or_passed_in():
     agrees(
         functools.partial(use, wrap=lambda x: TwoTensor(x.detach(), x.detach() * 2).requires_grad_()), lambda x: x.sin()
     )
+
+
+@pytest.mark.parametrize("view", [lambda x: x.unfold(1, 4, 1), lambda x: x.as_strided((3, 3), (1, 1))])
+def test_an_output_whose_elements_share_memory_gets_its_whole_gradient(view):
+    check(lambda x: view(x.sin()), torch.randn(3, 7), grad=True)

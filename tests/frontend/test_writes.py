@@ -311,3 +311,46 @@ def test_two_equal_results_are_two_objects():
     assert first.data_ptr() != second.data_ptr()
     first, second = compiled(lambda x: ((y := x.sin()), y.view_as(y)))(to_device(ramp(2, 3)))
     assert first.unsqueeze_(0).ndim == 3 and second.ndim == 2
+
+
+def test_inputs_that_overlap_and_are_not_written_keep_the_gradients_of_their_views():
+    def observe(function):
+        whole = to_device(ramp(9)).requires_grad_()
+        outputs = function(whole.as_strided((3, 3), (1, 1)), whole[1:])
+        return torch.autograd.grad(outputs, whole, [to_device(ramp(3, 3)), to_device(ramp(8))])
+
+    def program(x, y):
+        return x.t(), y * 2
+
+    torch.testing.assert_close(observe(compiled(program)), observe(program))
+
+
+def test_overlapping_inputs_of_dynamic_sizes_whose_base_has_gaps():
+    def program(x, y):
+        x.copy_(x + x[:, :1])
+        return y + 1
+
+    def observe(function, n):
+        base = to_device(torch.empty(0)).set_(to_device(ramp(3 * n * n)).untyped_storage(), 1, (n, n), (3, 3 * n))
+        return function(base[:], base[1:]), base
+
+    function = compiled(program, dynamic=True, fallback="allow")
+    for n in (3, 5):
+        torch.testing.assert_close(observe(function, n), observe(program, n))
+
+
+def test_a_graph_that_is_left_to_eager_can_hold_a_scan():
+    def program(x):
+        x.unfold(0, 2, 1).add_(x[:2].sum() * 0)
+        return millihenry.associative_scan(torch.add, x, 0)
+
+    torch.testing.assert_close(compiled(program, fallback="allow")(to_device(ramp(5))), program(to_device(ramp(5))))
+
+
+def test_a_view_made_in_inference_mode_and_written_with_a_value_that_has_a_gradient():
+    def program(x, y):
+        return F.pad(x, [1, 1]).unfold(0, 1, 1).copy_(y)
+
+    x, y = (each.requires_grad_() for each in to_device((ramp(4), torch.tensor(3.0))))
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled(program)(x, y), program(x, y))

@@ -50,7 +50,8 @@ def describe(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     if not (takes_plain_tensors(module, inputs) and dynamo_private.has_plain_dispatch() and _is_unaltered()):
         return None
     try:
-        lines = [repr(dynamo_private.tracing_settings()), _text(inputs), *map(_line, module.graph.nodes)]
+        leaves = [x.is_leaf for x in inputs]  # of a view that the graph has since written, it can be an error to ask
+        lines = [repr(dynamo_private.tracing_settings()), _text((inputs, leaves)), *map(_line, module.graph.nodes)]
     except _NotAllowedError:
         return None
     return "\n".join(lines)
@@ -150,6 +151,6 @@ def _text(x: Any) -> str:
             return "{" + _text(list(x.items())) + "}"
         case torch.Tensor() if x.layout == torch.strided and not (x.is_nested or x.is_quantized):
             layout = x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
-            flags = x.requires_grad, x.is_leaf, x.is_neg(), x.is_conj(), x.is_inference(), is_marked_static(x)
+            flags = x.requires_grad, x.is_neg(), x.is_conj(), x.is_inference(), is_marked_static(x)
             return _text((type(x).__name__, x.dtype, x.device, layout, flags))
     raise _NotAllowedError

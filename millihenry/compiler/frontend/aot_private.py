@@ -13,20 +13,27 @@ flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def aot_compile(
-    module: GraphModule, example_inputs: Sequence[Any], replays_views: bool = True, **settings: Any
+    module: GraphModule, example_inputs: Sequence[Any], dense_tangents: bool = False, **settings: Any
 ) -> Callable[..., Any]:
     """Has AOTAutograd trace the module, and call its compilers before it returns.
 
-    It makes a returned view of an input by replaying the view's operators, or else from its strides.
+    It copies each tangent to the strides of its output, or with `dense_tangents` to that output's memory format.
     """
     config: Any = torch._functorch.config
     changes: dict[str, Any] = {"force_non_lazy_backward_lowering": True}
     if config.backward_pass_autocast == "same_as_forward":  # eager's backward runs outside the forward's autocast
         changes["backward_pass_autocast"] = "off"
-    if not replays_views:
-        changes["view_replay_for_aliased_outputs"] = False
+    changes["view_replay_for_aliased_outputs"] = config.view_replay_for_aliased_outputs  # to be put back afterwards
+    if dense_tangents:
+        changes["guess_tangent_strides_as_outputs"] = False
     with config.patch(changes):
         return aot_autograd(**settings)(module, example_inputs)
+
+
+def make_views_from_strides() -> None:
+    """Stops this `aot_compile` from making a returned view of an input by replaying the view's operators."""
+    config: Any = torch._functorch.config
+    config.view_replay_for_aliased_outputs = False
 
 
 def pass_absent_tangents(metadata: Any) -> None:

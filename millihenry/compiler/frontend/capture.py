@@ -6,15 +6,17 @@ from typing import Any, NoReturn
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from millihenry.compiler.frontend import aot_private, decompositions, torch_private
+from millihenry.compiler.frontend import aot_private, decompositions, dynamo_private, torch_private
 from millihenry.compiler.frontend.autograd.partition import split
 from millihenry.compiler.frontend.autograd.saved_tensors import Aliases, SavedTensors, Tangents
 from millihenry.compiler.frontend.autograd.wrapper import AutogradWrapper
 from millihenry.compiler.frontend.eager import UntraceableError, eagerly, keeping_tangents, refuse_streams
+from millihenry.compiler.frontend.fx.extents import overlaps_itself
 from millihenry.compiler.frontend.fx.storage import return_views_of_inputs
 from millihenry.compiler.frontend.lowered import Compile, Lowered
-from millihenry.compiler.frontend.mutation.overlaps import guard_overlaps, may_be_merged
+from millihenry.compiler.frontend.mutation.overlaps import guard_overlaps
 from millihenry.compiler.frontend.mutation.writes import Writes
 from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
 from millihenry.runtime.cuda_graphs import Runner
@@ -56,6 +58,8 @@ def capture(module: GraphModule, example_inputs: Sequence[Any], stages: Stages, 
         if stages.settings.fallback == "error":
             raise
         return Captured(eagerly(original), left_to_eager=error.reason)
+    finally:
+        dynamo_private.track_base_sizes()
     return Captured(keeping_tangents(run, original), plain)
 
 
@@ -69,24 +73,34 @@ def takes_plain_tensors(module: GraphModule, inputs: Sequence[Any]) -> bool:
     return is_plain and all(isinstance(x, torch.Tensor) for x in examples)
 
 
+def _may_have_overlapping_tangents(module: GraphModule) -> bool:
+    """An output whose elements share memory, as those of `unfold` do, cannot lend its strides to its gradient."""
+    ends = [
+        *module.graph.find_nodes(op="placeholder"),
+        *module.graph.output_node().all_input_nodes,
+    ]
+    values = (x for node in ends for x in torch_private.inner_tensors(node.meta.get("example_value")))
+    return any(x.requires_grad and not has_free_symbols(x) and overlaps_itself(x) for x in values)
+
+
 class _Tracing:
     """AOTAutograd calls the methods below with its graphs. Nothing is compiled until it has returned."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], stages: Stages, compile: Compile) -> None:
         self.module, self.inputs, self.stages, self.compile = module, inputs, stages, compile
-        self.saved_tensors = SavedTensors(compile)
+        self.saved_tensors, self.writes = SavedTensors(compile), Writes()
         self.visible: int | None = None  # how many outputs the forward has beside those that it saves
         self.backward_graph: Any = None
         self.backward: tuple[Any, ...] = ()
 
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
-        module, writes = self.stages.rewritten(self.module, REWRITES), Writes()
+        module, writes = self.stages.rewritten(self.module, REWRITES), self.writes
         writes.watch(module)
         with writes.blamed(), decompositions.before_autograd():
             traced = aot_private.aot_compile(
                 module,
                 self.inputs,
-                replays_views=not may_be_merged(module),
+                dense_tangents=_may_have_overlapping_tangents(module),
                 fw_compiler=self.take_forward,
                 bw_compiler=self.take_backward,
                 inference_compiler=lambda graph, inputs: self.take_forward(self.rewritten(graph), inputs),
@@ -128,6 +142,8 @@ class _Tracing:
         self.metadata, self.forward_graph = aot_private.traced_metadata(), graph.graph
         self.forward = self.lowered(graph, saved), Aliases.of(graph.graph, saved)
         aot_private.keep_output_versions()
+        if self.writes.merged():  # the operators start from the inputs' common base, and would be replayed on an input
+            aot_private.make_views_from_strides()
         run = self.run_forward = list[Runner]()  # what AOTAutograd keeps must not hold us, and so the first inputs
         return aot_private.boxed(lambda args: run[0](args))
 

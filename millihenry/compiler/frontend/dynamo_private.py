@@ -14,6 +14,7 @@ from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.variables.builder import TrackedFake
 from torch.fx import Node
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
@@ -29,6 +30,18 @@ def guard_offset(placeholder: Node) -> None:
     source = getattr(placeholder, "_dynamo_source", None)
     if source is not None and isinstance(placeholder.meta["example_value"].storage_offset(), int):
         install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def track_base_sizes() -> None:
+    """Lets Dynamo check conditions on the sizes of inputs' bases, which AOTAutograd makes symbolic behind its back."""
+    context = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    if not shape_env or shape_env.tracked_fakes is None:
+        return
+    guarded = {symbol for guard in shape_env.guards for symbol in guard.expr.free_symbols}
+    for symbol, (source, *_) in shape_env.var_to_sources.items():
+        if symbol in guarded and getattr(getattr(source, "base", None), "member", None) == "_base":
+            shape_env.tracked_fakes.append(TrackedFake(shape_env.create_symintnode(symbol, hint=None), source, None))
 
 
 def guard_by(placeholders: Sequence[Node], test: Callable[..., bool], name: str) -> None:

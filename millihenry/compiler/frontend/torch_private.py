@@ -8,7 +8,6 @@ from typing import Any
 import sympy
 import torch
 import torch._dynamo
-from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._decomp import get_decompositions
 from torch._functorch._aot_autograd import descriptors
 from torch._higher_order_ops import triton_kernel_wrap
@@ -24,7 +23,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import CallMethodKey, has_free_symbols
+from torch.fx.experimental.symbolic_shapes import CallMethodKey
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
@@ -57,6 +56,7 @@ def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Callable[..., An
 def copy_of(module: GraphModule) -> GraphModule:
     """With graphs of its own, nested ones too. Their Python is written only if they are called."""
     twin = _LazyGraphModule(module, copy.deepcopy(module.graph))
+    twin.meta.update(module.meta)  # a higher-order operator may keep a function there
     for name, child in twin.named_children():
         if isinstance(child, GraphModule):
             setattr(twin, name, copy_of(child))
@@ -83,11 +83,6 @@ def is_users_output(graph: Graph, position: int) -> bool:
     while isinstance(role, descriptors.SubclassGetAttrAOTOutput):
         role = role.base
     return isinstance(role, descriptors.PlainAOTOutput)
-
-
-def may_overlap(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether AOTAutograd cannot tell these fake tensors of one storage apart."""
-    return has_free_symbols(tensors) or bool(compute_overlapping_tensors(list(tensors), symbolic=False))
 
 
 def inner_tensors(x: Any) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.lower.tensor import stride_order
+from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
 Order = Sequence[int]  # the dimensions, outermost in memory first
@@ -21,11 +22,15 @@ Rule = Callable[..., Order | None]  # from an operator's positional arguments; N
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:
-    return [x for x in args if isinstance(x, Tensor)]
+    return [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
+
+
+def _hints(sizes: Sequence[Any]) -> list[int]:
+    return [torch_private.hint(size) for size in sizes]
 
 
 def _order(x: Tensor) -> Order:
-    return stride_order([torch_private.hint(stride) for stride in x.stride()])
+    return stride_order(_hints(x.stride()))
 
 
 def _elementwise(a: Any, b: Any) -> Order | None:
@@ -67,6 +72,45 @@ def _ldexp(x: Tensor, exponent: Tensor) -> Order | None:
     return _like_first(x) if torch.broadcast_shapes(x.shape, exponent.shape) == x.shape else _elementwise(x, exponent)
 
 
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Order | None:
+    """Eager takes it for an elementwise operator on `x` and the indices, where tracing looks at `x` alone."""
+    given = _tensors(indices)
+    if all(map(torch_private.is_known_contiguous, given)) or any(each.dtype.itemsize == 1 for each in given):
+        return None  # bytes are a mask
+    given = list(torch.broadcast_tensors(*given))
+    steps = [_hints(each.stride()) for each in given]
+    if x.is_cuda and any(each != steps[0] for each in steps):
+        return None  # it makes them contiguous first
+    taken = [dim for dim, each in enumerate(indices) if each is not None]
+    start = taken[0] if taken[-1] - taken[0] < len(taken) else 0
+
+    def around(of_x: Sequence[Any], of_indices: Sequence[Any]) -> list[int]:
+        kept = [each for dim, each in enumerate(of_x) if dim not in taken]
+        return _hints([*kept[:start], *of_indices, *kept[start:]])
+
+    operands = [around(x.stride(), [0] * given[0].ndim), *(around([0] * x.ndim, each) for each in steps)]
+    return _iteration_order(around(x.shape, given[0].shape), operands)
+
+
+def _iteration_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> Order:
+    """As TensorIterator sorts dimensions: by the strides of the first operand that tells two apart."""
+
+    def is_outside(a: int, b: int) -> bool | None:
+        for strides in (each for each in operands if each[a] and each[b]):
+            if strides[a] != strides[b] or shape[a] > shape[b]:
+                return strides[a] >= strides[b]
+        return None
+
+    inner_first = list(reversed(range(len(shape))))
+    for moving in range(1, len(shape)):
+        for other in reversed(range(moving)):
+            if swaps := is_outside(inner_first[other], inner_first[moving]):
+                inner_first[other], inner_first[moving], moving = inner_first[moving], inner_first[other], other
+            elif swaps is not None:
+                break
+    return inner_first[::-1]
+
+
 def _on_cpu(rule: Rule) -> Rule:
     return lambda x, *args: rule(x, *args) if x.is_cpu else None
 
@@ -76,6 +120,7 @@ _RULES: dict[Rule, str] = {
         logaddexp2.default logical_and.default logical_or.default logical_xor.default special_xlog1py.default
         xlogy.Tensor complex.default polar.default""",
     _ldexp: "ldexp.Tensor",
+    _index: "index.Tensor",
     _memory_format: "quantize_per_tensor.default dequantize.self",
     _like_first: "index_fill.int_Scalar index_fill.int_Tensor",
     _contiguous: "pow.Scalar normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
@@ -104,7 +149,7 @@ def _restrided(operator: Any, decomposition: Callable[..., Any] | None, rule: Ru
         return decomposition(*args, **kwargs) if decomposition else NotImplemented
     result = decomposition(*args, **kwargs) if decomposition else NotImplemented
     if result is NotImplemented:  # with these arguments the operator is traced as it is
-        result = operator(*(x.contiguous() if isinstance(x, Tensor) else x for x in args), **kwargs)
+        result = operator(*pytree.tree_map_only(Tensor, Tensor.contiguous, args), **kwargs)
     return _laid_out(result, order) if isinstance(result, Tensor) else (_laid_out(result[0], order), *result[1:])
 
 

@@ -3,7 +3,6 @@
 Tracing goes by which inputs share memory, yet nothing in PyTorch checks that at a call.
 """
 
-import collections
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
@@ -15,15 +14,6 @@ from millihenry.compiler.frontend import dynamo_private, torch_private
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.mutation.writes import Writes
 from millihenry.runtime.layouts import span
-
-
-def may_be_merged(module: GraphModule) -> bool:
-    """Whether AOTAutograd would make some inputs views of one base, if the graph wrote to them."""
-    holders = collections.defaultdict(list)
-    for node in module.graph.find_nodes(op="placeholder"):
-        for x in torch_private.inner_tensors(node.meta.get("example_value")):
-            holders[x.untyped_storage()].append(x)
-    return any(len(tensors) > 1 and torch_private.may_overlap(tensors) for tensors in holders.values())
 
 
 def guard_overlaps(module: GraphModule, inputs: Sequence[Any], writes: Writes) -> None:
