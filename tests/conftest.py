@@ -11,7 +11,7 @@ from millihenry.runtime.host import operator
 from tests import audit
 
 
-def compile_for_reference(program, device, options):
+def compile_for_reference(program, device, *_):
     return pipeline.Compiled(lambda args: interpret(program, args, operator, device), program, program, (), 0)
 
 

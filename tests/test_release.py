@@ -91,3 +91,22 @@ def test_an_artifact_of_version_1():
             args = torch.tensor(tokens), {"negate": torch.tensor(negate), "columns": torch.eye(8)[:2]}
         assert_close(model(*args), eager(*args))
     assert_close(model.state_dict(), dict(eager.state_dict()))
+
+
+def test_text_of_version_2():
+    program = extend.parse((STORED / "version_2.ir").read_text())
+    a, codes = torch.tensor([[1 + 2**-12, 2, 3], [1 + 2**-10, 0, 0]]), torch.tensor([7, 9], dtype=torch.uint8)
+    args = a, torch.ones(3), codes.view(torch.float8_e4m3fn), (codes + 1).view(torch.float8_e5m2)
+    product, bits = extend.interpret(program, args)
+    assert product.tolist() == [6, 1 + 2**-10] and bits.view(torch.uint8).tolist() == [7, 10]
+
+
+def stored_layer(x, w):
+    """version_2.mh is its export for sm_90, with a generated product whose operands TMA copies."""
+    return (x @ w).relu()
+
+
+def test_an_artifact_of_version_2():
+    device = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
+    x, w = ((torch.arange(64 * 64, device=device).view(64, 64) % n - 2).bfloat16() for n in (5, 7))
+    assert millihenry.load(STORED / "version_2.mh")(x, w).equal(stored_layer(x, w))

@@ -54,7 +54,7 @@ def compile_program(arguments: Namespace) -> None:
         Path(arguments.emit).mkdir(parents=True, exist_ok=True)
     exported = export.as_exported(_read(arguments.program, options))
     progress(f"optimising {len(exported.program.body)} statements")
-    model = export.package(exported, export.compile_exported(exported, options), capabilities, progress)
+    model = export.package(exported, export.compile_exported(exported, options, capabilities), capabilities, progress)
     model.save(output)
     progress(f"wrote {output} ({output.stat().st_size:,} bytes)")
     if arguments.emit:

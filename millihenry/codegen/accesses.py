@@ -16,6 +16,7 @@ from millihenry.ir.index.atoms import Axis, Index, axes_of, indirects_of
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Check, Store
 from millihenry.ir.values import Buffer, Load, Value, cast, const, index_value
+from millihenry.schedule.dots import descriptor
 from millihenry.schedule.space import VECTOR_BYTES
 
 FAULTS = K.Var("faults", torch.int64)
@@ -44,7 +45,7 @@ def _whole_vectors(access: Access, conditions: list[Index], scope: Scope, outwar
     """None if rounding changes nothing, or would not help."""
     address, width, grid = access.index[0], VECTOR_BYTES // access.buffer.dtype.itemsize, scope.context.grid
     axis = _contiguous_axis(access, scope)
-    if axis is None or factor(address - axis) % width or grid.blocks[axis] < 8 * width:
+    if axis is None or grid.dots or factor(address - axis) % width or grid.blocks[axis] < 8 * width:
         return None
     rounded, partial, is_scalar = [], [], grid.modes[axis] != "held"
     for condition in conditions:
@@ -64,7 +65,11 @@ def _whole_vectors(access: Access, conditions: list[Index], scope: Scope, outwar
 
 def _pointers(access: Access, axes: frozenset[Axis], scope: Scope) -> K.Expr:
     base, offset, grid = variable(access.buffer), operand(access.index[0], scope), scope.context.grid
-    pointers = K.broadcast(base if offset == ZERO else base + offset, scope.shape(axes))
+    pointers = base if offset == ZERO else base + offset
+    if grid.dots and isinstance(access, Load):  # which need be no wider than its address and its mask
+        wanted = mask([*grid.inside(axes), *access.guard], scope)
+        return K.broadcast(pointers, K.merged([pointers, wanted]))
+    pointers = K.broadcast(pointers, scope.shape(axes))
     if access.buffer.dtype.itemsize == 1 and (axis := _contiguous_axis(access, scope)) is not None:
         # A thread takes as many bytes of a mask as elements of the data, or they must meet in shared memory.
         others: list[Access] = [*grid.nest.loads, *grid.nest.stores]
@@ -112,8 +117,32 @@ def load(node: Load, scope: Scope) -> K.Expr:
     return guarded(block) if is_float else block
 
 
+def _tile(access: Access, scope: Scope) -> tuple[K.Var, tuple[K.Expr, ...], K.Shape] | None:
+    """The descriptor for an access, and where its block starts, if TMA is to make it."""
+    context, grid = scope.context, scope.context.grid
+    found = descriptor(access, grid.blocks) if grid.tiling.descriptors and context.index_dtype == torch.int32 else None
+    if found is None:
+        return None
+    shape = tuple(K.Side(axis, grid.blocks[axis]) for axis in found.axes)
+    known = {view: variable for variable, view in context.descriptors.items()}
+    variable = known.get((access.buffer, found), K.Var(f"tiles{len(known)}", access.buffer.dtype, shape))
+    context.descriptors[variable] = access.buffer, found
+    return variable, tuple(map(scope.first, found.axes)), shape
+
+
+def load_tile(node: Load, scope: Scope) -> K.Expr | None:
+    if (found := _tile(node, scope)) is None:
+        return None
+    tile = scope.let(K.TileLoad(found[0], found[1], node.dtype, found[2]), node.axes)
+    return scope.let(K.aligned(tile, scope.shape(node.axes)), node.axes)
+
+
 def store(effect: Store, scope: Scope) -> None:
     grid, axes = scope.context.grid, frozenset(effect.axes)
+    is_own = all(axis in axes for axis, dim in grid.dims.items() if dim.spread)
+    if grid.dots and is_own and (found := _tile(effect, scope)):
+        block = K.aligned(K.broadcast(value(effect.value, scope), scope.shape(axes)), found[2])
+        return scope.add(K.TileStore(found[0], found[1], block))
     conditions = [*grid.inside(axes), *effect.guard]
     # Of the programs that share a store, the first does it. A bad index writes nowhere.
     extra = [K.op("eq", scope.first(axis), 0) for axis, dim in grid.dims.items() if dim.spread and axis not in axes]
@@ -144,8 +173,9 @@ def assert_all(checks: Iterable[Check], scope: Scope) -> None:
         valid = is_valid(check.value, check.below, check.wrap)
         alike.setdefault((message, frozenset(check.axes)), []).append(valid)
     for (message, axes), valids in alike.items():
-        passes = value(functools.reduce(Value.__and__, valids), scope)
-        inside = mask(scope.context.grid.inside(axes), scope)
+        framed = scope.framed(scope.context.grid.frame(axes))
+        passes = value(functools.reduce(Value.__and__, valids), framed)
+        inside = mask(scope.context.grid.inside(axes), framed)
         scope.add(K.Assert(passes | ~inside if inside else passes, message))
 
 

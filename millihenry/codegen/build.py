@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from millihenry.codegen import cache
 from millihenry.runtime.artifact import Artifact, Binary, Build
@@ -34,17 +34,19 @@ class Inspection:
 def inspect(wanted: Build) -> Inspection:
     from millihenry.codegen import triton_private  # late, so that a warm cache never loads Triton
 
-    ptx, shared_bytes = triton_private.compile_to_ptx(wanted)
-    free = _assemble(wanted, _LINE_INFO.sub("", ptx), shared_bytes)
+    ptx, *needs = triton_private.compile_to_ptx(wanted)
+    free = _assemble(wanted, _LINE_INFO.sub("", ptx), *needs)
     # One program on an SM leaves memory idle while it computes, so cap the registers if two then fit without spills.
-    half = Target.of_architecture(wanted.capability).registers // (2 * WARP * wanted.kernel.warps)
-    if 64 <= half < free.registers and not free.spill_bytes:
-        capped = _assemble(wanted, free.ptx.replace("\n.reqntid", f"\n.maxnreg {half}\n.reqntid"), shared_bytes)
+    target = Target.of_architecture(wanted.capability)
+    half = target.registers // (2 * WARP * wanted.kernel.warps)
+    has_room = 2 * free.binary.shared_bytes <= target.shared_bytes and "wgmma" not in ptx  # whose tiles need them all
+    if 64 <= half < free.registers and has_room and not free.spill_bytes:
+        capped = _assemble(wanted, free.ptx.replace("\n.reqntid", f"\n.maxnreg {half}\n.reqntid"), *needs)
         return free if capped.spill_bytes else capped
     return free
 
 
-def _assemble(wanted: Build, ptx: str, shared_bytes: int) -> Inspection:
+def _assemble(wanted: Build, ptx: str, *needs: Any) -> Inspection:
     from millihenry.codegen import triton_private
 
     with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +58,7 @@ def _assemble(wanted: Build, ptx: str, shared_bytes: int) -> Inspection:
         cubin = Path(folder, "kernel.bin").read_bytes()
     registers = max(map(int, re.findall(r"Used (\d+) registers", result.stderr)))
     spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", result.stderr)))
-    return Inspection(Binary(cubin, shared_bytes), ptx, registers, spill_bytes)
+    return Inspection(Binary(cubin, needs[0], needs[1], spill_bytes), ptx, registers, spill_bytes)
 
 
 def build(wanted: Build) -> Binary:

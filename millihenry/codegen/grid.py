@@ -1,15 +1,20 @@
 """An outline under a tiling: which programs there are, and which part of each dimension is in a block."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from millihenry.ir.access import points
-from millihenry.ir.index.arithmetic import ceildiv, normal, prod, unflatten
+from millihenry.ir.contraction import contraction
+from millihenry.ir.index.arithmetic import ceildiv, floordiv, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.values import Apply, Load
+from millihenry.schedule.dots import tiled_dot
 from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.tiling import Tiling, longest, must_hold
+
+BAND = 8  # tiles
 
 
 class Grid:
@@ -18,7 +23,11 @@ class Grid:
         self.dims = {dim.axis: dim for dim in outline.dims}
         self.blocks = dict(zip(self.dims, tiling.blocks, strict=True))
         self.modes = dict(zip(self.dims, tiling.modes, strict=True))
-        self.tiled = tuple(axis for axis, block in self.blocks.items() if block > 1)
+        scans = any(fold.at is not None for fold in self.nest.folds)
+        self.dots = {fold: dot for fold in self.nest.folds if not scans and (dot := tiled_dot(fold, self.blocks))}
+        self.factors = {factor for dot in self.dots.values() for factor in (dot.left, dot.right)}
+        sides = [axis for dot in self.dots.values() for axis in (dot.row, dot.column)]
+        self.tiled = tuple(axis for axis in dict.fromkeys([*sides, *self.dims]) if self.blocks[axis] > 1)
         self.backward = {fold.axis for fold in self.nest.folds if fold.at is not None and fold.reverse}
         # Triton reverses a scan by many shuffles. Where no vector access is at stake, the block counts down instead.
         self.mirrored = {
@@ -31,7 +40,27 @@ class Grid:
         }
         self.programs = prod(self.tiles.values())
         self.program = Axis("program", self.programs)
-        self.tile = dict(zip(self.tiles, unflatten(self.program, list(self.tiles.values())), strict=True))
+        self.tile = self._in_bands() if self.dots else self._in_order(self.tiles)
+
+    def _in_order(self, counts: Mapping[Axis, Index]) -> dict[Axis, Index]:
+        return dict(zip(counts, unflatten(self.program, list(counts.values())), strict=True))
+
+    def _in_bands(self) -> dict[Axis, Index]:
+        """Programs that run together take a few rows and a few columns of tiles, whose operands then stay in L2."""
+        order = sorted(self.tiles, key=lambda axis: (self.blocks[axis] > 1, -estimate(axis.extent)))
+        counts, sides = {axis: self.tiles[axis] for axis in order}, [a for a in order if self.blocks[a] > 1]
+        banded = next((axis for axis in sides if len(sides) == 2 and factor(counts[axis]) % (BAND // 2) == 0), None)
+        if banded is None:
+            return self._in_order(counts)
+        within = Axis("band", math.gcd(factor(counts[banded]), BAND))
+        other, bands = sides[sides[0] is banded], floordiv(counts[banded], within.extent)
+        batch = {axis: count for axis, count in counts.items() if axis not in sides}
+        tile = self._in_order(batch | {banded: bands, other: counts[other], within: within.extent})
+        return tile | {banded: normal(tile[banded] * within.extent + tile[within])}
+
+    def frame(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        """The dimensions of the blocks that a fold or an effect is computed in. A dot's have only their own two."""
+        return tuple(axis for axis in self.tiled if axis in axes) if self.dots else self.tiled
 
     def start(self, axis: Axis) -> Index:
         """Of this program's block, along a dimension that is no loop."""
@@ -50,6 +79,10 @@ class Grid:
                 conditions += [axis.extent - 1 - axis] * bool(not is_exact or is_ragged)
                 conditions += [axis - dim.start] * (dim.start != 0)
         return [normal(condition) for condition in conditions]
+
+    @cached_property
+    def contracts(self) -> bool:
+        return any(map(contraction, self.nest.folds))
 
     @cached_property
     def gathers_again(self) -> bool:

@@ -61,7 +61,8 @@ def _together(members: list[Variant]) -> Variant:
         return *search(range(first, stop + 1), select), K.Call(part, (program.to(part.parameters[0].dtype), *others))
 
     body = search([*itertools.accumulate(map(len, alike.values()), initial=0)], call)
-    first, (variables, signature) = members[0].kernel, zip(*parameters.values(), strict=True)
+    first = members[0].kernel
+    variables, signature = zip(*parameters.values(), strict=True) if parameters else ((), ())
     function = K.Function(first.name, variables, (K.Assign((_PROGRAM,), (K.PROGRAM_ID,)), *body))
     kernel = replace(
         first,
@@ -71,4 +72,6 @@ def _together(members: list[Variant]) -> Variant:
         generic=any(member.kernel.generic for member in members),
     )
     guards = guard(*(condition for member in members for condition in member.guards))
-    return Variant(kernel, function, guards, starts[-1], tuple(argument for argument, _ in parameters))
+    return Variant(
+        kernel, members[0].tiling, function, guards, starts[-1], tuple(argument for argument, _ in parameters)
+    )

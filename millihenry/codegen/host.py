@@ -67,22 +67,30 @@ class Generated:
     artifact: Artifact
     launches: tuple[Launch, ...]
     temp_bytes: int
+    dots: tuple[Kernel, ...]  # the kernels that have any
 
 
-def generate(program: Program, asserts: bool, chooser: Chooser | None = None, probe: Probe | None = None) -> Generated:
+def generate(
+    program: Program,
+    asserts: bool,
+    chooser: Chooser | None = None,
+    probe: Probe | None = None,
+    unfit: frozenset[Kernel] = frozenset(),
+) -> Generated:
     """With `asserts` a failed check is a device assert; without, the host waits for each checking kernel and raises."""
-    module = _Module(asserts, chooser, probe)
+    module = _Module(asserts, chooser, probe, unfit)
     body = _Function(module, program, set()).write("args")
     source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
     artifact = Artifact("\n".join(source).lstrip(), tuple(module.kernels), module.constants)
-    return Generated(artifact, tuple(module.launches), peak_bytes(program))
+    return Generated(artifact, tuple(module.launches), peak_bytes(program), tuple(module.dots))
 
 
 class _Module:
     """What the host functions of a program and of its nested programs share."""
 
-    def __init__(self, asserts: bool, chooser: Chooser | None, probe: Probe | None) -> None:
-        self.asserts, self.chooser, self.probe = asserts, chooser, probe
+    def __init__(self, asserts: bool, chooser: Chooser | None, probe: Probe | None, unfit: frozenset[Kernel]) -> None:
+        self.asserts, self.chooser, self.probe, self.unfit = asserts, chooser, probe, unfit
+        self.dots: dict[Kernel, None] = {}
         self.header: list[str] = []
         self.kernels: dict[Kernel, str] = {}
         self.launches: list[Launch] = []
@@ -217,10 +225,12 @@ class _Function:
         parts = independent_parts(nest)
         found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
         self.module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins, found[0].function))
-        for variant in found:
+        self.module.dots |= dict.fromkeys(variant.kernel for variant in found if variant.has_dots)
+        for number, variant in enumerate(found):
             if len(found) > 1:
-                test = " and ".join(f"{self.index(condition)} >= 0" for condition in variant.guards)
-                self.lines.append(f"if {test}:" if test else "else:")
+                tests = [f"{self.index(condition)} >= 0" for condition in variant.guards]
+                tests += (f"{self.name(buffer)}.data_ptr() % 16 == 0" for buffer in variant.aligned)
+                self.lines.append(f"{'elif' if number else 'if'} {' and '.join(tests)}:" if tests else "else:")
             self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant))
 
     def variants(self, nest: Nest, probed: bool) -> list[Variant]:
@@ -230,19 +240,31 @@ class _Function:
             self.program.storage_of(each.buffer) for each in nest.loads
         )
         module, name = self.module, kernel_name(nest.origins)
-        tiled = functools.partial(variants, effects, name, target_of(self.program), module.asserts, in_place)
+        tiled = functools.partial(
+            variants, effects, name, target_of(self.program), module.asserts, in_place, unfit=module.unfit
+        )
         real: dict[Any, Any] = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
         if probed and module.probe is not None:
             sizes = [size for size in Nest(effects).sizes if size in self.known]
             site, probe = Site(tiled, (*real, *sizes), Nest(effects).writes), module.name(object(), "probe")
             module.constants[probe] = functools.partial(module.probe, site)
             self.lines.append(f"{probe}(stream, {self.arguments([*real.values(), *sizes])})")
-        return [replace(v, arguments=tuple(real.get(a, a) for a in v.arguments)) for v in tiled(module.chooser)]
+
+        def actual(argument: Any) -> Any:
+            return (
+                replace(argument, buffer=real[argument.buffer])
+                if isinstance(argument, View)
+                else real.get(argument, argument)
+            )
+
+        return [replace(each, arguments=tuple(map(actual, each.arguments))) for each in tiled(module.chooser)]
 
     def arguments(self, values: Iterable[Any]) -> str:
         def argument(given: Any) -> str:
             if isinstance(given, Buffer):
                 return self.name(given) + ".item()" * (given.place not in ("", "python"))
+            if isinstance(given, View):
+                return self.operand((given.buffer, given.shape, given.strides, given.offset))
             return given if isinstance(given, str) else self.index(given)
 
         return ", ".join(map(argument, values))

@@ -143,6 +143,36 @@ class Scan(Expr):
 
 
 @dataclass(frozen=True)
+class Dot(Expr):
+    """`total` plus a matrix product."""
+
+    left: Expr
+    right: Expr
+    total: Expr
+    is_tf32: bool
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=self.total.dtype, shape=self.total.shape)
+
+
+@dataclass(frozen=True)
+class TileLoad(Expr):
+    """Through a tensor descriptor, which gives zeros beyond its ends."""
+
+    descriptor: Var
+    starts: tuple[Expr, ...]
+    dtype: torch.dtype
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class TileStore:
+    descriptor: Var
+    starts: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True)
 class Assign:
     """All at once. A single reduction or scan gives each of the targets a value."""
 
@@ -181,8 +211,9 @@ class For:
     start: Expr
     stop: Expr
     step: Expr
-    stages: int  # how many iterations have their loads in flight
+    stages: int | None  # how many iterations have their loads in flight; None leaves it to Triton
     body: Body
+    flatten: bool = False  # one pipeline runs through the loop inside it, from one iteration of this to the next
 
 
 @dataclass(frozen=True)
@@ -198,7 +229,7 @@ class If:
     otherwise: Body = ()
 
 
-Statement: TypeAlias = Assign | Store | Atomic | Assert | Barrier | Call | For | While | If
+Statement: TypeAlias = Assign | Store | TileStore | Atomic | Assert | Barrier | Call | For | While | If
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -210,7 +241,7 @@ class Function:
     results: tuple[Expr, ...] = ()
 
 
-PROGRAM_ID = Op("program_id", (), torch.int32, ())
+PROGRAM_ID, PROGRAMS = (Op(name, (), torch.int32, ()) for name in ("program_id", "num_programs"))
 
 
 def literal(x: Expr | int) -> Expr:
@@ -237,6 +268,17 @@ def broadcast(block: Expr, shape: Shape) -> Expr:
 
 def reshape(block: Expr, shape: Shape) -> Expr:
     return block if block.shape == shape else Op("reshape", (block,), block.dtype, shape)
+
+
+def aligned(block: Expr, shape: Shape) -> Expr:
+    """With the dimensions of `shape`, in which the axes that it varies along may have other places."""
+    own, wanted = ([side for side in sides if side.size > 1] for sides in (block.shape, shape))
+    if [side.axis for side in own] != [side.axis for side in wanted]:
+        order = ([side.axis for side in own].index(side.axis) for side in wanted)
+        block = Op("permute", (reshape(block, tuple(own)), *map(literal, order)), block.dtype, tuple(wanted))
+    if not block.shape or not shape:
+        return Reduce("maximum", (block,)) if block.shape else block
+    return reshape(block, shape) if block.shape != shape else Op("same", (block,), block.dtype, shape)
 
 
 def walk(part: Any) -> Iterator[Any]:

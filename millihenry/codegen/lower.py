@@ -9,7 +9,7 @@ import torch
 from millihenry.codegen import accesses, reductions, scans
 from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
-from millihenry.codegen.scalars import operand, value
+from millihenry.codegen.scalars import index, operand, value
 from millihenry.codegen.scope import Context, Scope
 from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.program import Check, Effect, Store, roots_of
@@ -20,8 +20,6 @@ from millihenry.schedule.tiling import Tiling
 
 @dataclass(frozen=True)
 class LoweredKernel:
-    program: K.Var  # the number of the running program
-    numbering: K.Statement  # which gives it its value
     body: K.Body
     context: Context
 
@@ -30,14 +28,19 @@ def lower(outline: Outline, tiling: Tiling, index_dtype: torch.dtype, asserts: b
     grid, looks_back = Grid(outline, tiling), "chain" in tiling.modes
     context = Context(grid, index_dtype, asserts, in_place, {Load: accesses.load, Fold: _fold}, scratch=int(looks_back))
     scope, program = Scope(context, grid.tiled), K.Var("program", index_dtype)
-    scope.known[grid.program] = program
     for axis, mode in grid.modes.items():
         if mode != "loop":
-            reductions.bind(axis, operand(grid.start(axis), scope), scope)
+            reductions.start(axis, operand(grid.start(axis), scope), scope)
     _effects(grid.nest.effects, scope)
+    if tiling.persistent:
+        first, step, stop = K.PROGRAM_ID.to(index_dtype), K.PROGRAMS.to(index_dtype), index(grid.programs, scope)
+        turns = K.For(
+            program, first, stop, step, tiling.stages, tuple(scope.statements), flatten="loop" in tiling.modes
+        )
+        return LoweredKernel((turns,), context)
     # A program may wait only for those that have started, so with look-back they draw numbers as they start.
     number = K.Atomic("add", scans.SCRATCH, scans.SCRATCH, K.literal(1), None) if looks_back else K.PROGRAM_ID
-    return LoweredKernel(program, K.Assign((program,), (number.to(index_dtype),)), tuple(scope.statements), context)
+    return LoweredKernel((K.Assign((program,), (number.to(index_dtype),)), *scope.statements), context)
 
 
 def _fold(fold: Fold, scope: Scope) -> list[K.Expr]:
@@ -60,15 +63,16 @@ def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = f
         folds = [fold for fold in reductions.pending(axis, scope) if fold not in needed]
         folds = [fold for fold in folds if fold.height == max(each.height for each in folds)]
         reductions.loop(axis, scope, folds, functools.partial(_effects, inner, bound=bound | {axis}))
+    framed = {effect: scope.framed(grid.frame(effect.axes)) for effect in here}
     for effect in here:  # every load comes before the first store
         for root in roots_of(effect):
-            value(root, scope)
+            value(root, framed[effect])
     if context.in_place and (len(here) > 1 or (here and grid.nest.folds and scope.parent is None)):
         scope.add(K.Barrier())
     checks = [effect for effect in here if isinstance(effect, Check)]
     for check in () if context.asserts else checks:
-        accesses.report(check, scope)
+        accesses.report(check, framed[check])
     for effect in here:
         if isinstance(effect, Store):
-            accesses.store(effect, scope)
+            accesses.store(effect, framed[effect])
     accesses.assert_all(checks if context.asserts else (), scope)

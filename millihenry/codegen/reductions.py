@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from millihenry.codegen import kernel as K
+from millihenry.codegen.dots import dot, zeros
 from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
 from millihenry.codegen.scope import Scope
 from millihenry.ir.folds import combined, simple_op
@@ -14,30 +15,28 @@ from millihenry.schedule.space import large_accesses
 
 
 def reduction(fold: Fold, scope: Scope) -> list[K.Expr]:
-    if scope.context.grid.modes[fold.axis] == "loop":
+    grid = scope.context.grid
+    if fold not in scope.folds and grid.modes[fold.axis] == "loop":
         loop(fold.axis, scope, [each for each in pending(fold.axis, scope) if each.height == fold.height])
-        return scope.known[fold]
+    elif fold not in scope.folds:
+        own = scope.framed(grid.frame({*fold.axes, fold.axis}))
+        scope.folds[fold] = [scope.assign(dot(fold, scope))] if fold in grid.dots else _of_block(fold, own)
+    if not grid.dots:
+        return list(scope.folds[fold])
+    return [scope.let(K.aligned(each, scope.shape(fold.axes)), fold.axes) for each in scope.folds[fold]]
+
+
+def _of_block(fold: Fold, scope: Scope) -> list[K.Expr]:
     assert fold.combine.identity is not None
     operands = masked(fold.axis, fold.operands, fold.combine.identity, scope)
     return _within_block(fold, blocks(operands, fold.axes | {fold.axis}, scope), scope)
 
 
-def bind(axis: Axis, first: K.Expr, scope: Scope) -> None:
-    """Gives the axis the positions of a block that starts at `first`."""
-    grid, dtype = scope.context.grid, scope.context.index_dtype
-    if axis in scope.frame:
-        steps = scope.arange(axis, grid.blocks[axis])
-        steps = steps.to(dtype) if dtype == torch.int64 else steps
-        steps = grid.blocks[axis] - 1 - steps if axis in grid.mirrored else steps
-        positions = steps if first == ZERO else first + steps
-    else:
-        positions = full(const(0, dtype)) if first == ZERO else first
-    positions = K.broadcast(positions, scope.shape(axis.axes))  # a ragged axis varies with its extent too
-    is_nested = scope.parent is not None and scope.parent.hoisted([axis]).axis is axis  # the outer loop needs its own
-    shape = positions.shape
-    variable = scope.fresh(f"{axis.name}_", dtype, shape) if is_nested else K.Var(axis.name, dtype, shape)
-    scope.add(K.Assign((variable,), (positions,)))
-    scope.known[axis], scope.firsts[axis] = variable, first
+def start(axis: Axis, first: K.Expr, scope: Scope) -> None:
+    """Says where the block starts along the axis. A kernel with dots binds it later, in each frame that uses it."""
+    scope.firsts[axis] = first
+    if not scope.context.grid.dots:
+        scope.bind(axis)
 
 
 def pending(axis: Axis, scope: Scope) -> list[Fold]:
@@ -46,7 +45,7 @@ def pending(axis: Axis, scope: Scope) -> list[Fold]:
     return [
         fold
         for fold in grid.nest.folds
-        if fold.axis is axis and fold.at is None and fold not in scope.known and scope.hoisted(fold.axes) is scope
+        if fold.axis is axis and fold.at is None and fold not in scope.folds and scope.hoisted(fold.axes) is scope
         if all(grid.modes[free] != "loop" or scope.hoisted([free]).axis is free for free in fold.axes)
     ]
 
@@ -57,32 +56,42 @@ def loop(axis: Axis, scope: Scope, folds: list[Fold], body: Callable[[Scope], No
     block, stop = grid.blocks[axis], operand(axis.extent, scope)
     if stop.shape:
         stop = scope.assign(K.Reduce("maximum", (stop,)), "j")
-    inner, reread = scope.loop(axis), _reread(axis, scope)
+    inner, reread = scope.loop(axis), set() if grid.dots else _reread(axis, scope)
     assert inner.counter is not None
     inner.evictions = dict.fromkeys(reread, "evict_first" if body else "evict_last")
     # A second pass starts where the first ended, which is what the cache is likeliest to hold.
     is_reversed = axis in grid.backward or (body and reread and not grid.outline.scans(grid.dims[axis]))
-    bind(axis, inner.assign((stop - 1) // block * block - inner.counter, "j") if is_reversed else inner.counter, inner)
+    start(axis, inner.assign((stop - 1) // block * block - inner.counter, "j") if is_reversed else inner.counter, inner)
     totals = {fold: _accumulate(fold, scope, inner) for fold in folds}
     if body is not None:
         body(inner)
     if body is not None and context.in_place and scope.parent is None and grid.nest.folds:
         scope.add(K.Barrier())
-    start = full(const(0, torch.int64)) if context.index_dtype == torch.int64 else ZERO
+    stages = grid.tiling.stages if grid.dots or grid.tiling.stages > 1 else None
+    begin = full(const(0, torch.int64)) if context.index_dtype == torch.int64 else ZERO
     if type(axis.extent) is int and axis.extent >= 2**31:  # Triton would take it as unsigned, and extend its sign
         stop = full(const(axis.extent, torch.int64))
-    scope.add(K.For(inner.counter, start, stop, K.literal(block), grid.tiling.stages, tuple(inner.statements)))
+    scope.add(K.For(inner.counter, begin, stop, K.literal(block), stages, tuple(inner.statements)))
     for fold in folds:
-        scope.known[fold] = _within_block(fold, totals[fold], scope)
+        scope.folds[fold] = totals[fold] if grid.dots else _within_block(fold, totals[fold], scope)
 
 
 def _accumulate(fold: Fold, outer: Scope, inner: Scope) -> list[K.Var]:
+    """Beside dots, registers are too scarce for a total for each element, so each block is reduced at once."""
     assert fold.combine.identity is not None
-    axes = fold.axes | {fold.axis}
-    totals = [outer.assign(full(start, outer.shape(axes)), "total") for start in fold.combine.identity]
+    grid, axes = outer.context.grid, fold.axes | {fold.axis}
+    if fold in grid.dots:
+        total = outer.assign(zeros(fold, outer), "total")
+        inner.add(K.Assign((total,), (dot(fold, inner, total),)))
+        return [total]
+    inner, kept = inner.framed(grid.frame(axes)), fold.axes if grid.dots else axes
+    totals = [outer.assign(full(first, inner.shape(kept)), "total") for first in fold.combine.identity]
     old = [inner.register(total, axes) for total in totals]
-    new = masked(fold.axis, combined(fold.combine, old, fold.operands), old, inner)
-    inner.add(K.Assign(tuple(totals), tuple(blocks(new, axes, inner))))
+    if grid.dots:
+        new: Sequence[Value] = combined(fold.combine, old, [inner.register(x, axes) for x in _of_block(fold, inner)])
+    else:
+        new = masked(fold.axis, combined(fold.combine, old, fold.operands), old, inner)
+    inner.add(K.Assign(tuple(totals), tuple(blocks(new, kept, inner))))
     return totals
 
 

@@ -1,6 +1,7 @@
 """Lowers indices, guards and values to blocks, each once, in the outermost loop that binds its axes."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from millihenry.ir.values import (
     Predicate,
     Projection,
     Value,
+    bitcast,
     cast,
     const,
     index_value,
@@ -75,6 +77,8 @@ def _atom(atom: Atom, scope: Scope) -> K.Expr:
         sizes = scope.context.sizes
         return sizes.setdefault(atom, K.Var(f"n{len(sizes)}", scope.context.index_dtype))
     scope = scope.hoisted([atom] if isinstance(atom, Axis) else atom.axes)
+    if atom is scope.context.grid.program:
+        return K.Var("program", scope.context.index_dtype)
     if atom not in scope.known:
         scope.known[atom] = scope.let(_definition(atom, scope), atom.axes, "j")
     return scope.known[atom]
@@ -84,7 +88,13 @@ def _definition(atom: Atom, scope: Scope) -> K.Expr:
     if isinstance(atom, Indirect):
         safe = where(is_valid(atom.source, atom.below, atom.wrap), wrapped(atom.source, atom.wrap), 0)
         return value(cast(safe, scope.context.index_dtype), scope)
-    assert isinstance(atom, atoms.Binary), f"{atom} is not bound here"
+    if isinstance(atom, Axis):
+        return scope.bind(atom)
+    assert isinstance(atom, atoms.Binary)
+    grid = scope.context.grid
+    is_uniform = grid.dots and type(atom.right) is int and atom.right % grid.blocks.get(atom.left, math.nan) == 0
+    if is_uniform and isinstance(atom, atoms.FloorDiv):  # as for a scale that a whole block of weights shares
+        return scope.first(atom.left) // atom.right
     left, right = operand(atom.left, scope), operand(atom.right, scope)
     if isinstance(atom, atoms.Min | atoms.Max):
         return K.op("minimum" if isinstance(atom, atoms.Min) else "maximum", left, right)
@@ -149,11 +159,46 @@ def _lowered(node: Node, scope: Scope) -> Any:
         case IndexValue(number) | Apply("cast", (IndexValue(number),), torch.int32 | torch.float32 | torch.float64):
             block = operand(number, scope)
             return scope.let(block if node.dtype == scope.context.index_dtype else block.to(node.dtype), node.axes)
+        case Apply("cast") if scope.context.grid.contracts and (quick := _quick_cast(node, scope)):
+            return scope.let(quick, node.axes)
         case Apply(name, operands):
             bare = name in _TAKE_LITERALS and not all(isinstance(each, Const) for each in operands[name == "where" :])
             given: list[Any] = [bare and _literal(each) or value(each, scope) for each in operands]
             return scope.let(_applied(node, given), node.axes)
     return scope.context.lowerings[type(node)](node, scope)
+
+
+def _quick_cast(node: Apply, scope: Scope) -> K.Expr | None:
+    """The same bits in fewer instructions. Weights are dequantised at the rate of memory only without conversions."""
+
+    def block(x: Value) -> K.Expr:
+        return value(x, scope)
+
+    def narrow(x: Value) -> Value | None:
+        exact = cast(x, node.dtype)
+        is_exact = isinstance(x, Const) and cast(exact, x.dtype) is x
+        return exact if is_exact or (isinstance(x, Apply) and x.operands == (exact,)) else None
+
+    match node:
+        case Apply(_, (Apply("add" | "sub" | "mul" as name, operands),), torch.float16 | torch.bfloat16):
+            pair = [
+                x for x in map(narrow, operands) if x is not None
+            ]  # float32 is wide enough that rounding twice is once
+            return K.op(name, *map(block, pair)) if len(pair) == 2 else None
+        case Apply(_, (Apply("cast", (Apply("cast", (whole,)) as wide,)),), torch.float32) if _is_byte(whole):
+            return block(wide)
+        case Apply(_, (Apply("cast", (whole,)),), torch.float16 | torch.bfloat16) if _is_byte(whole):
+            magic = const(1 / torch.finfo(node.dtype).eps, node.dtype)  # its last place is 1
+            if in_range(whole, int(magic.value)):
+                bits = cast(whole, torch.int16) | (0x6400 if node.dtype == torch.float16 else 0x4300)
+                return block(bitcast(bits, node.dtype)) - block(magic)
+        case Apply(_, (whole,), torch.float32) if _is_byte(whole):
+            return block(bitcast(cast(whole, torch.int32) + 0x4B400000, torch.float32) - 3 * 2**22)
+    return None
+
+
+def _is_byte(x: Value) -> bool:
+    return x.dtype in (torch.int8, torch.uint8)
 
 
 def _literal(x: Value) -> K.Expr | None:

@@ -93,7 +93,7 @@ def _look_back(fold: Fold, combine: Combiner, totals: list[Value], scope: Scope)
     plane, count = prod([*padded, grid.tiles[axis] + 1]), sum(len(_words(total)) for total in totals)
     starts = [operand(normal(context.scratch + n * plane + row * (grid.tiles[axis] + 1)), scope) for n in range(count)]
     context.scratch = normal(context.scratch + count * plane)
-    never = scope.known[grid.program] < 0  # for a single tile: Triton cannot negate a Python bool
+    never = operand(grid.program, scope) < 0  # for a single tile: Triton cannot negate a Python bool
     closes = scope.assign(never if tile == ZERO else K.op("eq", (tile + 1) % window, 0), "m")
 
     def publish(values: Sequence[Value], when: K.Expr) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
 from millihenry.ir.index.atoms import Atom, Axis, Index, Size
 from millihenry.ir.program import Check
-from millihenry.ir.values import Load, Node, Value
+from millihenry.ir.values import Buffer, Fold, Load, Node, Value, const
+from millihenry.schedule.dots import Descriptor
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Context:
     lowerings: Mapping[type, Callable[[Any, Scope], Any]]  # of the nodes that are more than arithmetic
     sizes: dict[Size, K.Var] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # in the order of their slots in `faults`
+    descriptors: dict[K.Var, tuple[Buffer, Descriptor]] = field(default_factory=dict)
     scratch: Index = 0  # how many zeroed 64-bit words the kernel needs
 
 
@@ -57,6 +59,8 @@ class Scope:
     counter: K.Var | None = None
     statements: list[K.Statement] = field(default_factory=list)
     known: dict[Node | Atom | K.Expr, Any] = field(default_factory=dict)  # the block for each, or a fold's blocks
+    folds: dict[Fold, Sequence[K.Expr]] = field(default_factory=dict)  # their results, in whatever frame
+    frames: dict[tuple[Axis, ...], Scope] = field(default_factory=dict)
     firsts: dict[Axis, K.Expr] = field(default_factory=dict)  # where the block starts along an axis
     evictions: dict[Load, str] = field(default_factory=dict)
     numbers: dict[str, Iterator[int]] = field(default_factory=lambda: collections.defaultdict(itertools.count))
@@ -64,6 +68,13 @@ class Scope:
     def loop(self, axis: Axis) -> Scope:
         counter = self.fresh("step", self.context.index_dtype)
         return Scope(self.context, self.frame, self, axis, counter, numbers=self.numbers)
+
+    def framed(self, frame: tuple[Axis, ...]) -> Scope:
+        """The same place in the kernel, for blocks with other dimensions. Only folds are not computed anew there."""
+        self.frames.setdefault(self.frame, self)
+        if frame not in self.frames:
+            self.frames[frame] = replace(self, frame=frame, parent=self.parent and self.parent.framed(frame), known={})
+        return self.frames[frame]
 
     def hoisted(self, axes: Collection[Axis]) -> Scope:
         """The outermost scope in which these axes are bound."""
@@ -81,6 +92,24 @@ class Scope:
 
     def arange(self, axis: Axis, length: int) -> K.Expr:
         return K.Arange(self.frame.index(axis), tuple(K.Side(a, length if a is axis else 1) for a in self.frame))
+
+    def bind(self, axis: Axis) -> K.Var:
+        """A variable for the positions of the block along an axis."""
+        grid, dtype, first = self.context.grid, self.context.index_dtype, self.first(axis)
+        is_zero = first == K.literal(0)
+        if axis in self.frame:
+            steps = self.arange(axis, grid.blocks[axis])
+            steps = steps.to(dtype) if dtype == torch.int64 else steps
+            steps = grid.blocks[axis] - 1 - steps if axis in grid.mirrored else steps
+            positions = steps if is_zero else first + steps
+        else:
+            positions = K.Full(const(0, dtype), dtype, ()) if is_zero else first
+        positions = K.broadcast(positions, self.shape(axis.axes))  # a ragged axis varies with its extent too
+        number = next(self.numbers[axis.name])
+        variable = K.Var(axis.name + f"_{number}" * bool(number), dtype, positions.shape)
+        self.add(K.Assign((variable,), (positions,)))
+        self.known[axis] = variable
+        return variable
 
     def fresh(self, prefix: str, dtype: torch.dtype, shape: K.Shape = ()) -> K.Var:
         return K.Var(f"{prefix}{next(self.numbers[prefix])}", dtype, shape)

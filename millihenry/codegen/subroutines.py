@@ -38,5 +38,6 @@ SUBROUTINES = {
     "fast_exp": _assembly(
         "fast_exp", "2 ** (x * log2(e))", "ex2.approx.ftz.f32 $0, $1;", "=r,r", f"x * {math.log2(math.e)}", "float32", 1
     ),
+    "tf32": _assembly("tf32", "Tensor cores would truncate.", "cvt.rna.tf32.f32 $0, $1;", "=r,r", "x", "float32", 1),
     "fast_tanh": _assembly("fast_tanh", "Good to 11 bits.", "tanh.approx.f32 $0, $1;", "=r,r", "x", "float32", 1),
 }

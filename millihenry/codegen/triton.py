@@ -7,7 +7,7 @@ import torch
 
 from millihenry.codegen import kernel as K
 from millihenry.codegen.subroutines import SUBROUTINES
-from millihenry.ir.ops import HALVES, SIGNED, kind
+from millihenry.ir.ops import FLOAT8S, HALVES, SIGNED, kind
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
 
@@ -19,6 +19,7 @@ _TYPES = {
     torch.int16: ("int16", "i16"),
     torch.int32: ("int32", "i32"),
     torch.int64: ("int64", "i64"),
+    **dict.fromkeys(FLOAT8S, ("uint8", "u8")),  # kernels only move their bits
     torch.float16: ("float16", "fp16"),
     torch.bfloat16: ("bfloat16", "bf16"),
     torch.float32: ("float32", "fp32"),
@@ -39,7 +40,7 @@ _PRECEDENCE = {name: (level, sign) for level, signs in enumerate(_INFIX) for nam
 _PREFIX, _ATOM = len(_INFIX), len(_INFIX) + 1
 
 # What an operation is called for some operands: another operation, a subroutine, or a function of Triton's.
-_ANY_DTYPE = {name: f"tl.{name}" for name in ("where", "abs", "fma", "floor", "ceil", "maximum", "minimum")}
+_ANY_DTYPE = {name: f"tl.{name}" for name in ("where", "abs", "fma", "floor", "ceil", "maximum", "minimum", "permute")}
 _INTEGER = {"floordiv": "floor_divide", "mod": "floor_modulo", "fmod": "integer_fmod"}
 _FLOAT = {
     "div": "fast_div",
@@ -103,9 +104,11 @@ class _Printer:
                 yield "tl.debug_barrier()"
             case K.Call(function, arguments):
                 yield self.call(self.name(function), *arguments)
-            case K.For(counter, start, stop, step, stages, body):
+            case K.TileStore(descriptor, starts, value):
+                yield self.call(f"{descriptor.name}.store", f"[{self.all(starts)}]", value)
+            case K.For(counter, start, stop, step, stages, body, flatten):
                 steps = self.call(
-                    "range" if stages == 1 else "tl.range", start, stop, step, num_stages=stages > 1 and stages
+                    "tl.range" if stages else "range", start, stop, step, num_stages=stages, flatten=flatten
                 )
                 yield from (f"for {counter.name} in {steps}:", *self.indented(body))
             case K.While(condition, body):
@@ -138,6 +141,9 @@ class _Printer:
                 return name
             case K.Literal(text):
                 return _number(text)
+            case K.Full(value, dtype, shape) if dtype in FLOAT8S:
+                bits = torch.tensor(value.value, device="cpu").to(dtype).view(torch.uint8).item()
+                return self.call("tl.full", _sizes(shape), bits, "tl.uint8")
             case K.Full(value, dtype, shape):
                 is_tiny = math.isfinite(value.value) and 0 < abs(value.value) < torch.finfo(torch.float32).tiny
                 wide = torch.float32 if dtype in HALVES else torch.float64 if is_tiny else None  # or it is flushed
@@ -149,6 +155,11 @@ class _Printer:
             case K.Load(pointers, mask, other, policy):
                 hint = {"volatile": True} if policy == "volatile" else {"eviction_policy": policy and f'"{policy}"'}
                 return self.call("tl.load", pointers, mask, other=other, **hint)
+            case K.TileLoad(descriptor, starts):
+                return self.call(f"{descriptor.name}.load", f"[{self.all(starts)}]")
+            case K.Dot(left, right, total, is_tf32):
+                precision = '"tf32"' if is_tf32 else '"ieee"'  # Triton's default would round float32
+                return self.call("tl.dot", left, right, total, input_precision=precision, out_dtype=_type(total.dtype))
             case K.Atomic("mul", buffer, pointers, value, mask):
                 return self.call("atomic_mul", pointers, value, mask, buffer, _type(SIGNED[value.dtype.itemsize]))
             case K.Atomic(combine, _, pointers, value, mask):
@@ -169,8 +180,10 @@ class _Printer:
     def operation(self, block: K.Op) -> tuple[int, str]:
         name, operands, dtype = block.name, block.operands, block.dtype
         match name:
-            case "program_id":
-                return _ATOM, "tl.program_id(0)"
+            case "program_id" | "num_programs":
+                return _ATOM, f"tl.{name}(0)"
+            case "same":
+                return _ATOM, self.text(operands[0], _ATOM)
             case "broadcast" | "reshape":
                 return _ATOM, self.call(f"tl.{name}" + "_to" * (name == "broadcast"), *operands, _sizes(block.shape))
             case "contiguous":  # the pointers, and for each dimension the most consecutive elements for a thread

@@ -21,8 +21,8 @@ _HALF_BY_HALF = (
 )
 
 
-def compile_to_ptx(build: Build) -> tuple[str, int]:
-    """PTX, and the shared bytes that it needs.
+def compile_to_ptx(build: Build) -> tuple[str, int, tuple[tuple[int, ...], ...]]:
+    """PTX, the shared bytes that it needs, and its tensor maps.
 
     These are the stages of `triton.compile`, less its disk cache, whose key is a hash of Triton's whole installation.
     """
@@ -52,7 +52,8 @@ def compile_to_ptx(build: Build) -> tuple[str, int]:
         code = stage(code, metadata)
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"] or metadata["num_warps"] != kernel.warps:
         raise NotImplementedError(f"{kernel.name} needs scratch memory or extra warps, which a launch does not give")
-    return _PACKED_INTEGERS.sub(_HALF_BY_HALF, code), metadata["shared"]
+    maps = tuple((each["swizzle"], *each["block_size"]) for each in metadata.get("tensordesc_meta") or ())
+    return _PACKED_INTEGERS.sub(_HALF_BY_HALF, code), metadata["shared"], maps
 
 
 def assembler(capability: int) -> list[str]:

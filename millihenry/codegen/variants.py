@@ -1,8 +1,10 @@
 """Turns a nest into kernels: one that is specialised for the size hints, and a generic one for when its guards fail."""
 
+import functools
+import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,17 +14,19 @@ from millihenry.codegen.accesses import FAULTS, variable
 from millihenry.codegen.lower import LoweredKernel, lower
 from millihenry.codegen.scans import SCRATCH
 from millihenry.codegen.triton import signature_name, source
-from millihenry.ir.index.arithmetic import Guard, guard
+from millihenry.ir.contraction import dots_in
+from millihenry.ir.index.arithmetic import Guard, guard, minimum
 from millihenry.ir.index.atoms import Index, estimate
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import HALVES
-from millihenry.ir.program import Check, Effect, Nest, Origin, Store
+from millihenry.ir.program import Check, Effect, Nest, Origin, Store, View
 from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Kernel, Parameter
+from millihenry.schedule.cost import ranked
 from millihenry.schedule.flatten import outline
 from millihenry.schedule.heuristics import choose
 from millihenry.schedule.space import VECTOR_BYTES, Outline
-from millihenry.schedule.specialise import Divisibility, int32_guards, specialised
+from millihenry.schedule.specialise import Divisibility, int32_guards, size_classes, specialised
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, assumptions
 
@@ -34,12 +38,19 @@ Chooser = Callable[[Outline, Tiling], Tiling]
 @dataclass(frozen=True)
 class Variant:
     kernel: Kernel
-    function: K.Function  # its first statement numbers the program
+    tiling: Tiling
+    function: K.Function  # its first statement numbers the program, or is the loop over its tiles
     guards: Guard
     programs: Index
-    arguments: tuple[Any, ...]  # flat buffers, indices, "scratch" and "faults"
+    arguments: tuple[Any, ...]  # flat buffers, views for descriptors, indices, "scratch" and "faults"
     scratch: Index = 0
     checks: tuple[Check, ...] = ()  # those that report through "faults"
+    has_dots: bool = False
+
+    @property
+    def aligned(self) -> list[Buffer]:
+        """The buffers that must start at a multiple of 16 bytes, as TMA needs."""
+        return list(dict.fromkeys(each.buffer for each in self.arguments if isinstance(each, View)))
 
 
 def kernel_name(origins: tuple[Origin, ...]) -> str:
@@ -51,46 +62,96 @@ def kernel_name(origins: tuple[Origin, ...]) -> str:
 
 @memoised
 def variants(
-    effects: tuple[Effect, ...], name: str, target: Target, asserts: bool, in_place: bool, chooser: Chooser | None
+    effects: tuple[Effect, ...],
+    name: str,
+    target: Target,
+    asserts: bool,
+    in_place: bool,
+    chooser: Chooser | None,
+    unfit: frozenset[Kernel] = frozenset(),
 ) -> tuple[Variant, ...]:
-    """The kernels for addressed effects. The host runs the first whose guards hold; the last has none."""
+    """The kernels for addressed effects. The host runs the first whose guards hold; the last has none.
+
+    A kernel with dots that is `unfit` gives way to that of the next best tiling.
+    """
     nest = Nest(effects)
     has_asserts = asserts and not all(isinstance(effect, Store) for effect in effects)
 
-    def variant(space: Outline, tiling: Tiling, narrow: Guard | None, multiples: Divisibility | None) -> Variant:
+    def variant(
+        space: Outline, tiling: Tiling, guards: Guard, is_wide: bool, multiples: Divisibility | None
+    ) -> Variant:
         restore = multiples.restore if multiples else lambda index: index
-        guards = [
-            *map(restore, [*(narrow or ()), *assumptions(space, tiling)]),
-            *(multiples.guards if multiples else ()),
-        ]
-        code = lower(space, tiling, torch.int64 if narrow is None else torch.int32, asserts, in_place)
-        variables, parameters, arguments = zip(*_signature(nest, code, restore), strict=True)
-        function, context = K.Function(name, variables, (code.numbering, *code.body)), code.context
+        guards = guard(*map(restore, [*guards, *assumptions(space, tiling)]), *(multiples.guards if multiples else ()))
+        code = lower(space, tiling, torch.int64 if is_wide else torch.int32, asserts, in_place)
+        signature = list(_signature(nest, code, restore))  # a check of positions alone has none
+        variables, parameters, arguments = zip(*signature, strict=True) if signature else ((), (), ())
+        function, context = K.Function(name, variables, code.body), code.context
         kernel = Kernel(name, source(function), parameters, tiling.warps, has_asserts, generic=multiples is None)
-        programs, scratch = restore(context.grid.programs), restore(context.scratch)
-        return Variant(kernel, function, guard(*guards), programs, arguments, scratch, tuple(context.checks))
+        programs = restore(
+            minimum(context.grid.programs, target.processors) if tiling.persistent else context.grid.programs
+        )
+        return Variant(
+            kernel,
+            tiling,
+            function,
+            guards,
+            programs,
+            arguments,
+            restore(context.scratch),
+            tuple(context.checks),
+            bool(context.grid.dots),
+        )
 
-    space, tiling, multiples = specialised(effects, target)
-    fast = variant(space, chooser(space, tiling) if chooser else tiling, int32_guards(space), multiples)
-    if not fast.guards:
-        return (fast,)
+    def fitting(make: Callable[[Tiling], Variant], tilings: Iterable[Tiling]) -> Variant:
+        for tiling in tilings:
+            if (made := make(tiling)).kernel not in unfit:
+                break
+        return made
+
+    space, default, multiples = specialised(effects, target)
+    narrow, found = int32_guards(space), []
+    for guards, extents in size_classes(space) if dots_in(nest) else [((), ())]:
+        tilings = [choice.tiling for choice in ranked(space, target, True, *extents)] if dots_in(nest) else []
+        tilings = tilings or [default]
+        make = functools.partial(
+            variant, space, guards=(*guards, *(narrow or ())), is_wide=narrow is None, multiples=multiples
+        )
+        found.append(fitting(make, _ever_smaller(tilings)))
+        if chooser and not extents:
+            found[-1] = make(chooser(space, found[-1].tiling))
+    if not any(each.guards or each.aligned for each in found[-1:]):
+        return tuple(found)
     space = outline(nest, target)
-    return fast, variant(
-        space, choose(space, target, may_assume=False), () if int32_guards(space) == () else None, None
-    )
+    roomy = replace(target, shared_bytes=target.shared_bytes // 2)  # it is not built until it is needed, so it must fit
+    make = functools.partial(variant, space, guards=(), is_wide=int32_guards(space) != (), multiples=None)
+    return *found, make(choose(space, roomy if dots_in(nest) else target, may_assume=False))
+
+
+def _ever_smaller(tilings: Sequence[Tiling]) -> Iterator[Tiling]:
+    """In order, but without those that are as large as an earlier one."""
+    most = math.inf
+    for tiling in tilings:
+        if (size := math.prod(tiling.blocks) * (tiling.stages + tiling.persistent) / tiling.warps) < most:
+            most = size
+            yield tiling
 
 
 def _signature(
     nest: Nest, code: LoweredKernel, restore: Callable[[Index], Index]
-) -> list[tuple[K.Var, Parameter, Any]]:
+) -> Iterator[tuple[K.Var, Parameter, Any]]:
     """Each parameter as the kernel and as the launcher see it, and what the host passes for it."""
-    buffers = (*dict.fromkeys(load.buffer for load in nest.loads), *nest.writes)
-    extras = [SCRATCH] * (code.context.scratch != 0) + [FAULTS] * bool(code.context.checks)
-    return [
-        *((variable(buffer), _parameter(buffer), buffer) for buffer in buffers),
-        *((each, Parameter(each.name, "*i64"), each.name) for each in extras),
-        *((x, Parameter(x.name, signature_name(x.dtype)), restore(size)) for size, x in code.context.sizes.items()),
-    ]
+    context = code.context
+    for buffer in (*dict.fromkeys(load.buffer for load in nest.loads), *nest.writes):
+        yield variable(buffer), _parameter(buffer), buffer
+    for tiles, (buffer, found) in context.descriptors.items():
+        kind = f"tensordesc<{signature_name(buffer.dtype)}{[side.size for side in tiles.shape]}>".replace(" ", "")
+        shape, strides = (tuple(map(restore, each)) for each in ([axis.extent for axis in found.axes], found.strides))
+        whole = next(each for each in (*nest.reads, *nest.writes) if each.name == buffer.name)
+        yield tiles, Parameter(tiles.name, kind), View(whole, shape, strides, restore(found.offset))
+    for extra in [SCRATCH] * (context.scratch != 0) + [FAULTS] * bool(context.checks):
+        yield extra, Parameter(extra.name, "*i64"), extra.name
+    for size, number in context.sizes.items():
+        yield number, Parameter(number.name, signature_name(number.dtype)), restore(size)
 
 
 def _parameter(buffer: Buffer) -> Parameter:

@@ -83,6 +83,8 @@ def _binary(op: str, left: Bounds, right: Bounds) -> Bounds | None:
             return 0, d - 1
         case "mod" if c == normal(-d) and at_most(1, d):
             return c + 1, d - 1
+        case "shift_right" if c == d and type(c) is int and 0 <= c < 64:
+            return floordiv(a, 2**c), floordiv(b, 2**c)
         case "bit_and" if nonnegative(c):
             return 0, d
     return None

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from millihenry.ir.contraction import contraction
 from millihenry.ir.index.atoms import Atom, Axis, Binary, FloorDiv, Index, Indirect, Max, Min, Mod, Size, terms
-from millihenry.ir.ops import OPS
+from millihenry.ir.ops import FLOAT8S, OPS
 from millihenry.ir.values import (
     Apply,
     Buffer,
@@ -28,6 +29,7 @@ from millihenry.ir.values import (
     Param,
     Predicate,
     Projection,
+    Value,
     sources_of,
     walk,
 )
@@ -126,7 +128,7 @@ class Points:
             return [(home, other) for other in nodes if other not in (home := loop.home(other)).values]
 
         if isinstance(node, Fold):
-            return absent(self, _bounds_of(node)) or absent(self.enter(node.axis), node.operands)
+            return absent(self, _bounds_of(node)) or absent(self.enter(node.axis), _terms_of(node))
         return absent(self, node.inputs)
 
     def _compute(self, node: Node) -> None:
@@ -145,8 +147,8 @@ class Points:
             case Fold():
                 loop = self.enter(node.axis)
                 result = loop._reduce(node) if node.at is None else loop._scan(node, self.index(node.at))
-                if (inner := loop.stray(node.operands)) is not None and len(loop.live):
-                    marks.append((inner * loop.live).amax(0))
+                strays = (loop.stray([term]) for term in _terms_of(node)) if len(loop.live) else ()
+                marks += [(inner * loop.live).amax(0) for inner in strays if inner is not None]
             case Projection(fold, slot):
                 result = self.value(fold)[slot]
             case _:
@@ -177,7 +179,8 @@ class Points:
         tensor, wanted = self.read(node.buffer), self.holds(node.guard)
         flat, valid = self.address(node.index, tensor.shape)
         zero = self.number(0, node.dtype)
-        elements = torch.take(tensor, flat * valid) if tensor.numel() else zero
+        bits = tensor.view(torch.uint8) if node.dtype in FLOAT8S else tensor  # ATen cannot take those
+        elements = torch.take(bits, flat * valid).view(node.dtype) if tensor.numel() else zero
         return torch.where(wanted & valid, elements, zero), wanted & ~valid
 
     def _combine(self, combine: Combiner, earlier: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
@@ -187,6 +190,11 @@ class Points:
         return list(torch.broadcast_tensors(*(done[result] for result in combine.results), *arguments)[: len(later)])
 
     def _reduce(self, fold: Fold) -> list[Tensor]:
+        if contraction(fold):  # without forming every product, which a real layer has no room for
+            wide, dtype = torch.float64, fold.operands[0].dtype
+            left, right = (torch.where(self.live, self.value(x), 0).to(wide) for x in _terms_of(fold))
+            total = torch.einsum("k...,k...->...", left, right)
+            return [(total if dtype.is_floating_point else total.long()).to(dtype)]
         assert fold.combine.identity is not None
         identity = [self.number(start.value, start.dtype) for start in fold.combine.identity]
         masked = (torch.where(self.live, self.value(x), one) for x, one in zip(fold.operands, identity, strict=True))
@@ -210,6 +218,10 @@ class Points:
         shape = torch.broadcast_shapes(live.shape[1:], at.shape)
         at = at.clamp(0, len(live) - 1).expand(1, *shape)
         return [x.expand(len(live), *shape).gather(0, at)[0] for x in rows]
+
+
+def _terms_of(fold: Fold) -> Sequence[Value]:
+    return found[:2] if (found := contraction(fold)) else fold.operands
 
 
 def _bounds_of(fold: Fold) -> list[Any]:

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.folds import combined, reduce
 from millihenry.ir.index.arithmetic import exact_quotient, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, varies
@@ -12,8 +13,9 @@ from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.values import Buffer, Combiner, Fold, Projection, Value, load
 
 
-def per_nest(program: Program, change: Callable[[Nest], Nest | Sequence[Statement]]) -> Program:
-    changed = (change(each) if isinstance(each, Nest) else [each] for each in program.body)
+def per_nest(program: Program, change: Callable[[Nest], Nest | Sequence[Statement]], with_dots: bool = True) -> Program:
+    """Without `with_dots`, it leaves alone the nests whose loops a tiling for tensor cores will decide."""
+    changed = (change(s) if isinstance(s, Nest) and (with_dots or not dots_in(s)) else [s] for s in program.body)
     return program.with_body([new for each in changed for new in ([each] if isinstance(each, Nest) else each)])
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)  # only loaded, stored, selected and bitcast
 DTYPES = {
     "bool": torch.bool,
     "u8": torch.uint8,
@@ -15,6 +16,8 @@ DTYPES = {
     "i16": torch.int16,
     "i32": torch.int32,
     "i64": torch.int64,
+    "float8_e4m3fn": torch.float8_e4m3fn,  # under PyTorch's names, which older text could not use for anything else
+    "float8_e5m2": torch.float8_e5m2,
     "f16": torch.float16,
     "bf16": torch.bfloat16,
     "f32": torch.float32,
@@ -45,6 +48,10 @@ def _total(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tens
 
 def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return (a.double() * b.double() + c.double()).to(a.dtype)
+
+
+def _to_tf32(x: Tensor) -> Tensor:
+    return torch.where(x.isfinite(), (x.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32), x)
 
 
 def _split_mix(seed: Tensor, position: Tensor) -> Tensor:
@@ -94,5 +101,6 @@ OPS: dict[str, Op] = {
     "fast_div": Op(2, "f", torch.div, 4),  # within 2 ulp
     "fast_exp": Op(1, "f", torch.exp, 4),  # within 2 + |x| ulp; subnormal results flush to zero
     "fast_tanh": Op(1, "f", torch.tanh, 4),  # relative error 2**-11: only for results rounded to bfloat16
+    "tf32": Op(1, "f", _to_tf32, 2),  # of float32: to 11 significant bits, with ties away from zero
     "random_bits": Op(2, "i", _split_mix, 24, torch.int32),  # of an int64 seed and position
 }

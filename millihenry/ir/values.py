@@ -18,7 +18,7 @@ from millihenry.ir.index.arithmetic import NEVER, Guard, guard, normal, prod
 from millihenry.ir.index.atoms import Axis, Index, Indirect, axes_of, indirects_of
 from millihenry.ir.index.ranges import within
 from millihenry.ir.interning import Interning, memoised
-from millihenry.ir.ops import HALVES, OPS, kind
+from millihenry.ir.ops import FLOAT8S, HALVES, OPS, kind
 
 Number = bool | int | float
 T = TypeVar("T")
@@ -306,6 +306,8 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
         return value
     if isinstance(value, Const):
         return const(value.value, dtype)
+    if value.dtype in FLOAT8S or dtype in FLOAT8S:
+        raise IRError(f"cannot cast {value.dtype} to {dtype}: work on the bits, with bitcast")
     if isinstance(value, Apply) and value.op == "cast" and _holds_all_of(value.dtype, value.operands[0].dtype):
         return cast(value.operands[0], dtype)
     if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
@@ -316,6 +318,8 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
 def bitcast(value: Value, dtype: torch.dtype) -> Value:
     if value.dtype.itemsize != dtype.itemsize or torch.bool in (value.dtype, dtype):
         raise IRError(f"cannot read the bits of {value.dtype} as {dtype}")
+    if isinstance(value, Apply) and value.op == "bitcast":
+        return bitcast(value.operands[0], dtype)
     return value if value.dtype == dtype else Apply("bitcast", (value,), dtype)
 
 
@@ -366,7 +370,7 @@ def apply(op: str, *arguments: Value | Number) -> Value:
         raise IRError(f"{op} takes {OPS[op].arity} operands")
     operands, rule = _alike(op, arguments), OPS[op]
     dtype = operands[0].dtype
-    if kind(dtype) not in rule.kinds:
+    if kind(dtype) not in rule.kinds or dtype in FLOAT8S or (op == "tf32" and dtype != torch.float32):
         raise IRError(f"{op} does not take {dtype}")
     if dtype in HALVES:
         return cast(apply(op, *(cast(operand, torch.float32) for operand in operands)), rule.result or dtype)

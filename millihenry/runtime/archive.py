@@ -55,7 +55,7 @@ def encode(artifact: Artifact, details: Any = None) -> bytes:
         if build.kernel in kernels:
             file = f"binaries/{hashlib.sha256(binary.cubin).hexdigest()[:16]}.cubin"
             members[file] = binary.cubin
-            entry = {"capability": build.capability, "aligned": build.aligned, "shared_bytes": binary.shared_bytes}
+            entry = {"capability": build.capability, "aligned": build.aligned, **vars(binary)}
             kernels[build.kernel]["binaries"].append(entry | {"cubin": file})
     tensors, constants = {}, {}
     for name, x in artifact.constants.items():
@@ -157,7 +157,8 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
         kernels.append(Kernel(**entry))
         for each in held:
             build = Build(kernels[-1], int(each["capability"]), bool(each["aligned"]))
-            binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]))
+            maps = tuple(tuple(map(int, numbers)) for numbers in each["tensor_maps"])
+            binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]), maps, int(each["spill_bytes"]))
     return Artifact(host, tuple(kernels), constants, binaries)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    type: str  # as Triton spells it: "*fp32", "*i1", "i32", "i64", "fp32", "fp64"
+    type: str  # as Triton spells it: "*fp32", "*i1", "i32", "i64", "fp32", "fp64", "tensordesc<bf16[128,64]>"
     multiple_of_16: bool = False  # assumed of the address or value; checked at each launch
 
 
@@ -27,6 +27,8 @@ class Kernel:
 class Binary:
     cubin: bytes
     shared_bytes: int
+    tensor_maps: tuple[tuple[int, ...], ...] = ()  # for each descriptor: its swizzle, then the box that one copy moves
+    spill_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,9 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
                 storage = value.untyped_storage()
                 spans.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
                 value = value.data_ptr()
+            elif isinstance(value, tuple):  # a descriptor, whose tensor is an argument too
+                tensor, shape, strides, offset = value
+                value = tensor.data_ptr() + offset * tensor.itemsize, shape, strides
             values.append(value)
         order = random.Random(programs).sample(range(programs), programs)
         interpret(kernel, values, order, functools.partial(_check_access, kernel.name, spans))

@@ -15,6 +15,7 @@ from cuda.bindings.driver import CUresult
 from millihenry.runtime import torch_private, versions
 from millihenry.runtime.artifact import Binary, Build, Kernel
 from millihenry.runtime.source import execute
+from millihenry.runtime.tensor_maps import Arguments, is_descriptor
 
 MAX_PROGRAMS = 2**31 - 1
 _DEFAULT_SHARED_BYTES = 48 * 1024  # a function must ask for more than this
@@ -151,6 +152,8 @@ def launcher(kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary]) -> Cal
             raise ValueError(f"{kernel.name} needs {programs} programs; CUDA launches from 1 to {MAX_PROGRAMS}")
 
     parameters = kernel.parameters
+    if any(is_descriptor(parameter.type) for parameter in parameters):
+        return _launcher_with_descriptors(kernel, gpu, binary, refuse)
     layout = struct.Struct("".join("Q" if p.type[0] == "*" else _SLOT_FORMATS[p.type] for p in parameters))
     return _binder(tuple((p.type[0] == "*", p.multiple_of_16) for p in parameters))(
         variants=_Variants(kernel, gpu, binary),
@@ -163,6 +166,35 @@ def launcher(kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary]) -> Cal
         success=CUresult.CUDA_SUCCESS,
         fail=functools.partial(_fail, f"launch {kernel.name}"),
     )
+
+
+def _launcher_with_descriptors(
+    kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary], refuse: Callable[[int], None]
+) -> Callable[..., None]:
+    parameters, variants, threads = kernel.parameters, _Variants(kernel, gpu, binary), 32 * kernel.warps
+    formats = [_SLOT_FORMATS.get(each.type, "Q") for each in parameters]
+    tables = {aligned: Arguments(kernel, formats, _SCRATCH_POINTERS, _checked) for aligned in (False, True)}
+    binaries = functools.cache(lambda aligned: binary(Build(kernel, gpu.capability, aligned)))
+    assumed = [n for n, parameter in enumerate(parameters) if parameter.multiple_of_16]
+    pointers = [n for n, parameter in enumerate(parameters) if parameter.type[0] == "*"]
+    views = [n for n, parameter in enumerate(parameters) if is_descriptor(parameter.type)]
+
+    action = f"launch {kernel.name}"
+
+    def launch(stream: int, programs: int, *arguments: Any) -> None:
+        if not 0 < programs <= MAX_PROGRAMS:
+            return refuse(programs)
+        values = list(arguments)
+        for n in pointers:
+            values[n] = values[n].data_ptr()
+        for n in views:
+            tensor, *layout = values[n]
+            values[n] = tensor.data_ptr(), tensor.itemsize, *layout
+        aligned = not any(values[n] & 15 for n in assumed)
+        (function, shared), table = variants[aligned], tables[aligned].table(tuple(values), binaries(aligned))
+        _checked(action, driver.cuLaunchKernel(function, programs, 1, 1, threads, 1, 1, shared, stream, table[0], 0))
+
+    return launch
 
 
 class BareGraph:

@@ -73,6 +73,9 @@ def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array
 ASSEMBLY: dict[str, Callable[[Array], Array]] = {
     "cvt.rn.bf16x2.f32 $0, $2, $1;": round_to_bfloat16,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x.astype(np.float16),
+    "cvt.rna.tf32.f32 $0, $1;": lambda x: np.where(
+        np.isfinite(x), (x.view(np.int32) + 0x1000 & -0x2000).view(x.dtype), x
+    ),
     "tanh.approx.f32 $0, $1;": np.tanh,
     "ex2.approx.ftz.f32 $0, $1;": lambda x: _flush(np.exp2(x)),
     "rcp.approx.ftz.f32 $0, $1;": lambda x: _flush(1 / _flush(x)),

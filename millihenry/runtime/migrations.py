@@ -13,6 +13,8 @@ def migrated(manifest: dict[str, Any], host: str) -> str:
         host = _without_products(host)
         for kernel in manifest["kernels"]:
             kernel["generic"] = kernel.pop("rare")
+            for binary in kernel["binaries"]:
+                binary.update(tensor_maps=[], spill_bytes=0)
     return host
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from millihenry.ir.access import by_stride, points, stride_along
+from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.arithmetic import Guard, guard, linear, linearise, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index.ranges import factor
@@ -30,7 +31,8 @@ def outline(nest: Nest, target: Target) -> Outline:
     vector, rows = vector_length(nest), parallel_axes(nest)
     addresses = [access.index[0] for access in large_accesses(nest)]
     flatten = _Flatten()
-    parallel = [flatten.add(group, f"x{n}") for n, group in enumerate(_parallel_groups(nest, rows, addresses, target))]
+    groups = _by_role(nest, rows, addresses) if dots_in(nest) else _parallel_groups(nest, rows, addresses, target)
+    parallel = [flatten.add(group, f"x{n}") for n, group in enumerate(groups)]
     for group in _serial_groups(nest, rows, addresses):
         beside = {axis for effect in nest.effects if group[0] in effect.axes for axis in effect.axes}
         flatten.add(group, None, {flatten.dims[axis] for axis in beside if axis in flatten.dims})
@@ -40,7 +42,8 @@ def outline(nest: Nest, target: Target) -> Outline:
         Dim(axis, axis in parallel, any(stride_along(address, axis) in (1, -1) for address in addresses))
         for axis in (*parallel, *flatten.serial)
     ]
-    return peeled(Outline(nest, tuple(sorted(dims, key=lambda dim: dim.contiguous)), vector), target)
+    plain = Outline(nest, tuple(sorted(dims, key=lambda dim: dim.contiguous)), vector)
+    return plain if dots_in(nest) else peeled(plain, target)
 
 
 def _flattened(nest: Nest, flatten: _Flatten, parallel: Sequence[Axis]) -> Nest:
@@ -52,6 +55,18 @@ def _flattened(nest: Nest, flatten: _Flatten, parallel: Sequence[Axis]) -> Nest:
         return replace(effect, guard=(*effect.guard, *absent)) if isinstance(effect, Store) else effect
 
     return moved(Nest(tuple(map(guarded, nest.effects))), flatten, {old: (new,) for old, new in flatten.dims.items()})
+
+
+def _factors(nest: Nest) -> list[Value]:
+    return [factor for found in filter(None, map(as_dot, nest.folds)) for factor in (found.left, found.right)]
+
+
+def _by_role(nest: Nest, rows: Sequence[Axis], addresses: list[Index]) -> list[list[Axis]]:
+    """A dot's batch, its rows and its columns are a dimension each."""
+    groups: dict[object, list[Axis]] = {}
+    for axis in by_stride(rows, addresses):
+        groups.setdefault(tuple(axis in factor.axes for factor in _factors(nest)), []).append(axis)
+    return list(groups.values())
 
 
 def _parallel_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index], target: Target) -> list[list[Axis]]:
@@ -93,7 +108,7 @@ def _serial_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index]) -> 
     groups: dict[object, list[Axis]] = {}
     for axis in nest.axes:
         if axis not in rows:
-            users = [axis in user.axes for user in (*nest.effects, *nest.folds)]  # type: ignore[attr-defined]
+            users = [axis in user.axes for user in (*nest.effects, *nest.folds, *_factors(nest))]  # type: ignore[attr-defined]
             groups.setdefault(axis if axis in alone or varies(axis.extent) else tuple(users), []).append(axis)
     return [by_stride(group, addresses) for group in groups.values()]
 

@@ -2,9 +2,11 @@
 
 import math
 
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.atoms import estimate, varies
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.values import Load
+from millihenry.schedule.cost import ranked
 from millihenry.schedule.launch_configs import LaunchConfig, launch_config
 from millihenry.schedule.partial import MEASURED_BLOCK, PartialTiling, is_jagged
 from millihenry.schedule.space import Dim, Outline
@@ -18,6 +20,8 @@ MOST_ELEMENTS = 2**20  # of a block, in Triton
 
 def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
     """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint."""
+    if dots_in(outline.nest) and (found := ranked(outline, target, may_assume)):
+        return found[0].tiling
     tiling = PartialTiling(outline, target)
     _choose_modes(tiling, may_assume)
     config = launch_config(tiling)

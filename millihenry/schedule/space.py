@@ -6,6 +6,7 @@ from typing import Any
 import networkx as nx
 
 from millihenry.ir.access import Access, access_bytes
+from millihenry.ir.contraction import as_dot
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Nest, Store
@@ -71,8 +72,8 @@ def grid_axes(nest: Nest) -> set[Axis]:
 
 
 def can_batch(nest: Nest) -> bool:
-    """Checks and scans may need memory of their own for each launch."""
-    return len(nest.stores) == len(nest.effects) and all(fold.at is None for fold in nest.folds)
+    """Checks and scans may need memory of their own for each launch, and a dot needs its own warps."""
+    return len(nest.stores) == len(nest.effects) and all(fold.at is None and not as_dot(fold) for fold in nest.folds)
 
 
 def independent_parts(nest: Nest) -> list[Nest]:

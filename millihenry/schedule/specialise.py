@@ -1,10 +1,11 @@
 """What a fast kernel may assume of dynamic sizes: that they divide as their hints do, and fit 32-bit indices."""
 
 import math
+from typing import Any
 
 from millihenry.ir.access import stride_along
-from millihenry.ir.index.arithmetic import Guard, extreme, floordiv, guard, linear, mod, replace
-from millihenry.ir.index.atoms import Atom, Binary, Index, Size, atoms_of, axes_of, estimate, leaves_of
+from millihenry.ir.index.arithmetic import NEVER, Guard, extreme, floordiv, guard, linear, mod, replace
+from millihenry.ir.index.atoms import Atom, Axis, Binary, Index, Size, atoms_of, axes_of, estimate, leaves_of
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest
@@ -17,9 +18,20 @@ from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling
 
 INT32_LIMIT = 2**31 - 2**21  # leaves room for a block that reaches past the end of a dimension
+SIZE_CLASSES = [(0, 32, 16), (33, 1024, 256), (1025, 0, 8192)]  # from, to (or without end), and a typical size
 
 
-class Divisibility(Rewriter):
+class Resizing(Rewriter):
+    """For one that replaces sizes, which the shapes of flat buffers hold too."""
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        return Buffer(buffer.name, buffer.dtype, self.all(buffer.shape), buffer.place)
+
+    def load(self, buffer: Buffer, index: tuple[Index, ...], conditions: Guard) -> Value:
+        return Load(self.buffer(buffer), index, guard(*conditions))
+
+
+class Divisibility(Resizing):
     """Writes each size that decides alignment as a multiple of what divides its hint, for us and Triton to see."""
 
     def __init__(self, nest: Nest, target: Target) -> None:
@@ -50,12 +62,6 @@ class Divisibility(Rewriter):
         count = Size(f"{atom.name}/{unit}", low, high, atom.hint // unit)
         self.originals[count] = floordiv(atom, unit)
         return unit * count
-
-    def buffer(self, buffer: Buffer) -> Buffer:
-        return Buffer(buffer.name, buffer.dtype, self.all(buffer.shape), buffer.place)
-
-    def load(self, buffer: Buffer, index: tuple[Index, ...], conditions: Guard) -> Value:
-        return Load(self.buffer(buffer), index, guard(*conditions))
 
     @property
     def guards(self) -> list[Index]:
@@ -88,3 +94,22 @@ def specialised(effects: tuple[Effect, ...], target: Target) -> tuple[Outline, T
     multiples = Divisibility(nest, target)
     space = outline(nest.rebuilt(multiples) if multiples.units else nest, target)
     return space, choose(space, target, may_assume=True), multiples
+
+
+def size_classes(space: Outline) -> list[tuple[Guard, tuple[tuple[Axis, int], ...]]]:
+    """For a nest with dots: a guard for each range of its longest dynamic dimension, and the extents to plan it for.
+
+    The class of the hint comes first, and the last needs no guard.
+    """
+    dynamic = [dim.axis for dim in space.dims if dim.spread and type(dim.axis.extent) is not int]
+    if not dynamic:
+        return [((), ())]
+    axis, classes = max(dynamic, key=lambda axis: estimate(axis.extent)), list[Any]()
+    for low, high, typical in SIZE_CLASSES:
+        conditions, is_hint = (
+            guard(axis.extent - low, *[high - axis.extent] * bool(high)),
+            low <= estimate(axis.extent) <= (high or math.inf),
+        )
+        if conditions != NEVER:
+            classes.insert(0 if is_hint else len(classes), (conditions, () if is_hint else ((axis, typical),)))
+    return [*classes[:-1], ((), classes[-1][1])]

@@ -27,6 +27,8 @@ class Tiling:
     modes: tuple[str, ...]
     warps: int
     stages: int = 1  # how many iterations of a loop have their loads in flight
+    descriptors: bool = False  # a matmul's plain operands and results go through TMA
+    persistent: bool = False  # one program on each SM goes through the tiles in turn
 
 
 def power_of_two(least: float) -> int:
@@ -62,6 +64,8 @@ def assumptions(outline: Outline, tiling: Tiling) -> list[Index]:
         raise ValueError(f"{tiling} must have a block and a mode for each of {len(outline.dims)} dimensions")
     if tiling.warps != power_of_two(tiling.warps) or tiling.warps > MOST_WARPS or tiling.stages < 1:
         raise ValueError(f"{tiling} must have 1, 2, 4, 8, 16 or 32 warps, and at least 1 stage")
+    if tiling.persistent and "chain" in tiling.modes:
+        raise ValueError(f"{tiling}: a persistent program cannot wait for another")
     needed = []
     for dim, block, mode in zip(outline.dims, tiling.blocks, tiling.modes, strict=True):
         allowed = ["grid"] if dim.spread else ["held"] + ["loop"] * (not must_hold(outline, dim))

@@ -29,8 +29,8 @@ def test_complex_tensors_and_their_views():
     assert "aten.mul.Tensor" in report.fallbacks
 
 
-def test_float8_tensors():
-    report = check(lambda x: (x * 2).to(torch.float8_e4m3fn).t().float() + 1, torch.randn(3, 4), fallback="allow")
+def test_a_dtype_that_the_ir_lacks():
+    report = check(lambda x: (x * 2).to(torch.float8_e4m3fnuz).t().float() + 1, torch.randn(3, 4), fallback="allow")
     assert "aten._to_copy.default" in report.fallbacks
 
 

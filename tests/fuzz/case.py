@@ -111,7 +111,11 @@ class Case:
             else:
                 outputs = dict.fromkeys(x for x in (*self.outputs, *operands) if x != name)
                 yield line, replace(self, lines=others, outputs=tuple(outputs))
-        yield from ((name, self.without(name)) for name in ("tiling", "passes", "target") if name in self.settings)
+        yield from (
+            (name, self.without(name))
+            for name in ("tiling", "passes", "target", "contractions")
+            if name in self.settings
+        )
         passes = self.settings.get("passes", "").strip("'").split()
         for name in dict.fromkeys(passes):
             fewer = " ".join(other for other in passes if other != name)

@@ -37,6 +37,7 @@ def generate(random, steps=STEPS):
             pass
     settings = {"grad": grad, "dynamic": dynamic, "target": target, "passes": _passes(random)}
     settings["tiling"] = random.random() < 0.3 and f"any_tiling({random.randrange(100)})"
+    settings["contractions"] = random.choice([None, "'generated'", "'generated'", "'auto'"])
     settings["audit"] = random.random() < 0.06
     return _case(draft, {name: value for name, value in settings.items() if value})
 

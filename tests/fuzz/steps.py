@@ -391,6 +391,42 @@ def library(d):
     d.let(f"{x} @ {y}", rounded=True)
 
 
+def a_factor(d, shape, dtype):
+    """A matrix that is loaded, or computed in a way that gives something other than zero past its end."""
+    match d.choice("plain", "plain", "shifted", "codes", "table", "rows", "normed"):
+        case "plain":
+            return d.fresh(shape, dtype)
+        case "shifted":
+            return d.let(d.choice("{} + 1", "({} - 1).abs()", "({} < 1).to({})").format(d.fresh(shape, dtype), dtype))
+        case "codes":
+            return d.let(f"(({d.fresh(shape, torch.int8)} & 7).to({dtype}) - 4) * {d.like(shape[-1:], dtype)}")
+        case "table":
+            return d.let(f"{d.fresh([d.fixed(4)], dtype)}[{d.input('indices', shape, 0, 4)}]")
+        case "rows":
+            return d.let(f"{d.fresh([d.fixed(5), shape[1]], dtype)}[{d.input('indices', shape[:1], 0, 5)}]")
+    x = d.fresh(shape, dtype)
+    return d.let(f"{x} - {x}.amax(-1, keepdim=True)")
+
+
+@step(4)
+def matmul(d):
+    """Large enough for a dot, with a prologue on each side and an epilogue."""
+    dtype = d.choice(torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
+    m, k, n = (d.choice(d.size(), *map(d.fixed, (9, 16, 17, 20, 32))) for _ in range(3))
+    x, w = a_factor(d, [m, k], dtype), a_factor(d, [n, k], dtype)
+    require(x.finite and w.finite and min(*m, *k, *n) > 0)
+    y = d.let(d.choice(f"{x} @ {w}.t()", f"F.linear({x}, {w}, {d.fresh([n], dtype)})"), rounded=True)
+    match d.choice("none", "pointwise", "gated", "reduced", "chained"):
+        case "pointwise":
+            d.let(f"{y}.{d.choice('tanh()', 'float()', 'square()')} + {d.like(y.shape, dtype, broadcast=True)}")
+        case "gated":
+            d.let(f"F.silu({y}) * F.linear({x}, {d.fresh([n, k], dtype)})")
+        case "reduced":
+            d.let(f"{y}.float().{d.choice('sum', 'logsumexp', 'mean')}({d.choice(0, 1)})")
+        case "chained":
+            d.let(f"{y}.tanh() @ {d.fresh([n, d.fixed(16)], dtype)}")
+
+
 @step(9)
 def scan(d):
     x = d.pick("fffib")

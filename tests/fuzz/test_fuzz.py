@@ -8,6 +8,7 @@ import runpy
 import pytest
 import torch
 
+from millihenry.codegen.variants import variants
 from millihenry.ir.index.arithmetic import floordiv, minimum
 from millihenry.ir.rewrite import substitute
 from tests import support
@@ -31,6 +32,7 @@ PLANTED = {
         [steps.jagged],
     ),
     "a split loses the last chunk": ("schedule.reductions.ceildiv", floordiv, [steps.reduction]),
+    "an operand is not zeroed past its end": ("codegen.dots._zeroed", lambda factor, *_: factor, [steps.matmul]),
     "a buffer that is still read is overwritten": (
         "compiler.passes.memory.linearise",
         lambda *args: 0,
@@ -61,6 +63,7 @@ def test_a_planted_fault_is_caught(name, monkeypatch):
         plant(name, patch)
         cases = itertools.islice(drawn(name, programs(PLANTED[name][2])), 300)
         case = next(filter(Case.fault, cases))
+    variants.cache_clear()  # it would remember a faulty kernel
     case.run()  # the planted fault was the cause
 
 

@@ -4,7 +4,7 @@ They are stored text of version 1, which every later release must read: add to t
 """
 
 JAGGED = """\
-version = 1
+version = 2
 
 def program(values: f32[n, 4], offsets: i64[b + 1], pick: i64[m]):
     pooled = f32[m, 4]
@@ -22,7 +22,7 @@ def program(values: f32[n, 4], offsets: i64[b + 1], pick: i64[m]):
 """
 
 FOLDS = """\
-version = 1
+version = 2
 n = size(low=1, high=4096, hint=64)
 
 @combine()
@@ -59,7 +59,7 @@ def program(x: f32[3, n], k: i64[3, n]):
 """
 
 STORES = """\
-version = 1
+version = 2
 
 def program(x: bf16[n], k: i32[n], table: bf16[4], scale: f64[()](place="python")):
     padded = bf16[n + 2]
@@ -82,7 +82,7 @@ def program(x: bf16[n], k: i32[n], table: bf16[4], scale: f64[()](place="python"
 """
 
 CALLS = """\
-version = 1
+version = 2
 u = size(high=12, hint=3)
 
 def program(n: size, _0: given(2 * n + 1), x: f32[n, 3](strides=(s, 1)), flag: bool[()], cond: opaque):
@@ -106,7 +106,7 @@ def program(n: size, _0: given(2 * n + 1), x: f32[n, 3](strides=(s, 1)), flag: b
 """
 
 PIECES = """\
-version = 1
+version = 2
 
 def program(x: f32[2, 4](donated=True)):
     doubled = f32[2, 4](home=x)

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from millihenry.ir.index.arithmetic import floordiv, minimum, mod, size
 from millihenry.ir.index.atoms import Axis
-from millihenry.ir.ops import DTYPES, OPS, kind
+from millihenry.ir.ops import DTYPES, FLOAT8S, OPS, kind
 from millihenry.ir.program import Call, Check, Nest, Origin, Program, Store
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.text.parser import parse
 from millihenry.ir.text.printer import to_text
 from millihenry.ir.text.syntax import ParseError
-from millihenry.ir.values import Apply, Buffer, IRError, Load, Param, apply, cast, const, load
+from millihenry.ir.values import Apply, Buffer, IRError, Load, Param, apply, bitcast, cast, const, load
 from millihenry.ir.verifier import verify
 from tests.ir.samples import JAGGED, SAMPLES
 
@@ -49,9 +49,12 @@ def test_every_operation_and_cast_round_trips():
     inputs = [Buffer(f"x_{name}", dtype, (), "") for name, dtype in DTYPES.items()]
     values = []
     for a in (load(buffer, []) for buffer in inputs):
-        values += (cast(a, dtype) for dtype in DTYPES.values())
+        if a.dtype in FLOAT8S:
+            values += [bitcast(a, torch.uint8), bitcast(cast(load(inputs[0], []), torch.uint8), a.dtype)]
+            continue
+        values += (cast(a, dtype) for dtype in DTYPES.values() if dtype not in FLOAT8S)
         for op, rule in OPS.items():
-            if kind(a.dtype) in rule.kinds:
+            if kind(a.dtype) in rule.kinds and (op != "tf32" or a.dtype == torch.float32):
                 once = cast(apply(op, *[a] * rule.arity), a.dtype)
                 values += [apply(op, *[-3] * (rule.arity - 1), once), apply(op, a, *[once] * (rule.arity - 1))]
     assert_round_trip(scalars(inputs, values))
@@ -93,7 +96,7 @@ def test_editors_do_not_matter():
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_text_without_a_marker_is_of_version_1(name):
-    assert to_text(parse(SAMPLES[name].removeprefix("version = 1\n"))) == SAMPLES[name]
+    assert to_text(parse(SAMPLES[name].removeprefix("version = 2\n"))) == SAMPLES[name]
 
 
 def nest(*lines, declared="f32[4]"):
@@ -103,7 +106,7 @@ def nest(*lines, declared="f32[4]"):
 
 ERRORS = [
     ("", 1, 1, "no `def program"),
-    ("# new\nversion = 2\n<?>", 2, 1, "version 2"),
+    ("# new\nversion = 3\n<?>", 2, 1, "version 3"),
     ("def program():\n    return ()\nversion = 1", 3, 1, "a second starts here"),
     ("import os", 1, 1, "expected"),
     ("x = '\0'", 1, 6, "not a character"),

@@ -1,7 +1,9 @@
 """What the CUDA launcher asks of the driver, which a mock stands in for."""
 
 import ctypes
+import dataclasses
 import functools
+import re
 import struct
 import subprocess
 import sys
@@ -13,7 +15,11 @@ import torch
 from cuda.bindings.driver import CUfunction_attribute, CUresult
 from handwritten import HOST, SCALE
 
-from millihenry.runtime import cuda, torch_private
+import millihenry
+from millihenry.codegen.build import inspect
+from millihenry.codegen.host import generate
+from millihenry.extend import parse
+from millihenry.runtime import cuda, tensor_maps, torch_private
 from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.executable import Executable
 
@@ -105,3 +111,46 @@ def test_running_on_cuda_imports_no_compiler():
     script = "import sys, millihenry.runtime.executable, millihenry.runtime.cuda; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"triton", "millihenry.compiler", "millihenry.codegen", "millihenry.ir"} & set(modules)
+
+
+def test_descriptors_are_passed_as_the_binary_declares_them(driver, monkeypatch):
+    a, b = torch.zeros(64, 96, dtype=torch.bfloat16), torch.zeros(96, 32, dtype=torch.bfloat16)
+    options = {"contractions": "generated", "tiling": lambda _, usual: dataclasses.replace(usual, descriptors=True)}
+    kernel = millihenry.explain(torch.mm, a, b, **options).kernels[0].kernel
+    built, encoded, passed = inspect(Build(kernel, 90, True)), [], []
+    declared = re.findall(r"^\s*\.param (?:\.align 64 \.b8 \w+\[(128)\]|\.[a-z](\d+) )", built.ptx, re.MULTILINE)
+    sizes = [int(array or int(bits) // 8) for array, bits in declared]
+
+    def encode(kind, rank, address, shape, strides, box, *_):
+        encoded.append((address, *([int(n) for n in each] for each in (shape, strides, box))))
+        made = tensor_maps.driver.CUtensorMap()
+        ctypes.memset(made.getPtr(), 32 + len(encoded), 128)
+        return OK, made
+
+    def launch(*call):
+        slots = (ctypes.c_void_p * len(sizes)).from_address(call[-2])
+        assert all(slot % 64 == 0 for slot in slots)
+        passed.append([ctypes.string_at(slot, size) for slot, size in zip(slots, sizes, strict=True)])
+        return (OK,)
+
+    monkeypatch.setattr(tensor_maps.driver, "cuTensorMapEncodeTiled", encode)
+    monkeypatch.setattr(tensor_maps.driver, "cuDriverGetVersion", lambda: (OK, 13000))
+    driver.cuLaunchKernel, tensors = launch, (a, b, torch.zeros(64, 32, dtype=torch.bfloat16))
+    run = cuda.launcher(kernel, cuda.gpu(0), lambda wanted: built.binary)
+    for _ in range(2):
+        run(0, 8, *tensors, *((each, tuple(each.shape), each.stride(), 0) for each in tensors))
+    expected = [struct.pack("Q", each.data_ptr()) for each in tensors]
+    for number, each in enumerate(tensors, 1):
+        mended = bytes(32 * (place != 10) + number for place in range(128))  # less a bit that this driver gets wrong
+        expected += [mended, *(struct.pack("i", n) for n in each.shape)]
+        expected += [struct.pack("q", stride) for stride in each.stride()]
+    assert passed == [[*expected, bytes(8), bytes(8)]] * 2
+    assert [each[:3] for each in encoded] == [(t.data_ptr(), [*t.shape][::-1], [2 * t.stride(0)]) for t in tensors]
+
+
+def test_a_kernel_without_arguments(driver):
+    text = "def program():\n    for i in loops(8):\n        check(index(2 * i), below=9)\n    return ()"
+    artifact = generate(parse(text), asserts=True).artifact
+    driver.cuLaunchKernel = lambda *call: (driver.launches.append(call) or OK,)
+    Executable(artifact, torch.device("cuda", 0), lambda wanted: inspect(wanted).binary)([])
+    assert not artifact.kernels[0].parameters and len(driver.launches) == 1

@@ -20,18 +20,22 @@ from millihenry.codegen.build import build, inspect, on_threads
 from millihenry.codegen.host import Generated, Site
 from millihenry.codegen.variants import Chooser, Variant
 from millihenry.compiler.driver.timing import Stopwatch
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import replace
 from millihenry.ir.index.atoms import Index
+from millihenry.ir.program import View
 from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Build, Kernel
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.torch_private import reinterpret
+from millihenry.schedule.cost import ranked
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, neighbours
 
 ROUNDS = 4
 REPEATS = 7
+RANKED_TRIALS = 24
 LEAST_GAIN = 0.01, 0.3  # a fraction, and microseconds: anything smaller is noise
 
 Trial = Callable[[], Callable[[], None]]  # prepares the arguments, and returns the launch that is to be timed
@@ -152,7 +156,10 @@ class Tuner:
         most_spill = bench.spill_bytes(usual.kernel)
         trials = {default: functools.partial(arguments.prepare, usual, bench.launcher(usual.kernel))}
         for _ in range(ROUNDS):
-            fresh = [tiling for tiling in dict.fromkeys(neighbours(outline, best, self.target)) if tiling not in seen]
+            near = neighbours(outline, best, self.target)
+            if dots_in(outline.nest):  # the cost function knows which tilings fit, and roughly how they rank
+                near = (choice.tiling for choice in ranked(outline, self.target, True)[:RANKED_TRIALS])
+            fresh = [tiling for tiling in dict.fromkeys(near) if tiling not in seen]
             seen.update(fresh)
             built = on_threads(candidate, fresh)
             racing: dict[Tiling, Any] = {default: trials[default], best: trials[best]}
@@ -196,6 +203,7 @@ class _Arguments:
 
     def suit(self, variant: Variant) -> bool:
         holds = all(self.number(condition) >= 0 for condition in variant.guards)
+        holds &= all(self.values[buffer].data_ptr() % 16 == 0 for buffer in variant.aligned)
         return holds and self.device is not None and self.number(variant.programs) > 0
 
     def prepare(self, variant: Variant, launch: Callable[..., None]) -> Callable[[], None]:
@@ -203,6 +211,9 @@ class _Arguments:
             if isinstance(argument, str):
                 count = self.number(variant.scratch) if argument == "scratch" else 3 * len(variant.checks)
                 return torch.zeros(count, dtype=torch.int64, device=self.device)
+            if isinstance(argument, View):
+                shape, strides = (tuple(map(self.number, each)) for each in (argument.shape, argument.strides))
+                return self.values[argument.buffer], shape, strides, self.number(argument.offset)
             return self.values[argument] if isinstance(argument, Buffer) else self.number(argument)
 
         if self.in_place:

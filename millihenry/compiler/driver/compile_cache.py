@@ -16,6 +16,7 @@ from millihenry.codegen.host import Generated, generate
 from millihenry.compiler.driver import pipeline, trace_cache
 from millihenry.compiler.driver.autotune import Tuner, Tuning
 from millihenry.compiler.driver.capture_safety import usage_of
+from millihenry.compiler.driver.measured_plans import Measurer
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled, add_binaries
 from millihenry.compiler.driver.reproducers import Diagnosed
@@ -56,7 +57,13 @@ def _key(options: Options, text: str) -> str:
 
 def _compiled(graph: Lowered, options: Options, keep: Keep = lambda *_: None) -> Runner:
     with relaxed_gc(), real_tensors():
-        return with_modes(pipeline.compile_program(graph.program(), graph.device, options), options, graph.saved, keep)
+        return with_modes(compile_lowered(graph, options), options, graph.saved, keep)
+
+
+def compile_lowered(graph: Lowered, options: Options) -> Compiled:
+    measures = options.autotune and options.contractions == "auto" and _can_measure(graph.device)
+    measure = Measurer(graph.device, options) if measures else None
+    return pipeline.compile_program(graph.program(), graph.device, options, measure)
 
 
 def _cached(graph: Lowered, options: Options) -> Runner:
@@ -91,7 +98,9 @@ def with_modes(compiled: Compiled, options: Options, saved: int = 0, keep: Keep 
         keep(tuned.artifact, usage)
 
     if options.autotune and _can_measure(device):
-        write = functools.partial(generate, program, device.type == "cuda" and options.bounds == "assert")
+        write = functools.partial(
+            generate, program, device.type == "cuda" and options.bounds == "assert", unfit=compiled.unfit
+        )
         run = Tuning(device, Tuner(target_of(program), options.tiling), write, keep_tuned)
     else:
         keep(compiled.artifact, usage)

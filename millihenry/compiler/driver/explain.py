@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from millihenry.compiler.driver import compile_cache, pipeline
+from millihenry.compiler.driver import compile_cache
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.report.summary import Report
@@ -61,7 +61,7 @@ class Recorder:
 
     def _compile(self, graph: Lowered) -> Runner:
         with torch_private.real_tensors():
-            compiled = pipeline.compile_program(graph.program(), graph.device, self.options)
+            compiled = compile_cache.compile_lowered(graph, self.options)
         served = compile_cache.with_modes(compiled, self.options)
 
         def run(args: list[Any]) -> Any:

@@ -52,7 +52,7 @@ def export(
     if chosen.cuda_graphs or chosen.autotune:
         raise ValueError("cuda_graphs and autotune need a running GPU, so export does not take them")
     exported = trace(model, args, kwargs, dynamic_shapes, functools.partial(Diagnosed, options=chosen))
-    return package(exported, compile_exported(exported, chosen), capabilities)
+    return package(exported, compile_exported(exported, chosen, capabilities), capabilities)
 
 
 def capabilities_of(targets: Sequence[str]) -> list[int]:
@@ -75,10 +75,12 @@ def as_exported(program: Program | Exported) -> Exported:
     return Exported(program, names, dict.fromkeys(names, trees.LEAF), result)
 
 
-def compile_exported(exported: Exported, options: Options) -> Compiled:
-    """As far as source code."""
+def compile_exported(exported: Exported, options: Options, capabilities: Sequence[int] = ()) -> Compiled:
+    """As far as source code, which must suit all of these GPUs."""
+    machines = [Target.of_architecture(each) for each in capabilities or [90]]
+    target = dataclasses.replace(machines[0], shared_bytes=min(each.shared_bytes for each in machines))
     asserts = options.bounds == "assert"
-    compiled = pipeline.compile_to_source(exported.program, exported.device, Target(), options, asserts)
+    compiled = pipeline.compile_to_source(exported.program, exported.device, target, options, asserts, capabilities)
     if options.verify and exported.examples is not None:
         pipeline.verify_steps(compiled, [*exported.examples, *exported.state.values()])
     artifact = compiled.artifact

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+import torch
+
 from millihenry.compiler.frontend.lower.settings import Layout, Settings
 from millihenry.ir.program import Nest, Program
 from millihenry.schedule.space import Outline
@@ -30,6 +32,8 @@ class Options(Settings):
     bounds: what a bad index does on the GPU: "assert" is a device assert, "raise" an IndexError.
     triton_kernel_layout: the strides that a user's Triton kernel gets: a `Layout` or its name.
     custom_op_layout: the same for a custom operator that has no layout tag of its own.
+    contractions: who computes matrix products: the "library", our "generated" kernels, or by "auto" the faster.
+    split_k: whether their sums may be split. None follows PyTorch's flags.
     target: the machine that the cost models plan for. None means the one in use.
     passes: functions from program to program, to run in place of the default ones.
     fusion_score: a function of two nests that ranks their fusion; they stay apart unless it is positive.
@@ -51,7 +55,8 @@ class Options(Settings):
     autotune: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in [("fallback", ("allow", "error")), ("bounds", ("assert", "raise"))]:
+        allowed = {"fallback": ("allow", "error"), "bounds": ("assert", "raise")}
+        for name, choices in (allowed | {"contractions": ("auto", "library", "generated")}).items():
             if getattr(self, name) not in choices:
                 self._refuse(name, _one_of(choices))
         for name in ("triton_kernel_layout", "custom_op_layout"):
@@ -61,6 +66,8 @@ class Options(Settings):
         for name in ("verify", "cuda_graphs", "autotune"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
+        if not isinstance(self.split_k, bool | None):
+            self._refuse("split_k", "True, False or None")
         if not isinstance(self.target, Target | None):
             self._refuse("target", "a millihenry.Target or None")
         if not isinstance(self.dump, str | os.PathLike | None) or self.dump == "":
@@ -100,6 +107,9 @@ class Options(Settings):
             if name not in names:
                 raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}")
         defaults: dict[str, Any] = {"dump": os.environ.get("MILLIHENRY_DUMP") or None, **MODES[mode or "default"]}
+        flags = (f"allow_{kind}_reduced_precision_reduction_split_k" for kind in ("fp16", "bf16"))
+        if options.get("split_k") is None and not all(getattr(torch.backends.cuda.matmul, flag) for flag in flags):
+            options["split_k"] = False
         return cls(**{**defaults, **options})
 
 

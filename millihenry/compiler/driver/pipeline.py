@@ -6,7 +6,7 @@ import functools
 import inspect
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +20,19 @@ from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.verification import check_results
 from millihenry.compiler.passes import Pass, default_passes, everywhere
 from millihenry.compiler.passes.fusion.fuse import fuse
+from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
+from millihenry.compiler.passes.fusion.merging import bytes_saved
+from millihenry.compiler.passes.fusion.plans import Measure
+from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.ir.program import Program
 from millihenry.ir.text.printer import to_text
 from millihenry.ir.verifier import verify
 from millihenry.runtime import versions
-from millihenry.runtime.artifact import Artifact, Build
+from millihenry.runtime.artifact import Artifact, Build, Kernel
 from millihenry.runtime.executable import Executable
 from millihenry.schedule.target import Target
+
+TOLERATED_SPILL = 64  # bytes of a thread
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Step:
     name: str
     program: Program
     seconds: float
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the keywords that options gave it
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class Compiled:
     artifact: Artifact = field(default_factory=lambda: Artifact("", ()))
     device: torch.device = torch.device("cpu")
     steps: Sequence[Step] = ()
+    unfit: frozenset[Kernel] = frozenset()  # kernels that gave way to smaller ones
 
 
 def name_of(step: Pass) -> str:
@@ -61,7 +69,20 @@ def _home_of(step: Pass) -> str:
     return module.__spec__.name if getattr(module, "__package__", None) else getattr(module, "__file__", "__main__")
 
 
-def run_passes(program: Program, target: Target, options: Options) -> Iterator[Step]:
+def _configured(options: Options, measure: Measure | None) -> list[tuple[Pass, Pass]]:
+    """The passes that options bear on."""
+    split_k = options.split_k is not False
+    return [
+        (fuse, functools.partial(fuse, score=options.fusion_score or bytes_saved)),
+        (
+            fuse_contractions,
+            functools.partial(fuse_contractions, mode=options.contractions, split_k=split_k, measure=measure),
+        ),
+        (split_reductions, functools.partial(split_reductions, split_k=split_k)),
+    ]
+
+
+def run_passes(program: Program, target: Target, options: Options, measure: Measure | None = None) -> Iterator[Step]:
     """The first step is the program as it was lowered."""
     dump, built_in = dumper(options, program), default_passes()
 
@@ -72,15 +93,14 @@ def run_passes(program: Program, target: Target, options: Options) -> Iterator[S
         name, start = name_of(step), time.perf_counter()
         spelling = name if step in built_in else shlex.quote(f"{_home_of(step)}:{name}")
         stage = (f"the pass {name}", spelling) if number else ("lowering", "")
-        if step is fuse and options.fusion_score is not None:
-            step = functools.partial(fuse, score=options.fusion_score)
+        step = next((configured for plain, configured in _configured(options, measure) if plain is step), step)
         with diagnosing(stage[0], program, f"millihenry opt FILE --passes={stage[1]}"):
             program = everywhere(step, program)
             seconds = time.perf_counter() - start
             if options.verify:
                 verify(program)
         dump(f"{number:02}_{name}.ir", functools.partial(to_text, program))
-        yield Step(name, program, seconds)
+        yield Step(name, program, seconds, getattr(step, "keywords", {}))
 
 
 def optimise(program: Program, target: Target, options: Options) -> Program:
@@ -92,16 +112,39 @@ def generating(program: Program) -> contextlib.AbstractContextManager[None]:
 
 
 def compile_to_source(
-    program: Program, device: torch.device, target: Target, options: Options, asserts: bool
+    program: Program,
+    device: torch.device,
+    target: Target,
+    options: Options,
+    asserts: bool,
+    gpus: Sequence[int] = (),
+    measure: Measure | None = None,
 ) -> Compiled:
-    """The result cannot run yet. `asserts` says that a failed bounds check is to be a device assert."""
-    steps = [*run_passes(program, options.target or target, options)]
+    """The result cannot run yet. `asserts` says that a failed bounds check is to be a device assert.
+
+    Kernels with dots are built for the capabilities `gpus`, and get a smaller tiling if they spill or do not fit.
+    """
+    steps = [*run_passes(program, options.target or target, options, measure)]
     optimised = steps[-1].program
     chooser = options.tiling and functools.partial(options.tiling)  # a new object, so that no memo answers for it
     with generating(optimised):
-        code = generate(optimised, asserts, chooser)
+        unfit: frozenset[Kernel] = frozenset()
+        while found := _unfit((code := generate(optimised, asserts, chooser, unfit=unfit)).dots, gpus) - unfit:
+            unfit |= found
     dump_code(dumper(options, steps[0].program), code.artifact, code.launches)
-    return Compiled(None, program, optimised, code.launches, code.temp_bytes, code.artifact, device, steps)
+    return Compiled(None, program, optimised, code.launches, code.temp_bytes, code.artifact, device, steps, unfit)
+
+
+def _unfit(kernels: Sequence[Kernel], capabilities: Sequence[int]) -> frozenset[Kernel]:
+    binaries = build_all(
+        Build(each, capability, True) for each in kernels if not each.generic for capability in capabilities
+    )
+    return frozenset(
+        wanted.kernel
+        for wanted, binary in binaries.items()
+        if binary.spill_bytes > TOLERATED_SPILL
+        or binary.shared_bytes > Target.of_architecture(wanted.capability).shared_bytes
+    )
 
 
 def verify_steps(compiled: Compiled, args: Sequence[Any]) -> None:
@@ -115,9 +158,12 @@ def add_binaries(artifact: Artifact, device: torch.device) -> None:
         artifact.binaries |= build_all(Build(each, capability, True) for each in artifact.kernels if not each.generic)
 
 
-def compile_program(program: Program, device: torch.device, options: Options) -> Compiled:
+def compile_program(
+    program: Program, device: torch.device, options: Options, measure: Measure | None = None
+) -> Compiled:
     asserts = device.type == "cuda" and options.bounds == "assert"
-    compiled = compile_to_source(program, device, Target.of_device(device), options, asserts)
+    gpus = [versions.capability(device)] if device.type == "cuda" else []
+    compiled = compile_to_source(program, device, Target.of_device(device), options, asserts, gpus, measure)
     with generating(compiled.optimised):
         add_binaries(compiled.artifact, device)
     run = Executable(compiled.artifact, device, build)

@@ -41,7 +41,8 @@ def track_base_sizes() -> None:
     guarded = {symbol for guard in shape_env.guards for symbol in guard.expr.free_symbols}
     for symbol, (source, *_) in shape_env.var_to_sources.items():
         if symbol in guarded and getattr(getattr(source, "base", None), "member", None) == "_base":
-            shape_env.tracked_fakes.append(TrackedFake(shape_env.create_symintnode(symbol, hint=None), source, None))
+            size: Any = shape_env.create_symintnode(symbol, hint=None)
+            shape_env.tracked_fakes.append(TrackedFake(size, source, None))
 
 
 def guard_by(placeholders: Sequence[Node], test: Callable[..., bool], name: str) -> None:

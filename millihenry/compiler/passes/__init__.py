@@ -7,6 +7,7 @@ from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.compress_padding import compress_padding
 from millihenry.compiler.passes.fusion.fuse import fuse
+from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
 from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.invert_scatters import invert_scatters
@@ -45,12 +46,13 @@ def default_passes() -> list[Pass]:
         inline,  # and so are reductions that narrowed to one element
         prove_bounds,
         split_axes,
-        skip_copies,
         assign_layouts,
         order_folds,
         fuse,
         inline,  # readers that now share a nest count once
         prove_bounds,  # checks that now share a nest can merge
+        fuse_contractions,
+        skip_copies,
         merge_reductions,
         split_reductions,
         share_sweeps,

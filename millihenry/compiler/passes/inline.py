@@ -4,7 +4,8 @@
 becomes
     b[i, j] = x[i] * 2 + y[j]
 
-This is sound because buffers are written once and values are pure. Reductions and scans are left to `fuse`.
+This is sound because buffers are written once and values are pure. Reductions and scans are left to `fuse`, and
+the operands of matrix products to `fuse_contractions`.
 """
 
 import math
@@ -12,10 +13,11 @@ from collections import defaultdict
 
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.access import buffer_bytes, footprints, inverse, points
+from millihenry.ir.contraction import contraction, dots_in
 from millihenry.ir.index.atoms import axes_of, estimate, indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.ops import OPS
-from millihenry.ir.program import Nest, Origin, Program, Statement, Store
+from millihenry.ir.program import Call, Nest, Origin, Program, Statement, Store
 from millihenry.ir.values import Apply, Buffer, Const, Load, Predicate
 from millihenry.schedule.target import target_of
 
@@ -29,7 +31,7 @@ def inline(program: Program) -> Program:
     readers: dict[Buffer, dict[Nest, list[Load]]] = defaultdict(lambda: defaultdict(list))
     required = set(program.kept)
     for statement in program.body:
-        if isinstance(statement, Nest):
+        if isinstance(statement, Nest) and not dots_in(statement):
             required.update(base for _, base in statement.bases)
             for each in statement.loads:
                 readers[each.buffer][statement].append(each)
@@ -40,7 +42,7 @@ def inline(program: Program) -> Program:
     inliner = Inliner(stores)
     body: list[Statement] = []
     for statement in program.body:
-        if isinstance(statement, Nest):
+        if isinstance(statement, Nest) and not dots_in(statement):
             if inlined := [origins[buffer] for buffer in statement.reads if buffer in stores]:
                 statement = Nest(statement.rebuilt(inliner).effects, joined(*inlined, statement.origins))
             for store in statement.stores:
@@ -48,7 +50,7 @@ def inline(program: Program) -> Program:
                 is_whole = len(statement.stores) == 1
                 if buffer in readers and _pays(alone, readers[buffer], buffer in required, is_whole, program):
                     stores[buffer], origins[buffer] = store, statement.origins
-        elif statement.is_barrier:
+        elif isinstance(statement, Call) and statement.is_barrier:
             stores = {}
             inliner = Inliner(stores)
         body.append(statement)
@@ -89,6 +91,10 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
         already = footprints(each for each in reader.loads if each.buffer in read) if len(reader.loads) > 1 else {}
         saved += fraction * (size - sum(max(amount - already.get(buffer, 0), 0) for buffer, amount in read.items()))
         evaluations += sum(max(count, points(reader.axes) / SHARED_BY) for count in counts)
+        for fold in filter(contraction, reader.folds):  # each row of a matrix computes its vector again
+            evaluations += sum(
+                points({*fold.axes, fold.axis}) / 2 for x in loads if fold.axis in x.axes and not fold.axes <= x.axes
+            )
     instructions = sum(_cost(node) for node in producer.nodes if isinstance(node, Apply))
     target = target_of(program)
     repeated = (evaluations - (0 if required else elements)) * instructions / target.scalar_rate

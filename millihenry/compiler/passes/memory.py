@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from millihenry.ir.access import affine
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import dense_strides, linearise
 from millihenry.ir.index.atoms import Index, estimate, varies
 from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
@@ -77,8 +78,8 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
     if isinstance(statement, Call):
         return old not in buffers_in((statement.args, statement.kwargs))
     loads = {each for each in statement.loads if each.buffer is old}
-    if not loads:
-        return True
+    if not loads or dots_in(statement):
+        return not loads
     store, *others = (each for each in statement.stores if each.buffer is new)
     if others or not _is_injective(store):
         return False

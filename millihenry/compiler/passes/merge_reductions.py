@@ -18,7 +18,7 @@ from millihenry.schedule.reductions import prefers_online
 
 
 def merge_reductions(program: Program) -> Program:
-    return per_nest(program, lambda nest: _merged(nest, program))
+    return per_nest(program, lambda nest: _merged(nest, program), with_dots=False)
 
 
 def _merged(nest: Nest, program: Program) -> Nest:

@@ -20,7 +20,7 @@ def order_folds(program: Program) -> Program:
         turns = {fold: _turned(fold.axis, main_address(nest, program)) for fold in innermost}
         return with_results(nest, {fold: reindexed(fold, fold.axis, turn) for fold, turn in turns.items() if turn})
 
-    return per_nest(program, ordered)
+    return per_nest(program, ordered, with_dots=False)
 
 
 def _turned(axis: Axis, address: Index) -> Index | None:

@@ -14,7 +14,7 @@ from millihenry.ir.program import Nest, Program
 
 
 def split_axes(program: Program) -> Program:
-    return per_nest(program, _refined)
+    return per_nest(program, _refined, with_dots=False)
 
 
 def _refined(nest: Nest) -> Nest:

@@ -11,6 +11,7 @@ This is sound because a reduction's combiner is associative and commutative.
 from collections.abc import Iterator
 
 from millihenry.ir.access import by_stride
+from millihenry.ir.contraction import contraction
 from millihenry.ir.index.arithmetic import prod
 from millihenry.ir.index.atoms import Axis, varies
 from millihenry.ir.loops import fresh_names, per_nest, rfactor, stored, unused_names, with_results
@@ -21,7 +22,7 @@ from millihenry.schedule import reductions as schedule
 from millihenry.schedule.space import parallel_axes
 
 
-def split_reductions(program: Program) -> Program:
+def split_reductions(program: Program, split_k: bool = True) -> Program:
     names = fresh_names(program, "partial")
     # A kernel that reduces rows can also sum their columns, if each of its programs has one chunk of the rows.
     hosts = [
@@ -34,11 +35,13 @@ def split_reductions(program: Program) -> Program:
     def split_all(nest: Nest) -> list[Nest]:
         if not schedule.needs_split(nest, program) or any(fold.at is not None for fold in nest.folds):
             return [nest]
+        if not split_k and any(map(contraction, nest.folds)):
+            return [nest]
         shared = any((buffer, fold.axis.extent) in hosted for buffer in nest.reads for fold in nest.folds)
         *earlier, rest = _split_lowest(nest, program, shared, names)
         return [*earlier, *(split_all(rest) if len(earlier) == 2 else [rest])]
 
-    return per_nest(program, split_all)
+    return per_nest(program, split_all, with_dots=False)
 
 
 def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[str]) -> list[Nest]:

@@ -14,7 +14,7 @@ from millihenry.ir.ops import DTYPES
 from millihenry.ir.program import Origin
 from millihenry.ir.values import Combiner
 
-VERSION = 1
+VERSION = 2
 INDENT = "    "
 
 

@@ -85,7 +85,7 @@ class _Module:
                     case ast.Assign([ast.Name("version")]) if program is not None:
                         raise IRError("a text holds one program, and a second starts here: give each its own file")
                     case ast.Assign([ast.Name("version")], version):
-                        if position or not isinstance(version, ast.Constant) or version.value != VERSION:
+                        if position or not isinstance(version, ast.Constant) or version.value not in (1, VERSION):
                             raise IRError(f"the version marker is `version = {VERSION}`, and comes first")
                     case ast.Assign([ast.Name(name)], value) if callee(value) == "size":
                         self.size(name, value)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -86,6 +87,12 @@ class _Builder(interpreter.InterpreterBuilder):
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         return _handle(emulation.fma(_numbers(x), _numbers(y), _numbers(z)), z.dtype.scalar)
 
+    def create_dot(self, left: Any, right: Any, total: Any, precision: Any, *limits: Any) -> Any:
+        a, b = _numbers(left), _numbers(right)
+        if precision.name == "TF32" and a.dtype == np.float32 and not left.dtype.scalar.is_bf16():
+            a, b = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (a, b))
+        return _handle(np.matmul(a, b, dtype=total.data.dtype) + total.data, total.dtype.scalar)
+
     def create_assert(self, condition: Any, message: str) -> None:
         if not condition:
             raise IndexError(message)
@@ -116,6 +123,35 @@ class _Builder(interpreter.InterpreterBuilder):
 
 _BUILDER = _Builder()
 _SEMANTIC = TritonSemantic(_BUILDER)
+
+
+class _Descriptor:
+    """What TMA does, by masked accesses."""
+
+    def __init__(self, type: Any, address: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.block, self.address, self.shape, self.strides = type.block_type, address, shape, strides
+        self.itemsize = _numpy_type(self.block).itemsize
+        if any(n % 16 for n in (address, *(stride * self.itemsize for stride in strides[:-1]))) or min(shape) < 1:
+            raise ValueError("a descriptor needs a tensor that is not empty, with rows at multiples of 16 bytes")
+
+    def _addresses(self, starts: Sequence[Any]) -> tuple[Any, Any]:
+        ranges = (
+            operator.index(start) + np.arange(operator.index(size))
+            for start, size in zip(starts, self.block.shape, strict=True)
+        )
+        at = np.meshgrid(*ranges, indexing="ij")
+        offsets = sum(i * stride for i, stride in zip(at, self.strides, strict=True))
+        inside = np.all([i < size for i, size in zip(at, self.shape, strict=True)], axis=0)
+        return _tensor(self.address + offsets * self.itemsize, tl.pointer_type(self.block.scalar)), _tensor(
+            inside, tl.int1
+        )
+
+    def load(self, starts: Sequence[Any]) -> Any:
+        return tl.load(*self._addresses(starts), other=0)
+
+    def store(self, starts: Sequence[Any], value: Any) -> None:
+        pointers, inside = self._addresses(starts)
+        tl.store(pointers, value, inside)
 
 
 def _library_function(name: str) -> Callable[..., Any]:
@@ -272,11 +308,13 @@ def _interpreting(grid: Sequence[int], asserts: bool, check_access: CheckAccess)
         yield
 
 
-def interpret(kernel: Kernel, values: Sequence[int | float], order: Sequence[int], check_access: CheckAccess) -> None:
+def interpret(kernel: Kernel, values: Sequence[Any], order: Sequence[int], check_access: CheckAccess) -> None:
     """Runs the programs numbered in `order`, one after another. The value of a pointer is its address."""
     function, dtypes = _load(kernel)
     with _interpreting((len(order), 1, 1), kernel.asserts, check_access):
-        arguments = list(map(_tensor, values, dtypes))
+        arguments = [
+            _Descriptor(t, *x) if isinstance(x, tuple) else _tensor(x, t) for x, t in zip(values, dtypes, strict=True)
+        ]
         for program in order:
             _BUILDER.set_grid_idx(program, 0, 0)
             function(*arguments)

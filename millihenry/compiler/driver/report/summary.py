@@ -12,6 +12,7 @@ from typing import Any
 
 from millihenry.codegen.host import Launch
 from millihenry.compiler.driver.pipeline import Compiled
+from millihenry.compiler.driver.report.decisions import decisions
 from millihenry.compiler.driver.report.html import page
 from millihenry.compiler.driver.timing import Timing
 from millihenry.ir.program import Call, count_checks, statements
@@ -31,6 +32,7 @@ class Report:
     checks, checks_proved: how many bounds checks remain, and how many were removed by proof.
     temp_bytes: the peak size of the buffers that are neither inputs nor outputs.
     ir: the final IR, as text.
+    contractions: for each matrix product, who computes it and why, with its FLOPs and estimated times.
     cuda_graphs: with that option, whether each graph was captured, or why not.
     """
 
@@ -42,6 +44,7 @@ class Report:
     checks_proved: int
     temp_bytes: int
     ir: str
+    contractions: list[str] = field(default_factory=list)
     cuda_graphs: list[str] = field(default_factory=list)
     graphs: Sequence[Compiled] = ()
     timings: Mapping[Kernel, Timing] = field(default_factory=dict)
@@ -59,6 +62,7 @@ class Report:
             checks_proved=max(sum(count_checks(graph.lowered) for graph in graphs) - checks, 0),
             temp_bytes=max((graph.temp_bytes for graph in graphs), default=0),
             ir="\n".join(to_text(graph.optimised) for graph in graphs),
+            contractions=[line for graph in graphs for line in decisions(graph.steps)],
             graphs=graphs,
         )
         return dataclasses.replace(report, **others)
@@ -71,7 +75,9 @@ class Report:
             "bounds checks": f"{self.checks} left, {self.checks_proved} proved",
             "temporaries": f"{self.temp_bytes:,} bytes",
         }
-        return rows | ({"CUDA graphs": "\n".join(self.cuda_graphs)} if self.cuda_graphs else {})
+        counted = (f"{line} (x{n})" if n > 1 else line for line, n in collections.Counter(self.contractions).items())
+        optional = {"contractions": "\n".join(counted), "CUDA graphs": "\n".join(self.cuda_graphs)}
+        return rows | {name: text for name, text in optional.items() if text}
 
     def to_json(self) -> str:
         kernels = [{"name": k.name, "source": k.source, "bytes_moved": k.bytes_moved} for k in self.kernels]

@@ -15,7 +15,15 @@ from torch.fx.node import map_aggregate, map_arg
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.autograd.channels_last import CHANNELS_LAST, SAVED_CHANNELS_LAST
 from millihenry.compiler.frontend.fx.origins import name_of, origin_of
-from millihenry.compiler.frontend.fx.storage import DONATED, device_of, escaping, is_alias, storage_keepers, tensors_in
+from millihenry.compiler.frontend.fx.storage import (
+    DONATED,
+    device_of,
+    escaping,
+    is_alias,
+    is_view,
+    storage_keepers,
+    tensors_in,
+)
 from millihenry.compiler.frontend.lower import calls, refusals
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowering_for
@@ -25,7 +33,7 @@ from millihenry.compiler.frontend.lower.tensor import Meta, Tensor, with_item
 from millihenry.compiler.frontend.rewrites import rng
 from millihenry.ir.index.arithmetic import dense_strides, equal, loops
 from millihenry.ir.index.atoms import Index
-from millihenry.ir.ops import DTYPES
+from millihenry.ir.ops import DTYPES, FLOAT8S
 from millihenry.ir.program import Opaque, Operand, Origin, Program, View
 from millihenry.ir.values import Buffer
 
@@ -33,6 +41,9 @@ aten = torch.ops.aten
 
 LONGEST_VIEW_CHAIN = 32  # each view is a closure over the one before, and Python's stack is short
 _DTYPES = frozenset(DTYPES.values())
+_FLOATS = frozenset(dtype for dtype in _DTYPES if dtype.is_floating_point)
+_CONVERSIONS = (aten._to_copy, torch.ops.prims.convert_element_type, aten._assert_tensor_metadata)
+_MOVES = (aten._unsafe_view, aten.clone, aten.cat, aten.index, aten.index_select, aten.embedding, aten.gather)
 
 
 def lower(module: GraphModule, settings: Settings, inference: bool = True) -> tuple[Program, torch.device]:
@@ -236,7 +247,10 @@ class Lowering:
         made = list(tensors_in(node.meta.get("val")))
         if any(x.device != build.device for x in (*made, *(x for x in given if x.ndim))):
             return calls.call_operator(build, target, args, kwargs, "host")
-        if all(x.dtype in _DTYPES and x.layout == torch.strided and not x.is_neg() for x in (*given, *made)):
+        dtypes = {x.dtype for x in (*given, *made)}
+        is_copy = target.overloadpacket in _CONVERSIONS or (len(dtypes & _FLOATS) == 1 and _only_moves(target))
+        is_typed = dtypes <= _DTYPES and (is_copy or dtypes.isdisjoint(FLOAT8S))
+        if is_typed and all(x.layout == torch.strided and not x.is_neg() for x in (*given, *made)):
             traced: Any = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
             if not calls.is_library(target) and refusals.is_refused(target, *traced):
                 return calls.call_operator(build, target, args, kwargs, "host", pure=False)
@@ -304,7 +318,8 @@ class Lowering:
         is_spare = not (new in build.borrowed or new in self.updated or node.args[1] in self.escaping)
         is_alike = source.whole and (new.shape, new.dtype, new.place) == (into.shape, into.dtype, into.place)
         if not (is_spare and is_alike and build.pin(new, target.strides)):
-            if into.place or (new.place and new.shape) or not {new.dtype, into.dtype} <= _DTYPES:
+            dtypes = {new.dtype, into.dtype}
+            if into.place or (new.place and new.shape) or not dtypes <= _DTYPES or not dtypes.isdisjoint(FLOAT8S):
                 meta = Meta(into.shape, into.dtype, target.strides, into.place)
                 new = build.call(aten.copy.default, target, source, result=meta, role="host").buffer
             else:
@@ -342,6 +357,11 @@ def _eager_value(node: Node) -> Any:
     if "val" in node.meta or not isinstance(node.target, torch_private.HigherOrderOperator):
         return node.meta.get("val")
     return torch_private.value_of_rng_wrapper(node)
+
+
+def _only_moves(target: Any) -> bool:
+    """Whether it computes nothing from its elements, and so can take fp8."""
+    return is_view(target) or target.overloadpacket in _MOVES
 
 
 def _is_arithmetic(target: Any) -> bool:

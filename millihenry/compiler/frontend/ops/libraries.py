@@ -9,11 +9,13 @@ from millihenry.compiler.frontend.autograd.channels_last import CHANNELS_LAST
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor
+from millihenry.compiler.frontend.ops.dtypes import working
+from millihenry.compiler.frontend.ops.matmuls import Factor, laid_out, product, stored
 from millihenry.compiler.frontend.ops.reductions import Rows
-from millihenry.ir.index.arithmetic import between, dense_strides, floordiv, guard, mod
-from millihenry.ir.index.atoms import Index, estimate
+from millihenry.ir.index.arithmetic import between, dense_strides, floordiv, guard, mod, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, estimate
 from millihenry.ir.ops import HALVES
-from millihenry.ir.values import Value
+from millihenry.ir.values import Value, cast
 
 aten = torch.ops.aten
 
@@ -26,11 +28,16 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
     """cuDNN computes channels-last, and transposes other layouts on the way in and out. ATen then adds the bias with
     a kernel of its own, where a nest can fuse.
     """
-    if not channels_last.is_gpu(build.device) or x.ndim != weight.ndim:
-        return NotImplemented
     operands: list[Any] = [x, weight]
     meta = build.result
-    if bias is not None and x.dtype in HALVES and not _uses_cudnn(x, groups=settings[-1]):
+    if x.ndim != weight.ndim:
+        return NotImplemented
+    rounds_twice = bias is not None and x.dtype in HALVES
+    if rounds_twice and channels_last.is_gpu(build.device) and not _uses_cudnn(x, groups=settings[-1]):
+        return NotImplemented
+    if _is_matmul(build, x, weight, *settings) and (result := _mix_channels(build, x, weight, meta, settings[0], bias)):
+        return result
+    if not channels_last.is_gpu(build.device):
         return NotImplemented
     if x.ndim == 4 and (build.inference or x.dtype in HALVES):
         if _is_thin(weight, *settings):
@@ -44,10 +51,15 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
 @lowers(aten.convolution_backward.default)
 def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> Any:
     """Channels-last like the forward. The bias's gradient is a nest, which can share the sweep that makes `grad`."""
-    if not channels_last.is_gpu(build.device) or {grad.ndim, x.ndim, weight.ndim} != {4} or x.dtype not in HALVES:
-        return NotImplemented
     *settings, (*wanted, wants_bias) = rest
-    gradients = [None, None]
+    gradients: Any = [None, None]
+    if not grad.ndim == x.ndim == weight.ndim:
+        return NotImplemented
+    if _is_matmul(build, x, weight, *settings) and all(step == 1 for step in settings[0]):
+        gradients = _matmul_gradients(build, grad, x, weight, wanted)
+        wanted = [on and gradient is None for on, gradient in zip(wanted, gradients, strict=True)]
+    if any(wanted) and (not channels_last.is_gpu(build.device) or x.ndim != 4 or x.dtype not in HALVES):
+        return NotImplemented
     if any(wanted):
         operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in (grad, x, weight)]
         metas = [
@@ -56,7 +68,69 @@ def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor
         ]
         call = aten.convolution_backward.default, *operands, None, *settings, (*wanted, False)
         *gradients, _ = build.call(*call, result=(*metas, None))
-    return *gradients, Rows(grad, (0, 2, 3), keepdim=False).fold("add", grad.dtype) if wants_bias else None
+    if not wants_bias:
+        return *gradients, None
+    return *gradients, Rows(grad, (0, *range(2, x.ndim)), keepdim=False).fold("add", working(grad.dtype))
+
+
+def _is_matmul(
+    build: Builder,
+    x: Tensor,
+    weight: Tensor,
+    stride: At,
+    padding: At,
+    dilation: At,
+    transposed: bool,
+    _: At,
+    groups: Index,
+) -> bool:
+    """Whether its window is one pixel. Left to itself, that is a matmul only where it could go back to cuBLAS."""
+    is_pointwise = {*weight.shape[2:], groups} == {1} and {*padding} == {0} and not transposed
+    is_view = x.dtype in HALVES and {*stride} == {1} and channels_last.is_gpu(build.device) and build.inference
+    return is_pointwise and (build.settings.contractions == "generated" or is_view)
+
+
+def _channels_last(x: Tensor | Meta) -> At:
+    return dense_strides(x.shape, (0, *range(2, len(x.shape)), 1))
+
+
+def _mix_channels(
+    build: Builder, x: Tensor, weight: Tensor, meta: Meta, stride: At = (1,), bias: Tensor | None = None
+) -> Tensor | None:
+    """`weight` has the result's channels first."""
+    x, weight = laid_out(build, x, _channels_last(x)), laid_out(build, weight)
+    steps, window = [*stride] * (x.ndim - 2) if len(stride) == 1 else stride, (0,) * (x.ndim - 2)
+    batch, channels, *image = meta.shape
+    flat = Meta.dense([prod([batch, *image]), channels], meta.dtype)
+
+    def pixel(at: At, k: Axis) -> Value:
+        number, *position = unflatten(at[0], [batch, *image])
+        return x[number, k, *(i * step for i, step in zip(position, steps, strict=True))]
+
+    if (mixed := product(build, flat, x.shape[1], pixel, lambda at, k: weight[at[1], k, *window])) is None:
+        return None
+    if channels_last.is_gpu(build.device) or bias is None:  # cuDNN rounds before the bias is added
+        mixed = stored(build, mixed, flat)
+    result = mixed.reshape([batch, *image, channels]).permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
+    return (
+        Tensor(meta.shape, result.dtype, lambda at: result[at] + cast(bias[at[1:2]], result.dtype)) if bias else result
+    )
+
+
+def _matmul_gradients(build: Builder, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> list[Any]:
+    pixels = x.shape[0], *x.shape[2:]
+
+    def factor(tensor: Tensor, dim: int) -> Factor:
+        held = laid_out(build, tensor, _channels_last(tensor))
+        return lambda at, k: held[(position := unflatten(k, pixels))[0], at[dim], *position[1:]]
+
+    turned = laid_out(build, weight).permute([1, 0, *range(2, x.ndim)])
+    return [
+        _mix_channels(build, grad, turned, Meta.dense(x.shape, x.dtype)) if wanted[0] else None,
+        product(build, Meta.dense(weight.shape, x.dtype), prod(pixels), factor(grad, 0), factor(x, 1))
+        if wanted[1]
+        else None,
+    ]
 
 
 def _uses_cudnn(x: Tensor, groups: Index) -> bool:

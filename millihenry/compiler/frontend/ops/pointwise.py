@@ -12,6 +12,7 @@ from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import At, Scalar, Tensor, scalar
 from millihenry.compiler.frontend.ops.assertions import check_never
 from millihenry.compiler.frontend.ops.dtypes import promoted, working
+from millihenry.compiler.frontend.ops.float8 import converted
 from millihenry.ir.ops import HALVES
 from millihenry.ir.values import Const, Value, apply, bitcast, cast, const, where
 
@@ -346,4 +347,5 @@ def masked_fill(build: Builder, x: Tensor, mask: Tensor, value: Scalar) -> Tenso
 
 @lowers(aten._to_copy, prims.convert_element_type, aten._conj_physical)
 def convert(build: Builder, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return x.to(build.result.dtype)
+    dtype = build.result.dtype
+    return x if x.dtype == dtype else x.map(lambda value: converted(value, dtype), dtype)

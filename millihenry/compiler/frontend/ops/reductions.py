@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -90,8 +91,14 @@ def _extreme(largest: bool, x: Tensor, dim: int | None, keepdim: bool) -> list[T
     return [values.to(x.dtype), Tensor(rows.shape, torch.int64, lambda at: pair(at)[1])]
 
 
-lowers(aten.max.dim)(lambda build, *args: tuple(build.store_all(_extreme(True, *args))))
-lowers(aten.min.dim)(lambda build, *args: tuple(build.store_all(_extreme(False, *args))))
+def _extreme_and_position(largest: bool, build: Builder, x: Tensor, dim: int, keepdim: bool) -> tuple[Any, ...]:
+    if any(user.target is not operator.getitem or (user.args[1] == 1 and user.users) for user in build.node.users):
+        return tuple(build.store_all(_extreme(largest, x, dim, keepdim)))
+    return Rows(x, dim, keepdim).fold("maximum" if largest else "minimum", working(x.dtype)), None
+
+
+lowers(aten.max.dim)(functools.partial(_extreme_and_position, True))
+lowers(aten.min.dim)(functools.partial(_extreme_and_position, False))
 lowers(aten.argmax)(lambda build, *args: _extreme(True, *args)[1])
 lowers(aten.argmin)(lambda build, *args: _extreme(False, *args)[1])
 

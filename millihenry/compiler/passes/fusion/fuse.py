@@ -12,6 +12,7 @@ The rest of this file decides whether the result is a good kernel: nothing is co
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
 from millihenry.ir.access import bytes_moved, footprints, inverse, points
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import prod
 from millihenry.ir.index.atoms import Axis, estimate, varies
 from millihenry.ir.index.ranges import interval
@@ -28,7 +29,7 @@ SERIAL_PER_FOLD = 4  # a store's serial loop may be this many times as long as t
 
 
 def fuse(program: Program, score: Score = bytes_saved) -> Program:
-    def rule(first: Nest, second: Nest) -> Nest | None:
+    def rule(first: Nest, second: Nest, _: object) -> Nest | None:
         merged = _fused(program, first, second)
         return merged if isinstance(merged, Nest) else None
 
@@ -45,6 +46,8 @@ def why_apart(program: Program, first: Nest, second: Nest) -> str:
 
 def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
     """One nest for both, or the reason against it."""
+    if dots_in(first) or dots_in(second):
+        return "a matrix product fuses only where that is estimated to be faster"
     buffers = {*first.reads, *second.reads, *first.writes, *second.writes}
     if len(first.nodes) + len(second.nodes) > MOST_NODES or len(buffers) > MOST_BUFFERS:
         return "the kernel would be too large"

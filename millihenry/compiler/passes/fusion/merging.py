@@ -1,7 +1,7 @@
 """Greedy merging of nests on the graph of dependences, which stays acyclic. What may merge is the caller's rule."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import networkx as nx
 
@@ -13,7 +13,8 @@ from millihenry.ir.values import Buffer
 
 NEARBY_READERS = 8  # of one buffer, that are tried as partners
 
-Rule = Callable[[Nest, Nest], Nest | None]  # the first never reads from the second
+# The first nest never reads from the second. The buffers are those of its results that only the second reads.
+Rule = Callable[[Nest, Nest, Collection[Buffer]], Nest | None]
 Score = Callable[[Nest, Nest], float]
 
 
@@ -67,7 +68,8 @@ class _Merger:
             ):
                 pairs.append((self.score(self.nest(first), self.nest(second)), first, second))
         for score, first, second in sorted(pairs, reverse=True):
-            if score > 0 and (merged := self.rule(self.nest(first), self.nest(second))) is not None:
+            dead = {b for b in self.nest(first).writes if self.readers[b] == {second} and b not in self.program.kept}
+            if score > 0 and (merged := self.rule(self.nest(first), self.nest(second), dead)) is not None:
                 return self.replace(first, second, merged, visited)
         return None
 

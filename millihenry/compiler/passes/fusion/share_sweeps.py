@@ -18,6 +18,7 @@ from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES, join
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.ir.access import by_stride, bytes_moved, inverse, points
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import prod, unflatten
 from millihenry.ir.index.atoms import Axis, Mod, axes_of
 from millihenry.ir.index.ranges import factor, interval
@@ -58,7 +59,9 @@ def _split_of(nest: Nest, partials: Partials) -> tuple[Split, tuple[Axis, ...]] 
     return None
 
 
-def _shared(program: Program, partials: Partials, first: Nest, second: Nest) -> Nest | None:
+def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: object) -> Nest | None:
+    if dots_in(first) or dots_in(second):
+        return None
     partial, other = (second, first) if _split_of(second, partials) else (first, second)
     found = _split_of(partial, partials)
     if found is None or len(first.nodes) + len(second.nodes) > MOST_NODES or other.bases and not other.folds:

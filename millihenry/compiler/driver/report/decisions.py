@@ -1,0 +1,44 @@
+"""Says who computes each matrix product, and why."""
+
+import itertools
+from collections.abc import Sequence
+
+from millihenry.compiler.driver.pipeline import Step
+from millihenry.compiler.passes import everywhere
+from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions, fused
+from millihenry.compiler.passes.fusion.plans import Planner
+from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.program import Nest, Program
+from millihenry.schedule.cost import flops_of
+
+
+def decisions(steps: Sequence[Step]) -> list[str]:
+    """The pass leaves no record, so its choices are made again."""
+    lines: list[str] = []
+    for before, step in itertools.pairwise(steps):
+
+        def explain(program: Program, step: Step = step) -> Program:
+            planner = Planner(program, **step.settings)
+            lines.extend(_decision(nest, planner) for nest in fused(planner).nests if any(map(contraction, nest.folds)))
+            return program
+
+        if step.name == fuse_contractions.__name__ and step.program is not before.program:
+            everywhere(explain, before.program)
+    return lines
+
+
+def _decision(nest: Nest, planner: Planner) -> str:
+    best, ours, library = planner.best(nest), planner.generated(nest), planner.by_library(nest)
+    if not dots_in(nest):
+        reason = "it is an ordinary reduction, which tensor cores would not speed up"
+    elif library is None:
+        reason = "it is fused with what no library call does"
+    elif planner.mode != "auto":
+        reason = "the option asks for it"
+    else:
+        reason = "ours is not clearly faster" if best.is_library else "it is faster, or saves more on the host"
+    plans = {"generated": ours, "library": library}
+    times = ", ".join(f"{name} {plan.times[0] * 1e6:.1f} us" for name, plan in plans.items() if plan)
+    flops = sum(flops_of(fold) for fold in nest.folds if contraction(fold))
+    who, how = "library" if best.is_library else "generated", "measured" if best.is_measured else "estimated"
+    return f"{who}, since {reason}: {flops:,} FLOPs; {how} {times}"

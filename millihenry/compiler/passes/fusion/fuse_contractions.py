@@ -1,0 +1,87 @@
+"""Fuses matrix products with their neighbours where that is estimated to be faster, and gives the rest to cuBLAS.
+
+    c[i, j] = bf16(reduce(add, [f32(a[i, k]) * f32(b[k, j]) for k in range(64)])); y[i, j] = tanh(c[i, j])
+becomes either
+    y[i, j] = tanh(bf16(reduce(add, [f32(a[i, k]) * f32(b[k, j]) for k in range(64)])))
+or
+    c = aten.mm.default(a, b); y[i, j] = tanh(c[i, j])
+
+Substitution is always sound, whatever it computes twice. Only the estimates decide.
+"""
+
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+
+from millihenry.compiler.passes.fusion.align_axes import aligned
+from millihenry.compiler.passes.fusion.fuse import MOST_BUFFERS, MOST_NODES, join
+from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
+from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
+from millihenry.ir.access import inverse
+from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.index.atoms import varies
+from millihenry.ir.inlining import Inliner, joined
+from millihenry.ir.loops import per_nest
+from millihenry.ir.program import Call, Nest, Program, Statement
+from millihenry.ir.values import Buffer
+
+
+def fuse_contractions(
+    program: Program, mode: Mode = "auto", split_k: bool = True, measure: Measure | None = None
+) -> Program:
+    if not any(contraction(fold) for nest in program.nests for fold in nest.folds):
+        return program
+    planner = Planner(program, mode, split_k, measure)
+
+    def planned(nest: Nest) -> tuple[Statement, ...]:
+        return planner.best(nest).statements if any(map(contraction, nest.folds)) else (nest,)
+
+    result = per_nest(fused(planner), planned)
+    seen = (buffer for call in result.body if isinstance(call, Call) for buffer in (*call.reads, *call.writes))
+    return replace(result, strides={**{buffer: result.strides_of(buffer) for buffer in seen}, **result.strides})
+
+
+def fused(planner: Planner) -> Program:
+    """Its nests are yet to be planned."""
+
+    def score(first: Nest, second: Nest) -> float:
+        return bytes_saved(first, second) if dots_in(first) or dots_in(second) else 0
+
+    if planner.mode == "library":
+        return planner.program
+    return merge_nests(planner.program, functools.partial(_if_faster, planner), score)
+
+
+def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buffer]) -> Nest | None:
+    merged = _merged(first, second, dead, planner.program)
+    if merged is None or not dots_in(merged):
+        return None
+    parts = [planner.best(nest) for nest in (first, second)]
+    needed = max(map(margin, parts))
+    times = zip(planner.best(merged).times, *(plan.times for plan in parts), strict=True)
+    return merged if all(needed * together < one + other for together, one, other in times) else None
+
+
+def _merged(first: Nest, second: Nest, dead: Collection[Buffer], program: Program) -> Nest | None:
+    """Its checks keep their own axes, until a plan takes them out."""
+    buffers = {*first.reads, *second.reads, *first.writes, *second.writes}
+    if len(first.nodes) + len(second.nodes) > MOST_NODES or len(buffers) > MOST_BUFFERS or first.bases or second.bases:
+        return None
+    (earlier, first), (later, second) = without_checks(first), without_checks(second)
+    is_regular = not any(varies(axis.extent) for axis in (*first.axes, *second.axes))
+    if not (first.stores and second.stores and is_regular) or any(
+        f.at is not None for f in (*first.folds, *second.folds)
+    ):
+        return None
+    if any(buffer in first.writes for check in later for buffer in check.reads):
+        return None
+    if len(first.writes) < len(first.stores):  # several stores share out a buffer
+        return None
+    if {*first.writes} <= {*dead} and all(inverse(store, store.index) is not None for store in first.stores):
+        merged: Nest | None = second.rebuilt(Inliner({store.buffer: store for store in first.stores}))
+    else:
+        merged = join(*aligned(first, second, program))
+    if merged is None:
+        return None
+    checks = (check for nest in (*earlier, *later) for check in nest.effects)
+    return Nest((*checks, *(s for s in merged.stores if s.buffer not in dead)), joined(first.origins, second.origins))

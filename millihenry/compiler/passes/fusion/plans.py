@@ -1,0 +1,149 @@
+"""The ways to compute a nest with contractions: by the library, as one kernel, or split along a sum."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from millihenry.compiler.passes.fusion.library import library_call
+from millihenry.ir.access import address_of, stride_along
+from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.folds import combined
+from millihenry.ir.index.arithmetic import exact_quotient
+from millihenry.ir.index.atoms import Axis, Mod, atoms_of, varies
+from millihenry.ir.loops import fresh_names, reindexed, rfactor, stored, unused_names, with_results
+from millihenry.ir.program import Call, Check, Nest, Program, Statement
+from millihenry.ir.rewrite import Rewriter
+from millihenry.ir.values import Fold, Load, indices_of, load, walk
+from millihenry.schedule import estimates
+from millihenry.schedule.estimates import Times
+from millihenry.schedule.reductions import Split
+from millihenry.schedule.tiling import power_of_two
+
+Mode = Literal["auto", "library", "generated"]
+Measure = Callable[[Nest, Sequence[Statement], Program], float | None]  # the seconds that a nest's plan takes, if known
+
+MOST_PACKED = 8  # values in one word of a quantised operand
+SHORTEST_CHUNK = 256  # of a split sum
+MARGIN = 1.05  # by which the estimate for a plain product must beat the library's, since it may be off
+SAVED_HOST_SECONDS = 1.5e-6  # a library call takes the host several microseconds more, but the GPU often hides that
+
+
+@dataclass(frozen=True)
+class Plan:
+    statements: tuple[Statement, ...]
+    times: Times
+    is_measured: bool = False
+
+    @property
+    def is_library(self) -> bool:
+        return isinstance(self.statements[0], Call)
+
+
+class Planner:
+    def __init__(
+        self, program: Program, mode: Mode = "auto", split_k: bool = True, measure: Measure | None = None
+    ) -> None:
+        self.program, self.mode, self.split_k, self.measure = program, mode, split_k, measure
+        self.names = fresh_names(program, "staged")
+        self.best = functools.cache(self._best)
+
+    def _best(self, nest: Nest) -> Plan:
+        library = self.by_library(nest) if self.mode != "generated" else None
+        if library and self.mode == "library":
+            return library
+        ours = self.generated(nest)
+        if library is None:
+            return ours
+        pairs = zip(ours.times, library.times, strict=True)
+        is_faster = all(margin(library) * own < theirs + SAVED_HOST_SECONDS for own, theirs in pairs)
+        return ours if is_faster else library
+
+    def by_library(self, nest: Nest) -> Plan | None:
+        call = library_call(nest, self.program)
+        return None if call is None else self._measured(nest, Plan((call,), estimates.by_library(nest, self.program)))
+
+    def _measured(self, nest: Nest, plan: Plan) -> Plan:
+        can_run = math.isfinite(plan.times[0])
+        seconds = self.measure(nest, plan.statements, self.program) if self.measure and can_run else None
+        return plan if seconds is None else Plan(plan.statements, (seconds, seconds), is_measured=True)
+
+    def generated(self, nest: Nest) -> Plan:
+        if not any(map(contraction, nest.folds)):
+            return self._measured(nest, self._timed([nest]))
+        checks, stores = without_checks(nest) if dots_in(nest) else ([], nest)
+        *copies, whole = self._unpacked(stores)
+        plans = (self._timed([*checks, *copies, *parts]) for parts in ([whole], *self._splits(whole)))
+        return self._measured(nest, min(plans, key=lambda plan: math.prod(plan.times)))
+
+    def _timed(self, nests: list[Nest]) -> Plan:
+        at_hints, grown = zip(*(estimates.generated(nest, self.program) for nest in nests), strict=True)
+        return Plan(tuple(nests), (sum(at_hints), sum(grown)))
+
+    def _unpacked(self, nest: Nest) -> list[Nest]:
+        """Where a factor has several values in a word, a sum for each place in it, so that words are loaded whole.
+
+        The other factor is then read at a stride, so it is first copied out place by place.
+        """
+        results, copies = {}, {}
+        for fold in (fold for fold in nest.folds if contraction(fold) and fold.height == 1):
+            if (count := _packing(fold)) == 1:
+                continue
+            words = Axis(fold.axis.name, exact_quotient(fold.axis.extent, count))
+            sums = [reindexed(fold, words, count * words + place) for place in range(count)]
+            results[fold] = functools.reduce(functools.partial(combined, fold.combine), sums)
+            for each in (node for node in walk(results[fold]) if isinstance(node, Load) and not node.inputs):
+                along = [axis for axis in each.axes if axis not in nest.axes]
+                if len(along) == 1 and stride_along(address_of(each, self.program), along[0]) == count:
+                    axes = [*(axis for axis in nest.axes if axis in each.axes), *along]
+                    copies[each] = stored(next(self.names), axes, each)
+        staged = Rewriter({each: load(copy.buffer, copy.axes) for each, copy in copies.items()})
+        return [
+            *[Nest(tuple(copies.values()), nest.origins)] * bool(copies),
+            with_results(nest, results).rebuilt(staged),
+        ]
+
+    def _splits(self, nest: Nest) -> Iterator[list[Nest]]:
+        """Of the outermost sums, if there are too few tiles. Partial results are added up in a fixed order."""
+        if not dots_in(nest) or not self.split_k:
+            return
+        top = max(nest.folds, key=lambda fold: fold.height)
+        folds = [fold for fold in nest.folds if (fold.axis, fold.axes) == (top.axis, top.axes)]
+        length, wanted = top.axis.extent, power_of_two(4 / max(estimates.fills_the_gpu(top, self.program), 1e-9))
+        if type(length) is not int or not top.axes <= {*nest.axes} or any(varies(a.extent) for a in top.axes):
+            return
+        most = max(length // SHORTEST_CHUNK, 1)
+        for count in {min(wanted, most), min(wanted, most) // 2, min(wanted, most) // 4} - {0, 1}:
+            split, unused = Split(-(-length // (count * 64)) * 64), unused_names(nest, *(f.axis for f in nest.folds))
+            outer = [Axis(next(unused), *split.counts(length))]
+            layout, (inner, position) = (
+                [*outer, *(a for a in nest.axes if a in top.axes)],
+                split.within(length, outer, next(unused)),
+            )
+            parts = {fold: rfactor(fold, outer, inner, position, layout, self.names) for fold in folds}
+            partials = Nest(tuple(store for stores, _ in parts.values() for store in stores), nest.origins)
+            yield [partials, with_results(nest, {fold: totals for fold, (_, totals) in parts.items()})]
+
+
+def margin(plan: Plan) -> float:
+    """By which a rival must be faster."""
+    return MARGIN if plan.is_library and not plan.is_measured else 1
+
+
+def without_checks(nest: Nest) -> tuple[list[Nest], Nest]:
+    """Beside a dot, every program would repeat a check. It can run apart, since a bad index is safe to use."""
+    checks = [Nest((effect,), nest.origins) for effect in nest.effects if isinstance(effect, Check)]
+    return checks, Nest(nest.stores, nest.origins) if checks else nest
+
+
+def _packing(fold: Fold) -> int:
+    """The small number that the sum's axis is taken modulo, if there is one."""
+    indices = (index for node in walk(fold.operands) for index in indices_of(node))
+    counts = {atom.right for atom in atoms_of(*indices) if isinstance(atom, Mod) and atom.left is fold.axis}
+    small = (
+        n for n in counts if type(n) is int and n <= MOST_PACKED and exact_quotient(fold.axis.extent, n) is not None
+    )
+    return max(small, default=1)

@@ -1,0 +1,79 @@
+"""Finds matrix products in folds. There is no node for one: it is a sum of products, whatever its factors are."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from millihenry.ir.folds import reduce_by, simple_op
+from millihenry.ir.index.atoms import Axis, estimate, varies
+from millihenry.ir.interning import memoised
+from millihenry.ir.ops import HALVES
+from millihenry.ir.program import Nest
+from millihenry.ir.values import Apply, Fold, Value, cast
+
+LEAST_TILE = 64  # results that share their factors: fewer are better computed one by one
+LEAST_FLOAT32 = 16  # along each axis, for a product that no tensor core takes
+_NARROW = {torch.float32: HALVES, torch.int32: (torch.int8,)}  # what tensor cores multiply, by what they add up in
+
+
+class Contraction(NamedTuple):
+    """The factors are in their narrow dtype, if they have one. Their other axes, which both use, are the batch."""
+
+    left: Value
+    right: Value
+    m: frozenset[Axis]  # of the left factor alone
+    n: frozenset[Axis]
+
+    @property
+    def is_tf32(self) -> bool:
+        return all(isinstance(x, Apply) and x.op == "tf32" for x in (self.left, self.right))
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether it needs the full precision of float32, which tensor cores lack."""
+        return self.left.dtype == torch.float32 and not self.is_tf32
+
+
+def contracted(axis: Axis, left: Value, right: Value) -> Value:
+    """The sum of products. Those of narrow factors are exact."""
+    wide = torch.float32 if left.dtype.is_floating_point else torch.int32
+    return reduce_by("add", axis, cast(left, wide) * cast(right, wide))
+
+
+@memoised
+def contraction(fold: Fold) -> Contraction | None:
+    match fold.operands:
+        case (Apply("mul", factors, dtype),) if (
+            fold.at is None and simple_op(fold.combine) == "add" and dtype in _NARROW
+        ):
+            narrow = [x.operands[0] if isinstance(x, Apply) and x.op == "cast" else x for x in factors]
+            is_narrow = narrow[0].dtype == narrow[1].dtype and narrow[0].dtype in _NARROW[dtype]
+            left, right = narrow if is_narrow else factors
+            if fold.axis in left.axes & right.axes and left.dtype != torch.int32:
+                return Contraction(left, right, left.axes - right.axes, right.axes - left.axes)
+    return None
+
+
+@memoised
+def as_dot(fold: Fold) -> Contraction | None:
+    """If it is worth computing a tile of results at a time. A matrix times a vector is an ordinary reduction."""
+    found = contraction(fold)
+    if found is None or any(varies(axis.extent) for axis in found.m | found.n):
+        return None
+    m, n, k = (_at_most(axes) for axes in (found.m, found.n, frozenset([fold.axis])))
+    return (
+        found
+        if min(m, n) > 1 and m * n >= LEAST_TILE and (min(m, n, k) >= LEAST_FLOAT32 or not found.is_float32)
+        else None
+    )
+
+
+def dots_in(nest: Nest) -> list[Fold]:
+    return list(filter(as_dot, nest.folds))
+
+
+def _at_most(axes: frozenset[Axis]) -> float:
+    """A dynamic size may grow far beyond its hint."""
+    fixed = (type(axis.extent) is int or varies(axis.extent) for axis in axes)
+    return math.prod(estimate(axis.extent) for axis in axes) if all(fixed) else math.inf

@@ -1,0 +1,81 @@
+"""How a dot sits in a tiling: which dimensions are its rows and columns, and which of its accesses TMA can make."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from millihenry.ir.access import Access, affine
+from millihenry.ir.contraction import as_dot
+from millihenry.ir.index.atoms import Axis, Index, varies
+from millihenry.ir.index.ranges import at_most, factor
+from millihenry.ir.program import Store
+from millihenry.ir.values import Fold, Load, Value
+from millihenry.schedule.space import VECTOR_BYTES
+
+LEAST_BLOCK = 16  # of each side of a dot; along the sum, in elements of up to two bytes
+WARP_GROUP_ROWS = 64  # of Hopper's asynchronous instruction, which a smaller dot cannot use
+LARGEST_BOX = 256  # elements along each side of a TMA copy
+
+
+class Dot(NamedTuple):
+    left: Value
+    right: Value
+    row: Axis
+    column: Axis
+    is_tf32: bool
+
+
+class Descriptor(NamedTuple):
+    """A tensor map: a view of a flat buffer, whose last dimension is contiguous."""
+
+    axes: tuple[Axis, ...]
+    strides: tuple[Index, ...]
+    offset: Index
+
+
+def tiled_dot(fold: Fold, blocks: Mapping[Axis, int]) -> Dot | None:
+    """None unless the blocks give it one row dimension and one column dimension. It is then an ordinary reduction."""
+    if (found := as_dot(fold)) is None or blocks[fold.axis] < least_depth(found.left):
+        return None
+    m, n, batch = (
+        [axis for axis in axes if blocks[axis] > 1] for axes in (found.m, found.n, fold.axes - found.m - found.n)
+    )
+    if (len(m), len(n), len(batch)) != (1, 1, 0) or min(blocks[m[0]], blocks[n[0]]) < LEAST_BLOCK:
+        return None
+
+    def suits_the_left(factor: Value, axis: Axis) -> tuple[bool, bool]:
+        """Only the left factor can come straight from registers."""
+        return blocks[axis] >= WARP_GROUP_ROWS, not isinstance(factor, Load)
+
+    if suits_the_left(found.right, n[0]) > suits_the_left(found.left, m[0]):
+        return Dot(found.right, found.left, n[0], m[0], found.is_tf32)
+    return Dot(found.left, found.right, m[0], n[0], found.is_tf32)
+
+
+def least_depth(factor: Value) -> int:
+    return LEAST_BLOCK * (2 if factor.dtype.itemsize == 1 else 1)
+
+
+def descriptor(access: Access, blocks: Mapping[Axis, int]) -> Descriptor | None:
+    """If TMA can copy the access's block, given a buffer that is aligned."""
+    (strides, offset), size = affine(access.index[0]), access.buffer.dtype.itemsize
+    is_store = isinstance(access, Store)
+    axes = sorted(strides, key=lambda axis: (blocks[axis] > 1, strides[axis] == 1))
+    if access.guard or varies(offset) or {*axes} != {*access.axes} or getattr(access, "combine", None):
+        return None
+    if sum(blocks[axis] > 1 for axis in axes) != 2 or len(axes) > 5 or strides[axes[-1]] != 1 or size not in (1, 2, 4):
+        return None
+    aligned = [offset, blocks[axes[-1]], *(strides[axis] for axis in axes[:-1]), *[axes[-1].extent] * is_store]
+    fits = all(not varies(a.extent) and at_most(1, a.extent) and at_most(1, strides[a]) for a in axes)
+    if (
+        not fits
+        or any(factor(each) * size % VECTOR_BYTES for each in aligned)
+        or max(blocks[a] for a in axes) > LARGEST_BOX
+    ):
+        return None
+    return (
+        Descriptor(tuple(axes), tuple(strides[axis] for axis in axes), offset)
+        if access.buffer.dtype != torch.bool
+        else None
+    )
