@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 JOBS ?= 1
 RACE = $(BIN)/python benchmarks/race.py --jobs $(JOBS)
 FUZZ ?= --count 10000
-SANITIZED ?= indexing scans associative_scan jagged
+SANITIZED ?= indexing scans associative_scan jagged matmuls
 OLDEST ?= .venv-oldest
 ON_OLDEST = driver/test_cache $(addprefix frontend/test_,gradients writes mutation streams user_lowerings) \
 	$(addprefix frontend/ops/test_,edge_values eager_errors eager_strides determinism)
@@ -37,6 +37,9 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/workloads.py -k model/ --backends inductor,millihenry
 	$(RACE) benchmarks/workloads.py -k bert,decode --backends inductor-graphs,millihenry-graphs
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
+	$(RACE) benchmarks/matmuls.py --backends inductor,millihenry-library,millihenry
+	$(RACE) benchmarks/matmul_sweep.py --backends millihenry-library,millihenry-generated,millihenry --json build/mm.json
+	$(BIN)/python benchmarks/charts.py heat build/matmul_sweep.png build/mm.json --over millihenry-library
 	$(BIN)/python benchmarks/charts.py bars build/kernels.png build/dense.json build/sparse.json
 	$(BIN)/python benchmarks/charts.py heat build/sweep.png build/sweep.json
 	$(BIN)/python benchmarks/host_time.py --backends eager,inductor,millihenry

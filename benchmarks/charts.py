@@ -29,20 +29,24 @@ def bars(rows: dict[str, Any]) -> None:
     axes.legend(loc="upper right")
 
 
-def heat(rows: dict[str, Any]) -> None:
+def heat(rows: dict[str, Any], backend: str, over: str) -> None:
+    """A workload's name is its row's parts and its column, with colons between."""
     table: dict[str, dict[str, float]] = {}
     for name, row in rows.items():
-        operator, dtype, length = name.removeprefix("sweep/").split(":")
-        table.setdefault(f"{operator}, {dtype}", {})[f"{int(length):,}"] = row["millihenry"]["us"] / row["floor"]
+        *parts, length = name.partition("/")[2].split(":")
+        base = row["floor"] if over == "floor" else row[over]["us"]
+        table.setdefault(", ".join(parts), {})[f"{int(length):,}"] = row[backend]["us"] / base
     ratios = np.array([list(row.values()) for row in table.values()])
-    _, axes = plt.subplots(figsize=(10, 5.5))
-    axes.imshow(ratios, cmap="OrRd", vmin=1, vmax=4, aspect="auto")
+    _, axes = plt.subplots(figsize=(10, 1.3 + 0.3 * len(table)))
+    highest = 4 if over == "floor" else 1.5
+    axes.imshow(ratios, cmap="OrRd", vmin=1, vmax=highest, aspect="auto")
     for (row, column), ratio in np.ndenumerate(ratios):
-        axes.text(column, row, f"{ratio:.2f}", ha="center", va="center", color="white" if ratio > 3 else "black")
+        colour = "white" if ratio > (1 + 2 * highest) / 3 else "black"
+        axes.text(column, row, f"{ratio:.2f}", ha="center", va="center", color=colour)
     axes.set_xticks(range(ratios.shape[1]), next(iter(table.values())))
     axes.set_yticks(range(len(table)), table)
-    mean = np.exp(np.log(ratios).mean())
-    axes.set(xlabel="row length", title=f"Time over the memory floor; geometric mean {mean:.2f}")
+    mean, base_name = np.exp(np.log(ratios).mean()), "the memory floor" if over == "floor" else f"that of {over}"
+    axes.set(xlabel="row length" if over == "floor" else "M", title=f"Time over {base_name}; geometric mean {mean:.2f}")
 
 
 def main() -> None:
@@ -50,9 +54,14 @@ def main() -> None:
     parser.add_argument("kind", choices=["bars", "heat"])
     parser.add_argument("picture", type=Path)
     parser.add_argument("results", type=Path, nargs="+")
+    parser.add_argument("--backend", default="millihenry", help="the one that a heat map shows")
+    parser.add_argument("--over", default="floor", help="what it divides by: the floor, or another back end's time")
     args = parser.parse_args()
     rows = {name: row for path in args.results for name, row in json.loads(path.read_text()).items()}
-    {"bars": bars, "heat": heat}[args.kind](rows)
+    if args.kind == "bars":
+        bars(rows)
+    else:
+        heat(rows, args.backend, args.over)
     plt.savefig(args.picture, dpi=100, bbox_inches="tight")
 
 
