@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from millihenry.ir.access import points
-from millihenry.ir.contraction import contraction
+from millihenry.ir.contraction import dequantises
 from millihenry.ir.index.arithmetic import ceildiv, floordiv, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
 from millihenry.ir.index.ranges import factor
@@ -81,8 +81,8 @@ class Grid:
         return [normal(condition) for condition in conditions]
 
     @cached_property
-    def contracts(self) -> bool:
-        return any(map(contraction, self.nest.folds))
+    def is_short_of_instructions(self) -> bool:
+        return bool(self.dots) or any(map(dequantises, self.nest.folds))
 
     @cached_property
     def gathers_again(self) -> bool:

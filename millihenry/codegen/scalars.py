@@ -159,7 +159,7 @@ def _lowered(node: Node, scope: Scope) -> Any:
         case IndexValue(number) | Apply("cast", (IndexValue(number),), torch.int32 | torch.float32 | torch.float64):
             block = operand(number, scope)
             return scope.let(block if node.dtype == scope.context.index_dtype else block.to(node.dtype), node.axes)
-        case Apply("cast") if scope.context.grid.contracts and (quick := _quick_cast(node, scope)):
+        case Apply("cast") if scope.context.grid.is_short_of_instructions and (quick := _quick_cast(node, scope)):
             return scope.let(quick, node.axes)
         case Apply(name, operands):
             bare = name in _TAKE_LITERALS and not all(isinstance(each, Const) for each in operands[name == "where" :])
@@ -181,9 +181,8 @@ def _quick_cast(node: Apply, scope: Scope) -> K.Expr | None:
 
     match node:
         case Apply(_, (Apply("add" | "sub" | "mul" as name, operands),), torch.float16 | torch.bfloat16):
-            pair = [
-                x for x in map(narrow, operands) if x is not None
-            ]  # float32 is wide enough that rounding twice is once
+            # float32 is wide enough that rounding twice is the same as rounding once.
+            pair = [x for x in map(narrow, operands) if x is not None]
             return K.op(name, *map(block, pair)) if len(pair) == 2 else None
         case Apply(_, (Apply("cast", (Apply("cast", (whole,)) as wide,)),), torch.float32) if _is_byte(whole):
             return block(wide)

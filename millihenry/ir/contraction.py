@@ -8,9 +8,9 @@ import torch
 from millihenry.ir.folds import reduce_by, simple_op
 from millihenry.ir.index.atoms import Axis, estimate, varies
 from millihenry.ir.interning import memoised
-from millihenry.ir.ops import HALVES
+from millihenry.ir.ops import HALVES, kind
 from millihenry.ir.program import Nest
-from millihenry.ir.values import Apply, Fold, Value, cast
+from millihenry.ir.values import Apply, Fold, Load, Value, cast, walk
 
 LEAST_TILE = 64  # results that share their factors: fewer are better computed one by one
 LEAST_FLOAT32 = 16  # along each axis, for a product that no tensor core takes
@@ -67,6 +67,14 @@ def as_dot(fold: Fold) -> Contraction | None:
         if min(m, n) > 1 and m * n >= LEAST_TILE and (min(m, n, k) >= LEAST_FLOAT32 or not found.is_float32)
         else None
     )
+
+
+@memoised
+def dequantises(fold: Fold) -> bool:
+    """Whether it multiplies a matrix that is computed from integer codes."""
+    found = contraction(fold)
+    matrices = [] if found is None else [x for x, own in ((found.left, found.m), (found.right, found.n)) if own]
+    return any(isinstance(x, Load) and kind(x.dtype) == "i" and fold.axis in x.axes for x in walk(matrices))
 
 
 def dots_in(nest: Nest) -> list[Fold]:

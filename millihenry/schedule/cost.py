@@ -250,7 +250,9 @@ class Counter:
 
     def candidates(self, target: Target, descriptors: bool) -> Iterator[tuple[Tiling, Work]]:
         """Those that fit the registers and the shared memory."""
-        flavours = [(False, False), (True, False), (True, True)][: 3 if descriptors and target.capability == 90 else 1]
+        on_tensor_cores = not any(found.is_float32 for found in filter(None, map(as_dot, self.dots)))
+        has_tma = descriptors and target.capability == 90 and on_tensor_cores  # the others do not wait for their loads
+        flavours = [(False, False), (True, False), (True, True)][: 3 if has_tma else 1]
         for shape, warps, (by_tma, persistent) in itertools.product(self.shapes(target), (4, 8), flavours):
             tiling = replace(shape, warps=warps, descriptors=by_tma, persistent=persistent)
             if warps == 8 and math.prod(sorted(shape.blocks)[-2:]) < 128 * 64:

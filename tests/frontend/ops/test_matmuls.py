@@ -278,3 +278,15 @@ def test_fp8_casts_export_for_a_gpu_that_has_no_fp8():
     args = whole(8, 16), whole(8, 16).to(torch.float8_e4m3fn)
     model = millihenry.export(fn, args, targets=["sm_80"], options={"fallback": "error"})
     torch.testing.assert_close(model(*args), fn(*args), rtol=0, atol=0)
+
+
+def test_a_written_out_product_is_a_dot_and_is_not_stored_by_default():
+    f32 = torch.float32
+    report = check(lambda a, b: (a[:, None] * b).sum(-1).amax(1), whole(40, 32, dtype=f32), whole(48, 32, dtype=f32))
+    assert (len(report.kernels), report.temp_bytes) == (1, 0) and parts(K.Dot, report)
+    assert not parts(K.TileLoad, report)
+
+
+def test_a_norm_is_no_matrix_product():
+    report = check(lambda x, w: F.rms_norm(x, [64], w), whole(32, 64), whole(64), grad=True)
+    assert not report.contractions and not parts(K.Dot, report)

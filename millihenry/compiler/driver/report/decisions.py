@@ -7,7 +7,7 @@ from millihenry.compiler.driver.pipeline import Step
 from millihenry.compiler.passes import everywhere
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions, fused
 from millihenry.compiler.passes.fusion.plans import Planner
-from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.contraction import contraction, dequantises, dots_in
 from millihenry.ir.program import Nest, Program
 from millihenry.schedule.cost import flops_of
 
@@ -19,12 +19,17 @@ def decisions(steps: Sequence[Step]) -> list[str]:
 
         def explain(program: Program, step: Step = step) -> Program:
             planner = Planner(program, **step.settings)
-            lines.extend(_decision(nest, planner) for nest in fused(planner).nests if any(map(contraction, nest.folds)))
+            lines.extend(_decision(nest, planner) for nest in fused(planner).nests if _is_of_interest(nest))
             return program
 
         if step.name == fuse_contractions.__name__ and step.program is not before.program:
             everywhere(explain, before.program)
     return lines
+
+
+def _is_of_interest(nest: Nest) -> bool:
+    """Any norm has a sum of products, about which there is nothing to decide."""
+    return bool(dots_in(nest)) or any(map(dequantises, nest.folds))
 
 
 def _decision(nest: Nest, planner: Planner) -> str:

@@ -47,8 +47,6 @@ def fused(planner: Planner) -> Program:
     def score(first: Nest, second: Nest) -> float:
         return bytes_saved(first, second) if dots_in(first) or dots_in(second) else 0
 
-    if planner.mode == "library":
-        return planner.program
     return merge_nests(planner.program, functools.partial(_if_faster, planner), score)
 
 
@@ -57,6 +55,8 @@ def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buf
     if merged is None or not dots_in(merged):
         return None
     parts = [planner.best(nest) for nest in (first, second)]
+    if planner.mode == "library" and any(plan.is_library for plan in parts):
+        return None
     needed = max(map(margin, parts))
     times = zip(planner.best(merged).times, *(plan.times for plan in parts), strict=True)
     return merged if all(needed * together < one + other for together, one, other in times) else None

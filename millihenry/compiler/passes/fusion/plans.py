@@ -10,7 +10,7 @@ from typing import Literal
 
 from millihenry.compiler.passes.fusion.library import library_call
 from millihenry.ir.access import address_of, stride_along
-from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.contraction import contraction, dequantises, dots_in
 from millihenry.ir.folds import combined
 from millihenry.ir.index.arithmetic import exact_quotient
 from millihenry.ir.index.atoms import Axis, Mod, atoms_of, varies
@@ -89,7 +89,7 @@ class Planner:
         The other factor is then read at a stride, so it is first copied out place by place.
         """
         results, copies = {}, {}
-        for fold in (fold for fold in nest.folds if contraction(fold) and fold.height == 1):
+        for fold in (fold for fold in nest.folds if dequantises(fold) and fold.height == 1):
             if (count := _packing(fold)) == 1:
                 continue
             words = Axis(fold.axis.name, exact_quotient(fold.axis.extent, count))
