@@ -62,6 +62,6 @@ def test_dropout_that_drops_nothing_returns_its_argument():
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
 def test_indexing_takes_its_layout_from_the_indices_too(order, dynamic):
     def fn(x, i):
-        return x[0, 0][i], x[i], x[:, i], x[i, :, i], x[:, i, i], x[:, i, i[0]]
+        return x[0, 0][i], x[i], x[:, i], x[i, :, i], x[:, i, i], x[:, i, i[0]], x[:, :, :1][i]
 
     check(fn, laid_out(order, (3, 4, 5)), torch.tensor([[0, 1, 2], [2, 0, 1]]).t(), grad=True, dynamic=dynamic)

@@ -78,18 +78,18 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Order | None:
     if all(map(torch_private.is_known_contiguous, given)) or any(each.dtype.itemsize == 1 for each in given):
         return None  # bytes are a mask
     given = list(torch.broadcast_tensors(*given))
-    steps = [_hints(each.stride()) for each in given]
-    if x.is_cuda and any(each != steps[0] for each in steps):
+    if x.is_cuda and any(_hints(each.stride()) != _hints(given[0].stride()) for each in given):
         return None  # it makes them contiguous first
     taken = [dim for dim, each in enumerate(indices) if each is not None]
     start = taken[0] if taken[-1] - taken[0] < len(taken) else 0
 
-    def around(of_x: Sequence[Any], of_indices: Sequence[Any]) -> list[int]:
+    def around(of_x: Sequence[Any], of_indices: Sequence[Any]) -> list[Any]:
         kept = [each for dim, each in enumerate(of_x) if dim not in taken]
-        return _hints([*kept[:start], *of_indices, *kept[start:]])
+        return [*kept[:start], *of_indices, *kept[start:]]
 
-    operands = [around(x.stride(), [0] * given[0].ndim), *(around([0] * x.ndim, each) for each in steps)]
-    return _iteration_order(around(x.shape, given[0].shape), operands)
+    shape = around(x.shape, given[0].shape)
+    spread = (each.reshape(around([1] * x.ndim, each.shape)).expand(shape).stride() for each in given)
+    return _iteration_order(_hints(shape), [*map(_hints, (around(x.stride(), [0] * given[0].ndim), *spread))])
 
 
 def _iteration_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> Order:
