@@ -92,3 +92,36 @@ def test_a_bad_index_whose_result_is_unused(unused, grad):
     assert torch.equal(function(x, i), x * 2) and function.report().temp_bytes == 0
     with pytest.raises(IndexError, match="3 is out of bounds"):
         function(x, i + 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "good", "bad"),
+    [
+        (lambda x, s: x.index_add(1, T([0, 2], device=x.device), s), (3, 2), (1, 2)),
+        (lambda x, s: x.index_add(0, T([1], device=x.device), s), (1, 4), ()),
+        (lambda x, s: x.index_reduce(1, T([0, 2], device=x.device), s, "amax"), (3, 2), (2, 2)),
+        (lambda x, s: x.put(T([0, 2], device=x.device), s), (2,), (3,)),
+        (lambda x, s: x.slice_scatter(s, 1, 2), (3, 2), (3, 5)),
+        (lambda x, s: x.select_scatter(s, 1, 0), (3,), (5,)),
+        (lambda x, s: x.diagonal_scatter(s), (3,), (2,)),
+    ],
+)
+def test_a_source_of_the_wrong_shape(fn, good, bad):
+    function, x = compiled(fn, dynamic=True, fallback="allow"), to_device(ramp(3, 4))
+    good, bad = (torch.ones(shape, device=DEVICE) for shape in (good, bad))
+    assert function(x, good).equal(fn(x, good))
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        fn(x, bad)
+    with pytest.raises(eager.type):
+        function(x, bad)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_source_that_does_not_fit_a_data_dependent_size(rows):
+    def fn(x, repeats, source):
+        return x.repeat_interleave(repeats, 0).index_add(1, T([0, 1], device=x.device), source)
+
+    function, (x, good, bad, source) = compiled(fn), to_device((ramp(2, 3), T([rows, 0]), T([2, 1]), ramp(rows, 2)))
+    assert function(x, good, source).equal(fn(x, good, source))
+    with pytest.raises(RuntimeError, match="another shape|data-dependent size"):
+        function(x, bad, source)
