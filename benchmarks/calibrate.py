@@ -41,7 +41,7 @@ from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling
 
 TARGET = Target()
-BEST, OTHERS = 7, 5  # tilings a case: those that the cost function likes best, and a sample of the next
+BEST, OTHERS = 10, 8  # tilings a case: those that the cost function likes best, and a sample of the next
 LIBRARY = "library"
 
 
@@ -107,6 +107,10 @@ def batched(count, m, n, k):
     return torch.bmm, half(count, m, k), half(count, n, k).mT
 
 
+def scored(count, length, width):
+    return lambda q, k, v: F.silu(q @ k.mT) @ v, *(half(count, length, width) for _ in range(3))
+
+
 CASES = [
     *((plain, *sizes) for sizes in [(8192, 8192, 8192), (16384, 3072, 1024), (4096, 4096, 256), (2048, 2048, 2048)]),
     *((plain, *sizes) for sizes in [(1024, 1024, 1024), (512, 4096, 512), (256, 256, 256), (64, 64, 4096)]),
@@ -123,6 +127,7 @@ CASES = [
     *((int4, *sizes) for sizes in [(16, 57344, 4096), (64, 8192, 4096)]),
     (coded, 16, 14336, 4096),
     *((batched, *sizes) for sizes in [(256, 512, 512, 64), (4096, 64, 64, 64)]),
+    *((scored, *sizes) for sizes in [(64, 2048, 64), (64, 2048, 128)]),
 ]
 NAMED = {" ".join(map(str, (maker.__name__, *sizes))): functools.partial(maker, *sizes) for maker, *sizes in CASES}
 
@@ -154,7 +159,7 @@ def tilings_of(name, known):
     for choice in ranked:
         shapes.setdefault(dataclasses.replace(choice.tiling, stages=1), choice.tiling)
     fresh = [each for each in shapes.values() if (name, as_text(each)) not in known]
-    rest = [c.tiling for c in ranked[:60] if c.tiling not in fresh[:BEST] and (name, as_text(c.tiling)) not in known]
+    rest = [c.tiling for c in ranked[:90] if c.tiling not in fresh[:BEST] and (name, as_text(c.tiling)) not in known]
     return fresh[:BEST] + random.Random(name).sample(rest, min(OTHERS, len(rest)))
 
 

@@ -14,6 +14,7 @@ from millihenry.codegen.scope import Context, Scope
 from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.program import Check, Effect, Store, roots_of
 from millihenry.ir.values import Fold, Load, walk
+from millihenry.schedule.dots import can_flatten
 from millihenry.schedule.space import Outline
 from millihenry.schedule.tiling import Tiling
 
@@ -34,9 +35,8 @@ def lower(outline: Outline, tiling: Tiling, index_dtype: torch.dtype, asserts: b
     _effects(grid.nest.effects, scope)
     if tiling.persistent:
         first, step, stop = K.PROGRAM_ID.to(index_dtype), K.PROGRAMS.to(index_dtype), index(grid.programs, scope)
-        turns = K.For(
-            program, first, stop, step, tiling.stages, tuple(scope.statements), flatten="loop" in tiling.modes
-        )
+        flatten = can_flatten(grid.factors, [axis for axis, mode in grid.modes.items() if mode == "loop"])
+        turns = K.For(program, first, stop, step, tiling.stages, tuple(scope.statements), flatten=flatten)
         return LoweredKernel((turns,), context)
     # A program may wait only for those that have started, so with look-back they draw numbers as they start.
     number = K.Atomic("add", scans.SCRATCH, scans.SCRATCH, K.literal(1), None) if looks_back else K.PROGRAM_ID

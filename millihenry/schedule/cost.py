@@ -21,7 +21,15 @@ from millihenry.ir.interning import memoised
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Store
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
-from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, WARP_GROUP_ROWS, descriptor, least_depth, tiled_dot
+from millihenry.schedule.dots import (
+    LARGEST_BOX,
+    LEAST_BLOCK,
+    WARP_GROUP_ROWS,
+    can_flatten,
+    descriptor,
+    least_depth,
+    tiled_dot,
+)
 from millihenry.schedule.space import VECTOR_BYTES, Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Tiling, longest, power_of_two
@@ -260,7 +268,8 @@ class Counter:
             work = self.work(tiling)
             if work is None or work.registers > MOST_TILE_REGISTERS or (by_tma and not work.descriptors):
                 continue
-            if persistent and (work.programs <= target.processors or shape.modes.count("loop") > 1):
+            loops = [axis for axis, mode in zip(self.extents, shape.modes, strict=True) if mode == "loop"]
+            if persistent and (work.programs <= target.processors or loops and not can_flatten(self.factors, loops)):
                 continue
             most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * persistent, 1)
             for stages in (n for n in (1, 2, 3, 4, 6) if min(most, 2) <= n <= most):

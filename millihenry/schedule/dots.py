@@ -1,6 +1,6 @@
 """How a dot sits in a tiling: which dimensions are its rows and columns, and which of its accesses TMA can make."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -51,6 +51,14 @@ def tiled_dot(fold: Fold, blocks: Mapping[Axis, int]) -> Dot | None:
     if suits_the_left(found.right, n[0]) > suits_the_left(found.left, m[0]):
         return Dot(found.right, found.left, n[0], m[0], found.is_tf32)
     return Dot(found.left, found.right, m[0], n[0], found.is_tf32)
+
+
+def can_flatten(factors: Iterable[Value], loops: Collection[Axis]) -> bool:
+    """Whether a persistent program's loop over tiles can merge with its inner loop, to prefetch the next tile.
+
+    Triton 3.6 fails to build that if it would fetch a factor in only some of the iterations.
+    """
+    return len(loops) == 1 and all(x.axes.intersection(loops) for x in factors if isinstance(x, Load))
 
 
 def least_depth(factor: Value) -> int:

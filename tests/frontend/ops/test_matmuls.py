@@ -290,3 +290,13 @@ def test_a_written_out_product_is_a_dot_and_is_not_stored_by_default():
 def test_a_norm_is_no_matrix_product():
     report = check(lambda x, w: F.rms_norm(x, [64], w), whole(32, 64), whole(64), grad=True)
     assert not report.contractions and not parts(K.Dot, report)
+
+
+def test_a_persistent_program_builds_with_a_factor_outside_its_loop():
+    args = whole(256, 64), whole(512, 64)
+    tiling = lambda outline, default: dataclasses.replace(  # noqa: E731
+        default, blocks=(64, 64, 64), modes=("grid", "loop", "held"), stages=2, descriptors=True, persistent=True
+    )
+    options = {"contractions": "generated", "split_k": False, "tiling": tiling}
+    model = millihenry.export(lambda x, c: (x @ c.t()).amin(1), args, targets=["sm_90"], options=options)
+    assert torch.equal(model(*args), (args[0] @ args[1].t()).amin(1))
