@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from millihenry.codegen import cache
+from millihenry.codegen.ptx import made_safe
 from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP
@@ -35,7 +36,7 @@ def inspect(wanted: Build) -> Inspection:
     from millihenry.codegen import triton_private  # late, so that a warm cache never loads Triton
 
     ptx, *needs = triton_private.compile_to_ptx(wanted)
-    free = _assemble(wanted, _LINE_INFO.sub("", ptx), *needs)
+    free = _assemble(wanted, made_safe(_LINE_INFO.sub("", ptx)), *needs)
     # One program on an SM leaves memory idle while it computes, so cap the registers if two then fit without spills.
     target = Target.of_architecture(wanted.capability)
     half = target.registers // (2 * WARP * wanted.kernel.warps)

@@ -1,6 +1,5 @@
 """Compiles a kernel to PTX with no GPU, and finds the assembler for it."""
 
-import re
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -11,14 +10,6 @@ from triton.compiler import ASTSource
 from millihenry.runtime.artifact import Build
 from millihenry.runtime.source import execute
 from millihenry.runtime.triton_private.patches import SIGNED_ZEROS, patched
-
-# LLVM pairs up small index arithmetic, and ptxas 12.8 and 12.9 can drop the constant of such a packed addition.
-_PACKED_INTEGERS = re.compile(r"\b(add|min|max)\.([su]16)x2\s+([^,]+), ([^,]+), ([^;]+);")
-_HALF_BY_HALF = (
-    r"{ .reg .b32 pair<2>; .reg .b16 half<4>; mov.b32 pair0, \4; mov.b32 pair1, \5;"
-    r" mov.b32 {half0, half1}, pair0; mov.b32 {half2, half3}, pair1;"
-    r" \1.\2 half0, half0, half2; \1.\2 half1, half1, half3; mov.b32 \3, {half0, half1}; }"
-)
 
 
 def compile_to_ptx(build: Build) -> tuple[str, int, tuple[tuple[int, ...], ...]]:
@@ -53,7 +44,7 @@ def compile_to_ptx(build: Build) -> tuple[str, int, tuple[tuple[int, ...], ...]]
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"] or metadata["num_warps"] != kernel.warps:
         raise NotImplementedError(f"{kernel.name} needs scratch memory or extra warps, which a launch does not give")
     maps = tuple((each["swizzle"], *each["block_size"]) for each in metadata.get("tensordesc_meta") or ())
-    return _PACKED_INTEGERS.sub(_HALF_BY_HALF, code), metadata["shared"], maps
+    return code, metadata["shared"], maps
 
 
 def assembler(capability: int) -> list[str]:

@@ -185,3 +185,17 @@ def test_a_long_body_gets_more_warps_so_that_each_thread_has_less_code_to_build(
         return [each.warps for each in kernels(rows("bf16", 4096, 925, f"reduce(add, [{terms} for r in range(925)])"))]
 
     assert (warps(1), warps(40)) == ([1], [2])
+
+
+def test_dots_avoid_what_ptxas_assembles_wrongly():
+    text = """
+        def program(x: bf16[1024, 4096], w: i8[4096, 4096]):
+            y = f32[1024, 4096]
+            for i, j in loops(1024, 4096):
+                y[i, j] = reduce(add, [f32(x[i, k]) * f32(bf16(w[j, k])) for k in range(4096)])
+            return y
+    """
+    ptx = inspect(Build(kernels(text)[0], 90, aligned=True)).ptx
+    assert re.search(r"wgmma.mma_async\S* \{[^}]*\}, \{", ptx), "the left factor is not in registers"
+    assert re.findall(r"wgmma.wait_group.sync.aligned (\d)", ptx)[-2:] == ["0", "0"]  # in the loop, and after it
+    assert not re.search(r"add\.s64 .*, \d{19};", ptx)

@@ -1,0 +1,50 @@
+"""Rewrites the PTX that Triton's copies of ptxas, 12.8 and 12.9, would assemble wrongly."""
+
+import re
+
+_PACKED_INTEGERS = re.compile(r"\b(add|min|max)\.([su]16)x2\s+([^,]+), ([^,]+), ([^;]+);")
+_HALF_BY_HALF = (
+    r"{ .reg .b32 pair<2>; .reg .b16 half<4>; mov.b32 pair0, \4; mov.b32 pair1, \5;"
+    r" mov.b32 {half0, half1}, pair0; mov.b32 {half2, half3}, pair1;"
+    r" \1.\2 half0, half0, half2; \1.\2 half1, half1, half3; mov.b32 \3, {half0, half1}; }"
+)
+_DOT = re.compile(r"wgmma\.mma_async\S* (?P<total>\{[^}]*\}), (?P<left>\{[^}]*\}|%rd\d+), (?P<right>%rd\d+)")
+_DOT_OR_WAIT = re.compile(rf"{_DOT.pattern}|(?P<wait>wgmma\.wait_group\.sync\.aligned) \d+|\bbra\b[^;]*\$L")
+_WIDE_SUM = re.compile(r"\badd\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
+
+
+def made_safe(ptx: str) -> str:
+    # LLVM pairs up small index arithmetic, and ptxas can drop the constant of such a packed addition.
+    return _with_full_waits(_with_narrow_descriptors(_PACKED_INTEGERS.sub(_HALF_BY_HALF, ptx)))
+
+
+def _with_narrow_descriptors(ptx: str) -> str:
+    """Where two dots use one place in shared memory, ptxas can add a descriptor's offset to the wrong half of it.
+
+    The address is in the low half and never carries, so each half can be computed alone.
+    """
+    descriptors = {name for dot in _DOT.finditer(ptx) for name in dot.group("left", "right")}
+
+    def in_halves(found: re.Match[str]) -> str:
+        if found[1] not in descriptors:
+            return found[0]
+        high, low = divmod(int(found[3]) % 2**64, 2**32)
+        if low >= 2**31:  # a step back, which borrows
+            return found[0]
+        apart, together = f"mov.b64 {{low, high}}, {found[2]};", f"mov.b64 {found[1]}, {{low, high}};"
+        return f"{{ .reg .b32 low, high; {apart} add.u32 low, low, {low}; add.u32 high, high, {high}; {together} }}"
+
+    return _WIDE_SUM.sub(in_halves, ptx)
+
+
+def _with_full_waits(ptx: str) -> str:
+    """A loop's next iteration can overwrite the registers from which an asynchronous dot still reads its left factor.
+
+    So a run of such dots, which add to one total, ends in a wait for all of them.
+    """
+    steps, pieces, done = list(_DOT_OR_WAIT.finditer(ptx)), [], 0
+    for before, step, after in zip(steps, steps[1:], [*steps[2:], None], strict=False):
+        if step["wait"] and (before["left"] or "").startswith("{") and (after and after["total"]) != before["total"]:
+            pieces += [ptx[done : step.start()], f"{step['wait']} 0"]
+            done = step.end()
+    return "".join([*pieces, ptx[done:]])
