@@ -65,3 +65,14 @@ def test_indexing_takes_its_layout_from_the_indices_too(order, dynamic):
         return x[0, 0][i], x[i], x[:, i], x[i, :, i], x[:, i, i], x[:, i, i[0]], x[:, :, :1][i]
 
     check(fn, laid_out(order, (3, 4, 5)), torch.tensor([[0, 1, 2], [2, 0, 1]]).t(), grad=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_expanded_operand_leaves_the_order_to_the_other(dtype, dynamic):
+    def fn(a, b):
+        row, mask = a[0, 0].expand_as(a), (a[:, :1] > 1).expand_as(a)
+        return row * b, row < b, mask * b, row.maximum(b.float()), row.lerp(b, 0.5), row.xlogy(b), row.addcmul(row, b)
+
+    a, b = (laid_out(order, (2, 4, 3)).to(dtype) for order in [(0, 1, 2), (2, 0, 1)])
+    check(fn, a, b, dynamic=dynamic)

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.lower.tensor import stride_order
+from millihenry.compiler.frontend.ops.dtypes import working
 from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
@@ -35,6 +36,30 @@ def _order(x: Tensor) -> Order:
 
 def _elementwise(a: Any, b: Any) -> Order | None:
     return _order(a + b) if len(_tensors([a, b])) == 2 else None  # the sum is never computed
+
+
+def _promoting(*args: Any) -> Order | None:
+    """An expanded operand leaves the order to the others, unless it is first copied to another dtype.
+
+    Tracing copies it to the dtype that it computes in. Eager copies only on CPU, and only to the common dtype.
+    """
+    given = [x for x in _tensors(args) if x.ndim]
+    if len(given) < 2 or not any(0 in _hints(x.stride()) for x in given):
+        return None
+    common = functools.reduce(torch.promote_types, (x.dtype for x in given))
+    shape = [max(sizes) for sizes in zip(*(_padded(x.shape, given, 1) for x in given), strict=True)]
+
+    def order(is_copied: Callable[[Tensor], bool]) -> Order:
+        operands = (torch.empty_like(x) if is_copied(x) else x for x in given)
+        spread = (zip(_padded(x.shape, given, 0), _padded(x.stride(), given, 0), shape, strict=True) for x in operands)
+        return _iteration_order(shape, [[stride * (own == size) for own, stride, size in each] for each in spread])
+
+    eager, traced = order(lambda x: x.is_cpu and x.dtype != common), order(lambda x: x.dtype != working(common))
+    return eager if [d for d in eager if shape[d] > 1] != [d for d in traced if shape[d] > 1] else None
+
+
+def _padded(sizes: Sequence[Any], others: Sequence[Tensor], fill: int) -> list[int]:
+    return [fill] * (max(x.ndim for x in others) - len(sizes)) + _hints(sizes)
 
 
 def _contiguous(*args: Any) -> Order:
@@ -119,6 +144,10 @@ _RULES: dict[Rule, str] = {
     _elementwise: """copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default
         logaddexp2.default logical_and.default logical_or.default logical_xor.default special_xlog1py.default
         xlogy.Tensor complex.default polar.default""",
+    _promoting: """add.Tensor sub.Tensor rsub.Tensor mul.Tensor div.Tensor pow.Tensor_Tensor remainder.Tensor
+        maximum.default minimum.default fmax.default fmin.default atan2.default hypot.default lerp.Scalar lerp.Tensor
+        addcmul.default addcdiv.default clamp.Tensor clamp_min.Tensor clamp_max.Tensor eq.Tensor ne.Tensor lt.Tensor
+        le.Tensor gt.Tensor ge.Tensor fmod.Tensor""",
     _ldexp: "ldexp.Tensor",
     _index: "index.Tensor",
     _memory_format: "quantize_per_tensor.default dequantize.self",
