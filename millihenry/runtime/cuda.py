@@ -203,7 +203,7 @@ class BareGraph:
     def capture_begin(self, pool: tuple[int, int], capture_error_mode: str) -> None:
         self._gpu, self._stream = gpu(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
         self._place = self._gpu.index, pool
-        mode = driver.CUstreamCaptureMode[f"CU_STREAM_CAPTURE_MODE_{capture_error_mode.upper()}"]
+        mode = getattr(driver.CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{capture_error_mode.upper()}")
         _checked("begin a capture", driver.cuStreamBeginCapture(self._stream, mode))
         torch_private.begin_allocating(*self._place)
         weakref.finalize(self, torch_private.release_pool, *self._place).atexit = False

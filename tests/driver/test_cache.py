@@ -334,7 +334,7 @@ def test_flags_at_the_backward_do_not_reach_the_entry_of_another_mode(folder):
                 y.sum().backward()
         finally:
             torch.use_deterministic_algorithms(False)
-        return not any("index_put" in event.name for event in profile.events())
+        return not any(event.name == "aten::index_put" for event in profile.events())
 
     assert [atomics(True, False), atomics(True, True), atomics(False, False)] == [False, False, True]
 

@@ -55,6 +55,12 @@ def after_an_event(x, late, side, event):
     return y + late
 
 
+def after_the_events_own_wait(x, late, side, event):
+    y = x.sin()
+    event.wait()
+    return y + late
+
+
 def after_a_stream(x, late, side, event):
     y = x.sin()
     torch.cuda.current_stream().wait_stream(side)
@@ -62,7 +68,7 @@ def after_a_stream(x, late, side, event):
 
 
 @needs_gpu
-@pytest.mark.parametrize("fn", [in_a_block, after_an_event, after_a_stream])
+@pytest.mark.parametrize("fn", [in_a_block, after_an_event, after_the_events_own_wait, after_a_stream])
 def test_an_input_that_another_stream_is_still_writing(fn):
     function, side, event = compiled(fn, fullgraph=False, fallback="allow"), torch.cuda.Stream(), torch.cuda.Event()
     for _ in range(3):
@@ -75,6 +81,20 @@ def test_an_input_that_another_stream_is_still_writing(fn):
         result = function(x, late, side, event)
         torch.cuda.synchronize()
         assert result.eq(1).all()
+
+
+@needs_gpu
+def test_an_event_that_is_recorded_inside():
+    def fn(x, event):
+        y = x.sin()
+        event.record()
+        return y + 1
+
+    function, x = compiled(fn, fullgraph=False, fallback="allow"), torch.zeros(64, device=DEVICE)
+    function(x, torch.cuda.Event())
+    torch.cuda._sleep(10 * DELAY)
+    function(x, event := torch.cuda.Event())
+    assert not event.query()
 
 
 @needs_gpu

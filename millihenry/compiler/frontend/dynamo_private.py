@@ -69,6 +69,15 @@ def stream_of(node: Node) -> Any:
     return None if number is None else get_external_object_by_index(number)
 
 
+def as_stream_method(target: Any, args: Sequence[Any]) -> tuple[str, tuple[Any, Any]] | None:
+    """Dynamo's operators for `Event.wait` and `Event.record` number their arguments. Ask while the graph runs."""
+    namespace, _, name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "").partition("::")
+    if namespace != "streams" or name not in ("wait_event", "record_event"):
+        return None
+    event, stream = map(get_external_object_by_index, args)
+    return name, (stream, event)
+
+
 @contextlib.contextmanager
 def private_dynamo() -> Iterator[list[str]]:
     """Dynamo without its history, and leaving none. On exit the list holds where and why it broke the graph."""

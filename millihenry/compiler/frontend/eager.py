@@ -33,6 +33,18 @@ class _OnStreams(Interpreter):
         with contextlib.nullcontext() if stream is None else stream:
             return super().run_node(node)
 
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if method := dynamo_private.as_stream_method(target, args):
+            return self.call_method(*method, {})
+        return super().call_function(target, args, kwargs)
+
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Dynamo gives the current stream as a plain `torch.Stream`, which silently ignores a `torch.cuda.Event`."""
+        own, *others = args
+        if type(own) is torch.Stream and any(isinstance(x, torch.cuda.Event) for x in (*others, *kwargs.values())):
+            own = torch.cuda.Stream(stream_id=own.stream_id, device_index=own.device_index, device_type=own.device_type)
+        return super().call_method(target, (own, *others), kwargs)
+
 
 def eagerly(module: GraphModule) -> Callable[..., Any]:
     def run(*args: Any) -> Any:

@@ -40,3 +40,8 @@ def test_losses_between_values():
         return [getattr(F, name)(x, y) for name in names.split()], F.binary_cross_entropy(x.sigmoid(), y)
 
     check(fn, torch.randn(4, 6) * 2, torch.rand(4, 6), grad=True)
+
+
+@pytest.mark.parametrize("label", [-100, 1, 2])
+def test_the_mean_of_one_target_that_is_ignored_or_weighs_nothing(label):
+    check(F.nll_loss, torch.randn(3).requires_grad_(), torch.tensor(label), torch.tensor([0.5, 0.0, 2.0]))

@@ -57,7 +57,11 @@ def nll_loss(
         return losses, Tensor.full((), 0, dtype)
     counted = Tensor(targets.shape, dtype, lambda at: targets.unless_ignored(at, targets.weight(at)))
     total, weight = build.store_all([Rows(terms, None, False).fold("add", dtype) for terms in (losses, counted)])
-    return total.map(lambda value: value / weight[()] if reduction == _MEAN else value), weight
+    if reduction != _MEAN:
+        return total, weight
+    if x.ndim == 1 and build.device.type == "cuda":  # there, a lone target that is ignored gives 0 and not NaN
+        return total.map(lambda value: targets.unless_ignored((), value / weight[()])), weight
+    return total.map(lambda value: value / weight[()]), weight
 
 
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
