@@ -29,7 +29,6 @@ from millihenry.compiler.driver import pipeline
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.frontend import decompositions
 from millihenry.compiler.frontend.stages import Stages
-from millihenry.ir.access import bytes_moved
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.program import Program
 from millihenry.runtime.artifact import Build
@@ -39,6 +38,7 @@ from millihenry.schedule.flatten import addressed
 from millihenry.schedule.specialise import specialised
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling
+from millihenry.schedule.work import Counter
 
 TARGET = Target()
 BEST, OTHERS = 10, 8  # tilings a case: those that the cost function likes best, and a sample of the next
@@ -138,7 +138,9 @@ def kernel_of(name):
     fn, *args = NAMED[name]()
     module = make_fx(lambda *xs: fn(*xs), decompositions.table(), tracing_mode="fake")(*args)
     options = Options(contractions="generated", split_k=False)
-    program = pipeline.optimise(Stages(module, options).lowered(module, inference=True)[0], TARGET, options)
+    lowered = Stages(module, options).lowered(module, inference=True)[0]
+    # If every kernel takes as long, all that can fuse does, whatever the coefficients are.
+    program = [*pipeline.run_passes(lowered, TARGET, options, measure=lambda *_: 1.0)][-1].program
     nest = max(filter(dots_in, program.nests), key=lambda nest: len(nest.nodes))
     strides = {buffer: program.strides_of(buffer) for buffer in (*nest.reads, *nest.writes)}
     alone = Program(nest.reads, (nest,), nest.writes, strides, target=TARGET)
@@ -222,15 +224,13 @@ def fit(path):
     """Minimises the error of the logarithms, and most of all of their differences in a case, which decide a choice."""
     cases = {}
     for name, text, time in read(path):
-        program, outline = kernel_of(name)
+        outline = kernel_of(name)[1]
         if text == LIBRARY:
-            nest = program.nests[0]
-            flops = sum(map(cost.flops_of, dots_in(nest)))
-            estimate = functools.partial(cost.library_seconds, flops, bytes_moved(nest), TARGET)
+            estimate = functools.partial(cost.library_seconds, outline.nest, TARGET)
         else:
             blocks, modes, *others = json.loads(text)
             tiling = Tiling(tuple(blocks), tuple(modes), *others)
-            estimate = functools.partial(cost.seconds, cost.Counter(outline).work(tiling), tiling, TARGET)
+            estimate = functools.partial(cost.seconds, Counter(outline).work(tiling), tiling, TARGET)
         cases.setdefault((name, text == LIBRARY), []).append((estimate, time * 1e-6))
 
     def loss(coefficients):

@@ -39,5 +39,6 @@ SUBROUTINES = {
         "fast_exp", "2 ** (x * log2(e))", "ex2.approx.ftz.f32 $0, $1;", "=r,r", f"x * {math.log2(math.e)}", "float32", 1
     ),
     "tf32": _assembly("tf32", "Tensor cores would truncate.", "cvt.rna.tf32.f32 $0, $1;", "=r,r", "x", "float32", 1),
+    "e4m3": _assembly("e4m3", _PAIRS, "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;", "=h,r,r", "x", "uint8", 2),
     "fast_tanh": _assembly("fast_tanh", "Good to 11 bits.", "tanh.approx.f32 $0, $1;", "=r,r", "x", "float32", 1),
 }

@@ -54,6 +54,10 @@ def _to_tf32(x: Tensor) -> Tensor:
     return torch.where(x.isfinite(), (x.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32), x)
 
 
+def _to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
 def _split_mix(seed: Tensor, position: Tensor) -> Tensor:
     """The high word of SplitMix64's output at `position`. Its unsigned arithmetic is done in int64."""
     z = seed + (position + 1) * (0x9E3779B97F4A7C15 - 2**64)
@@ -102,5 +106,6 @@ OPS: dict[str, Op] = {
     "fast_exp": Op(1, "f", torch.exp, 4),  # within 2 + |x| ulp; subnormal results flush to zero
     "fast_tanh": Op(1, "f", torch.tanh, 4),  # relative error 2**-11: only for results rounded to bfloat16
     "tf32": Op(1, "f", _to_tf32, 2),  # of float32: to 11 significant bits, with ties away from zero
+    "e4m3": Op(1, "f", _to_e4m3, 1, torch.uint8),  # of float32: the bits of the nearest float8_e4m3fn
     "random_bits": Op(2, "i", _split_mix, 24, torch.int32),  # of an int64 seed and position
 }

@@ -370,7 +370,7 @@ def apply(op: str, *arguments: Value | Number) -> Value:
         raise IRError(f"{op} takes {OPS[op].arity} operands")
     operands, rule = _alike(op, arguments), OPS[op]
     dtype = operands[0].dtype
-    if kind(dtype) not in rule.kinds or dtype in FLOAT8S or (op == "tf32" and dtype != torch.float32):
+    if kind(dtype) not in rule.kinds or dtype in FLOAT8S or (op in ("tf32", "e4m3") and dtype != torch.float32):
         raise IRError(f"{op} does not take {dtype}")
     if dtype in HALVES:
         return cast(apply(op, *(cast(operand, torch.float32) for operand in operands)), rule.result or dtype)

@@ -76,6 +76,9 @@ ASSEMBLY: dict[str, Callable[[Array], Array]] = {
     "cvt.rna.tf32.f32 $0, $1;": lambda x: np.where(
         np.isfinite(x), (x.view(np.int32) + 0x1000 & -0x2000).view(x.dtype), x
     ),
+    "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;": _through_torch(
+        lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    ),
     "tanh.approx.f32 $0, $1;": np.tanh,
     "ex2.approx.ftz.f32 $0, $1;": lambda x: _flush(np.exp2(x)),
     "rcp.approx.ftz.f32 $0, $1;": lambda x: _flush(1 / _flush(x)),

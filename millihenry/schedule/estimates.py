@@ -3,13 +3,12 @@
 import math
 from dataclasses import replace
 
-from millihenry.ir.access import bytes_moved
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.atoms import Atom, Index, Size, estimate
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.values import Fold
-from millihenry.schedule.cost import flops_of, library_seconds, memory_bound_seconds, ranked, slowness
+from millihenry.schedule.cost import library_seconds, memory_bound_seconds, ranked
 from millihenry.schedule.flatten import addressed
 from millihenry.schedule.specialise import Resizing, specialised
 from millihenry.schedule.target import Target, target_of
@@ -28,7 +27,7 @@ def generated(nest: Nest, program: Program) -> Times:
 
 def by_library(nest: Nest, program: Program) -> Times:
     effects, target = addressed(nest, program)[0], target_of(program)
-    return _by_library(Nest(effects), target), _by_library(Nest(_grown(effects)), target)
+    return library_seconds(Nest(effects), target), library_seconds(Nest(_grown(effects)), target)
 
 
 def fills_the_gpu(fold: Fold, program: Program) -> float:
@@ -45,10 +44,6 @@ def _generated(effects: tuple[Effect, ...], target: Target) -> float:
         return memory_bound_seconds(nest, target)
     choices = ranked(specialised(effects, target)[0], target, True)
     return choices[0].seconds if choices else math.inf
-
-
-def _by_library(nest: Nest, target: Target) -> float:
-    return library_seconds(sum(flops_of(fold) * slowness(fold) for fold in dots_in(nest)), bytes_moved(nest), target)
 
 
 class _Growth(Resizing):

@@ -11,20 +11,25 @@ from dataclasses import replace
 
 from millihenry.ir.access import by_stride, points, stride_along
 from millihenry.ir.contraction import as_dot, dots_in
+from millihenry.ir.float8 import emulated
 from millihenry.ir.index.arithmetic import Guard, guard, linear, linearise, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Store
-from millihenry.ir.rewrite import Rewriter, Substitution
+from millihenry.ir.rewrite import Rewriter, Substitution, Transform
 from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value
 from millihenry.schedule.peel import peeled
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses, parallel_axes, vector_length
 from millihenry.schedule.target import Target
 
+FIRST_WITH_FP8 = 89
+
 
 def outline(nest: Nest, target: Target) -> Outline:
     """`nest` holds addressed effects."""
+    if target.capability < FIRST_WITH_FP8:
+        nest = nest.rebuilt(Transform(emulated))
     for axis in nest.axes:
         if axis.extent == 1:
             nest = moved(nest, {axis: 0}, {axis: ()})

@@ -124,7 +124,9 @@ def compile_to_source(
 
     Kernels with dots are built for the capabilities `gpus`, and get a smaller tiling if they spill or do not fit.
     """
-    steps = [*run_passes(program, options.target or target, options, measure)]
+    if options.target:  # its instructions must still be the GPUs' own
+        target = dataclasses.replace(options.target, capability=target.capability) if gpus else options.target
+    steps = [*run_passes(program, target, options, measure)]
     optimised = steps[-1].program
     chooser = options.tiling and functools.partial(options.tiling)  # a new object, so that no memo answers for it
     with generating(optimised):

@@ -203,8 +203,9 @@ def test_verifying_a_real_layer():
     assert millihenry.explain(lambda x, w: F.linear(x, w).relu(), x, w, verify=True, contractions="generated").kernels
 
 
+@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_fp8_conversions_are_eagers_bit_for_bit(dtype):
+def test_fp8_conversions_are_eagers_bit_for_bit(dtype, capability):
     every = torch.arange(-(2**15), 2**15, 3).to(torch.int16).view(bf16)
     between = torch.arange(256).to(torch.uint8).view(dtype).float().sort().values
     x = torch.cat([every.float(), between, (between[1:] + between[:-1]) / 2, between.nextafter(between * 2)]).to(DEVICE)
@@ -213,7 +214,8 @@ def test_fp8_conversions_are_eagers_bit_for_bit(dtype):
         return x.to(dtype)[None].t(), codes.view(dtype).float(), codes.view(dtype).to(bf16)
 
     args = x, torch.arange(256, device=DEVICE).to(torch.uint8)
-    for got, want in zip(compiled(there_and_back)(*args), there_and_back(*args), strict=True):
+    function = compiled(there_and_back, target=Target(capability=capability))
+    for got, want in zip(function(*args), there_and_back(*args), strict=True):
         torch.testing.assert_close(got.float(), want.float(), rtol=0, atol=0, equal_nan=True)
         assert torch.equal(got.float().signbit()[want.float() == 0], want.float().signbit()[want.float() == 0])
 
@@ -273,7 +275,7 @@ def test_a_plan_is_measured_alone_and_leaves_the_random_state(monkeypatch):
 
 def test_fp8_casts_export_for_a_gpu_that_has_no_fp8():
     def fn(x, codes):
-        return x.to(torch.float8_e5m2).view(torch.uint8), codes.t().float() * 2
+        return x.to(codes.dtype).view(torch.uint8), codes.t().float() * 2
 
     args = whole(8, 16), whole(8, 16).to(torch.float8_e4m3fn)
     model = millihenry.export(fn, args, targets=["sm_80"], options={"fallback": "error"})

@@ -9,7 +9,7 @@ from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contraction
 from millihenry.compiler.passes.fusion.plans import Planner
 from millihenry.ir.contraction import contraction, dequantises, dots_in
 from millihenry.ir.program import Nest, Program
-from millihenry.schedule.cost import flops_of
+from millihenry.schedule.work import flops_of
 
 
 def decisions(steps: Sequence[Step]) -> list[str]:

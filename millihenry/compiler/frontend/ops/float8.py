@@ -1,15 +1,13 @@
-"""Conversions to and from fp8, on the bits, so that they run on every GPU and round as eager does."""
+"""Conversions to and from fp8, which run on every GPU and round as eager does."""
 
 import torch
 
+from millihenry.ir.float8 import encoded
 from millihenry.ir.ops import FLOAT8S
 from millihenry.ir.values import Value, apply, bitcast, cast, where
 
-_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
-_BIASES = {torch.float8_e4m3fn: 7, torch.float8_e5m2: 15}
-# What a number that is too large becomes. These stand for NaN and infinity, unless PyTorch's version saturates.
 _SATURATES = torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().item() == 448
-_OVERFLOWS = {torch.float8_e4m3fn: 448 if _SATURATES else 480, torch.float8_e5m2: 65536}
+_HALFWAY = 464  # from the largest e4m3 to NaN, which a larger number becomes unless PyTorch's version saturates
 
 
 def converted(x: Value, dtype: torch.dtype) -> Value:
@@ -28,13 +26,6 @@ def _decoded(x: Value) -> Value:
 
 
 def _encoded(x: Value, dtype: torch.dtype) -> Value:
-    dropped, bias = 23 - _MANTISSA_BITS[dtype], _BIASES[dtype]
-    size = apply("minimum", abs(x), _OVERFLOWS[dtype])
-    # Adding a power of two whose last place is that of the result rounds to nearest, and to even.
-    exponent = apply("maximum", bitcast(size, torch.int32) & 0x7F800000, 128 - bias << 23)
-    power = bitcast(exponent + (dropped << 23), torch.float32)
-    bits = apply(
-        "shift_right", bitcast((size + power - power) * 2.0 ** (bias - 127), torch.int32) & 0x7FFFFFFF, dropped
-    )
-    sign = apply("shift_right", bitcast(x, torch.int32), 24) & 0x80
-    return bitcast(cast(apply("minimum", bits, 0x7F) | sign, torch.uint8), dtype)
+    if dtype == torch.float8_e5m2:
+        return bitcast(encoded(x, dtype), dtype)
+    return bitcast(apply("e4m3", x if _SATURATES else where(abs(x) > _HALFWAY, float("nan"), x)), dtype)

@@ -28,7 +28,7 @@ Measure = Callable[[Nest, Sequence[Statement], Program], float | None]  # the se
 
 MOST_PACKED = 8  # values in one word of a quantised operand
 SHORTEST_CHUNK = 256  # of a split sum
-MARGIN = 1.05  # by which the estimate for a plain product must beat the library's, since it may be off
+MARGIN = 1.1  # by which the estimate for a plain product must beat the library's, since it may be off
 SAVED_HOST_SECONDS = 1.5e-6  # a library call takes the host several microseconds more, but the GPU often hides that
 
 

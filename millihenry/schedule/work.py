@@ -1,0 +1,210 @@
+"""Counts what a nest with dots does under a tiling: on tensor cores, in threads, and to memory."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from millihenry.ir.access import Access, points, stride_along
+from millihenry.ir.contraction import as_dot, dots_in
+from millihenry.ir.index.arithmetic import replace as with_atoms
+from millihenry.ir.index.atoms import Axis, FloorDiv, atoms_of, axes_of, estimate, varies
+from millihenry.ir.index.ranges import factor
+from millihenry.ir.ops import OPS
+from millihenry.ir.program import Store
+from millihenry.ir.values import Apply, Fold, Load, Node, walk
+from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, tiled_dot
+from millihenry.schedule.space import VECTOR_BYTES, Outline
+from millihenry.schedule.sweeps import Place, Places, places
+from millihenry.schedule.tiling import WARP, Tiling, longest
+
+SECTOR = 32  # bytes: the least that memory moves
+LINE = 128  # bytes of one request to the cache
+TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
+LOOKUP_OPS = {False: 24, True: 160}  # as measured, by whether the results feed a warp group's dot
+
+Extents = Mapping[Axis, int]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a kernel does. All but `programs` and `memory_bytes` are for one program."""
+
+    programs: int
+    memory_bytes: float
+    flops: float  # as if of half precision
+    slow_flops: float  # those of them in dots too short for a warp group
+    operand_reads: float  # elements that tensor cores fetch from shared memory
+    scalar_ops: float
+    pointer_bytes: float  # loaded or stored, which threads must address
+    stored_bytes: float
+    late_bytes: float  # loaded bytes that no pipeline fetches ahead
+    lines: float  # of the cache, which loads touch
+    iterations: float
+    registers: float  # of a thread, for tiles
+    staged_bytes: int  # of shared memory, for each stage of the pipeline
+    other_shared_bytes: int
+    stored_shared: int  # those of them that results pass through, when the pipeline's are free
+    descriptors: int
+
+
+def instructions(node: Node) -> float:
+    if isinstance(node, Apply):
+        return OPS[node.op].cost if node.op in OPS else 0.5 if node.op == "cast" else float(node.op == "where")
+    return 2 * len(node.operands) if isinstance(node, Fold) else 0
+
+
+def domain(node: Node) -> frozenset[Axis]:
+    return node.axes | {node.axis} if isinstance(node, Fold) else node.axes
+
+
+def flops_of(fold: Fold) -> int:
+    return 2 * points(domain(fold))
+
+
+def slowness(fold: Fold) -> float:
+    """How much longer a dot's FLOP takes than one of half precision."""
+    found = as_dot(fold)
+    assert found is not None
+    return 24 if found.is_float32 else found.left.dtype.itemsize / 2
+
+
+class Counter:
+    """Counts the work of one outline, for any tiling. `extents` stand in for the hints."""
+
+    def __init__(self, outline: Outline, extents: Extents | None = None) -> None:
+        self.outline, nest, self.dots = outline, outline.nest, dots_in(outline.nest)
+        self.extents = {dim.axis: max(estimate(longest(dim)), 1) for dim in outline.dims} | dict(extents or {})
+        self.factors = {x for fold in self.dots for x in (as_dot(fold) or ())[:2] if isinstance(x, Node)}
+        terms = {node for fold in self.dots for node in walk(fold.operands, self.factors.__contains__)}
+        self.scalars = [node for node in nest.nodes if node not in terms and node not in self.dots]
+        accesses: list[Access] = [*nest.loads, *nest.stores]
+        self.patterns = {each: pattern_of(each) for each in accesses}
+        touched = {(each.buffer, frozenset(each.axes)): self._touched(each) for each in accesses}
+        self.memory_bytes = sum(touched.values())
+        self.placed = functools.cache(self._placed)
+
+    def _touched(self, access: Access) -> float:
+        elements = math.prod(self.extents[axis] / self.patterns[access].divisors.get(axis, 1) for axis in access.axes)
+        is_static = type(access.buffer.numel) is int
+        return min(elements, access.buffer.numel if is_static else math.inf) * access.buffer.dtype.itemsize
+
+    def _placed(self, loops: frozenset[Axis]) -> tuple[Places, dict[tuple[frozenset[Axis], Place], float]]:
+        """Where everything is computed, and the scalar instructions for each shape of block in each place."""
+        found, ops = places(self.outline.nest, loops), collections.defaultdict[Any, float](float)
+        for node in self.scalars:
+            for place in found[node]:
+                ops[domain(node), place] += instructions(node)
+        return found, ops
+
+    def work(self, tiling: Tiling) -> Work | None:
+        """None if some dot gets no tensor cores."""
+        count = _Count(self, tiling)
+        if None in count.dots.values():
+            return None
+        for fold, dot in count.dots.items():
+            count.add_dot(fold, dot)
+        for access in self.patterns:
+            count.add_access(access)
+        return count.finished()
+
+
+class _Count:
+    """For one tiling."""
+
+    def __init__(self, counter: Counter, tiling: Tiling) -> None:
+        self.counter, self.tiling, self.totals = counter, tiling, collections.Counter[Any]()
+        self.blocks = dict(zip(counter.extents, tiling.blocks, strict=True))
+        self.modes = dict(zip(counter.extents, tiling.modes, strict=True))
+        self.tiles = {axis: -(-extent // self.blocks[axis]) for axis, extent in counter.extents.items()}
+        self.loops = frozenset(axis for axis, mode in self.modes.items() if mode == "loop")
+        self.places, self.ops = counter.placed(self.loops)
+        self.dots: dict[Fold, Any] = {fold: tiled_dot(fold, self.blocks) for fold in counter.dots}
+
+    def add(self, **amounts: Any) -> None:
+        self.totals.update(amounts)
+
+    def size(self, axes: Iterable[Axis]) -> int:
+        return math.prod(self.blocks[axis] for axis in axes)
+
+    def iterations(self, place: Place) -> int:
+        return math.prod(self.tiles[sweep.axis] for sweep in place)
+
+    def times(self, part: Node | Store) -> int:
+        return sum(map(self.iterations, self.places[part]))
+
+    def add_dot(self, fold: Fold, dot: Dot) -> None:
+        rows, columns, depth = (self.blocks[axis] for axis in (dot.row, dot.column, fold.axis))
+        count, is_short, groups = self.times(fold), rows < WARP_GROUP_ROWS, self.tiling.warps // 4
+        flops = 2 * rows * columns * depth * count * slowness(fold)
+        self.add(flops=flops, slow_flops=flops * is_short, registers=rows * columns)
+        self.add(operand_reads=count * depth * (rows * max(groups * 64 // rows, 1) + columns * max(rows // 64, 1)))
+        for operand, side in ((dot.left, rows), (dot.right, columns)):
+            nbytes = side * depth * operand.dtype.itemsize
+            if not isinstance(operand, Load):
+                self.add(registers=nbytes / 4 * (1 if self.loops.isdisjoint(operand.axes) else 2))
+                if operand is dot.right or is_short:  # it goes through shared memory
+                    self.add(scalar_ops=4 * side * depth * self.times(operand), other_shared_bytes=nbytes)
+            elif operand.dtype.itemsize != 2 and self.counter.patterns[operand].contiguous is not fold.axis:
+                self.add(scalar_ops=16 * side * depth * count)  # only 16-bit operands are transposed for free
+
+    def add_access(self, access: Access) -> None:
+        (divisors, contiguous, is_vector), tiling = self.counter.patterns[access], self.tiling
+        itemsize, is_factor = access.buffer.dtype.itemsize, access in self.counter.factors
+        elements = self.size(axis for axis in access.axes if divisors.get(axis, 1) % self.blocks[axis])  # not uniform
+        nbytes, count, is_store = elements * itemsize, self.times(access), isinstance(access, Store)
+        if isinstance(access, Load) and access.inputs and _fits_l1(access):  # a table
+            for_warp_group = any(self.blocks[dot.row] >= WARP_GROUP_ROWS for dot in self.dots.values())
+            return self.add(scalar_ops=LOOKUP_OPS[for_warp_group] * elements * count, registers=elements)
+        by_tma = tiling.descriptors and (is_store or is_factor) and bool(descriptor(access, self.blocks))
+        run = itemsize * (self.blocks[contiguous] if contiguous else 1)
+        self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (not by_tma))
+        if not is_vector or run < VECTOR_BYTES:
+            self.add(scalar_ops=16 * elements * count, registers=2 * elements * (count > 1))
+        if is_store:
+            self.add(stored_bytes=nbytes * count * max(SECTOR / run, 1))
+            return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
+        self.add(lines=nbytes * count / min(max(run, SECTOR), LINE))
+        if not self.loops.isdisjoint(access.axes):
+            is_staged = is_vector or itemsize >= 4  # an asynchronous copy takes at least 4 bytes
+            self.totals["staged_bytes" if is_staged else "other_shared_bytes"] += nbytes
+        elif is_factor:
+            self.totals["staged_bytes" if tiling.persistent and not self.loops else "other_shared_bytes"] += nbytes
+        else:  # an epilogue's
+            self.add(registers=nbytes / 5, late_bytes=nbytes, other_shared_bytes=nbytes // 2 * tiling.persistent)
+
+    def finished(self) -> Work:
+        self.add(scalar_ops=sum(n * self.size(axes) * self.iterations(at) for (axes, at), n in self.ops.items()))
+        self.add(iterations=sum(map(self.iterations, {at for each in self.places.values() for at in each if at})))
+        self.add(programs=math.prod(count for axis, count in self.tiles.items() if self.modes[axis] == "grid"))
+        self.add(memory_bytes=self.counter.memory_bytes)
+        counted: Any = {name: self.totals[name] for name in Work.__dataclass_fields__}
+        return Work(**counted | {"registers": counted["registers"] / (WARP * self.tiling.warps)})
+
+
+class Pattern(NamedTuple):
+    divisors: dict[Axis, int]  # of axes in the address
+    contiguous: Axis | None
+    is_vector: bool  # whether its vectors are aligned
+
+
+def pattern_of(access: Access) -> Pattern:
+    (address,) = access.index
+    quotients = (atom for atom in atoms_of(address) if isinstance(atom, FloorDiv) and type(atom.right) is int)
+    whole = {atom.left: atom.right for atom in quotients if _only_in(atom, address)}
+    contiguous = next((axis for axis in access.axes if stride_along(address, axis) == 1), None)
+    width = VECTOR_BYTES // access.buffer.dtype.itemsize
+    starts = with_atoms(address, lambda atom: width * atom if atom is contiguous else atom)
+    ends = contiguous is not None and (varies(contiguous.extent) or factor(contiguous.extent) % width == 0)
+    return Pattern(whole, contiguous, ends and factor(starts) % width == 0)
+
+
+def _fits_l1(access: Access) -> bool:
+    return type(access.buffer.numel) is int and access.buffer.numel * access.buffer.dtype.itemsize <= TABLE_BYTES
+
+
+def _only_in(quotient: FloorDiv, address: object) -> bool:
+    others = (atom for atom in atoms_of(address) if atom is not quotient)
+    return isinstance(quotient.left, Axis) and quotient.left not in axes_of(*others)
