@@ -70,6 +70,26 @@ def gated(m, n, k, saves=False):
     return fn, half(m, k), half(n, k), half(n, k)
 
 
+def gate_gradient(m, n, k):
+    def fn(x, w, gate, up):
+        y = x @ w
+        return y * F.silu(gate), torch.ops.aten.silu_backward(y * up, gate)
+
+    return fn, half(m, k), half(k, n), half(m, n), half(m, n)
+
+
+def scaled(m, n, k):
+    return lambda x, w, a, b: (F.linear(x, w) * a.rsqrt() + b).relu(), half(m, k), half(n, k), half(n), half(n)
+
+
+def normed(m, n, k):
+    def fn(x, w):
+        y = F.rms_norm(x, [k])
+        return F.linear(y, w), y
+
+    return fn, half(m, k), half(n, k)
+
+
 def summed(m, n, k):
     return lambda a, b, c, d: a @ b + c @ d, half(m, k), half(k, n), half(m, k), half(k, n)
 
@@ -120,6 +140,12 @@ CASES = [
     *((activated, *sizes) for sizes in [(128, 3072, 768), (16384, 4096, 1024), (2048, 1024, 256)]),
     *((residual, *sizes) for sizes in [(401408, 256, 64), (25088, 1024, 256), (8192, 2048, 2048)]),
     *((gated, *sizes) for sizes in [(16384, 3072, 1024), (8192, 4096, 2048, True), (32, 8192, 2048)]),
+    *((plain, *sizes) for sizes in [(8192, 12569, 768), (4097, 4096, 2048), (24, 999, 999), (3000, 1111, 1111)]),
+    *((plain, *sizes) for sizes in [(2048, 96, 8192, "tn"), (8192, 8192, 96, "tt"), (200, 3072, 3072, "nn")]),
+    *((residual, *sizes) for sizes in [(12288, 1024, 3072), (100352, 512, 128)]),
+    *((scaled, *sizes) for sizes in [(200704, 64, 256), (25088, 512, 1024), (6272, 512, 2048)]),
+    *((gate_gradient, *sizes) for sizes in [(8192, 3072, 1024), (32768, 512, 128)]),
+    *((normed, *sizes) for sizes in [(16384, 256, 2048), (128, 1024, 1024)]),
     (summed, 8192, 1024, 3072),
     *((reduced, *sizes) for sizes in [(131072, 4096, 128), (32768, 2048, 512)]),
     *((chained, *sizes) for sizes in [(200704, 512, 128), (200704, 256, 64)]),

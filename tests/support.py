@@ -84,6 +84,13 @@ def assert_accurate(got, want, exact, name="result"):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed:\n{got}\n{want}"
 
 
+def assert_as_accurate(got, want, exact, magnitudes, name="result"):
+    """For sums of products: the RMS error is at most twice eager's, plus two ulps of the terms' total magnitude."""
+    error, eagers, scale = (x.double().square().mean().sqrt() for x in (got - exact, want - exact, magnitudes))
+    allowed = 2 * eagers + 2 * torch.finfo(torch.promote_types(want.dtype, torch.float32)).eps * scale
+    assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
 def _observe(function, fn, args, grad, pooled=False, widen=False):
     """Everything that one call does, by name."""
     args = to_device(args, widen)

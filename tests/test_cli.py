@@ -117,9 +117,10 @@ class Page(html.parser.HTMLParser):
 
 
 def test_explain_as_a_table_as_json_and_as_a_page(command, tmp_path):
-    report = json.loads(command("explain model.pt2 --json --html report.html").out)
+    report = json.loads(command("explain model.pt2 --contractions library --json --html report.html").out)
     assert report["externs"] == ["aten.addmm.default"] and report["kernels"][0]["bytes_moved"] == 96
-    assert "aten.addmm.default" in command("explain model.pt2").out
+    assert "aten.addmm.default" in command("explain model.pt2 --contractions library").out
+    assert "aten.addmm.default" not in command("explain model.pt2 --contractions generated").out
     page = Page(tmp_path / "report.html")
     assert "svg" in page.tags and "script" not in page.tags and all(link.startswith("#") for link in page.links)
     wanted = ["</code><script>alert(1)</script>", " registers", "is left to its library", "plan_memory", " ms"]

@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         if compiles:
             add("--passes", metavar="A,B", help="run these in place of the default ones; your own is MODULE:FUNCTION")
             add("--machine", metavar="PROCESSORS,BLOCK,ROW", help="the Target that the cost models plan for")
+            add("--contractions", choices=["auto", "library", "generated"], default="auto", help="who computes matmuls")
             add("--dump", metavar="DIR", help="write the IR after each pass, the kernels and the host program")
         return added
 

@@ -205,6 +205,7 @@ def _options(arguments: Namespace, **options: Any) -> Options:
         if len(numbers) != 3 or 0 in numbers:
             raise ValueError(f"--machine takes three positive numbers, as in 132,1024,32768, not {arguments.machine!r}")
         options["target"] = millihenry.Target(*numbers)
+    options["contractions"] = arguments.contractions
     return millihenry.Options.parse(options | ({"dump": arguments.dump} if arguments.dump else {}))
 
 

@@ -162,7 +162,7 @@ class _Count:
         run = itemsize * (self.blocks[contiguous] if contiguous else 1)
         self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (not by_tma))
         if not is_vector or run < VECTOR_BYTES:
-            self.add(scalar_ops=16 * elements * count, registers=2 * elements * (count > 1))
+            self.add(scalar_ops=16 * elements * count, registers=elements * (2 if count > 1 else 0.5))
         if is_store:
             self.add(stored_bytes=nbytes * count * max(SECTOR / run, 1))
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
@@ -172,8 +172,9 @@ class _Count:
             self.totals["staged_bytes" if is_staged else "other_shared_bytes"] += nbytes
         elif is_factor:
             self.totals["staged_bytes" if tiling.persistent and not self.loops else "other_shared_bytes"] += nbytes
-        else:  # an epilogue's
-            self.add(registers=nbytes / 5, late_bytes=nbytes, other_shared_bytes=nbytes // 2 * tiling.persistent)
+        else:  # an epilogue's. One tile stays packed until it is used; with two, the values between them pile up
+            self.add(registers=nbytes if self.totals["late_bytes"] >= nbytes else nbytes / 5)
+            self.add(late_bytes=nbytes, other_shared_bytes=nbytes // 2 * tiling.persistent)
 
     def finished(self) -> Work:
         self.add(scalar_ops=sum(n * self.size(axes) * self.iterations(at) for (axes, at), n in self.ops.items()))

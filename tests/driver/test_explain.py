@@ -19,7 +19,8 @@ def test_the_report_of_a_fused_function():
 def test_it_covers_the_backward_and_leaves_gradients_alone():
     model, leaf = torch.nn.Linear(4, 3, device=DEVICE), torch.randn(2, 4, device=DEVICE, requires_grad=True)
     x = leaf.sin()
-    assert millihenry.explain(model, x).externs == ["aten.addmm.default", "aten.mm.default", "aten.mm.default"]
+    report = millihenry.explain(model, x, contractions="library")
+    assert report.externs == ["aten.addmm.default", "aten.mm.default", "aten.mm.default"]
     assert model.weight.grad is None and leaf.grad is None
     x.sum().backward()
     assert torch.equal(leaf.grad, leaf.cos())
@@ -39,7 +40,7 @@ def interrupted(x):
 
 def test_graph_breaks_say_where_and_why_every_time():
     for size in range(2, 12):
-        report = millihenry.explain(interrupted, ramp(size, size).to(DEVICE))
+        report = millihenry.explain(interrupted, ramp(size, size).to(DEVICE), contractions="library")
         assert report.externs == ["aten.mm.default"] * 2
         (reason,) = report.graph_breaks
         assert f"test_explain.py:{interrupted.__code__.co_firstlineno + 2}: " in reason

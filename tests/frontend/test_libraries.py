@@ -27,7 +27,7 @@ def test_products_attention_and_linear_algebra_are_externs():
         attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
         return attended, torch.baddbmm(x, x @ x.mT, x), F.linear(x, w, w[0]), torch.linalg.det(w[:3, :3])
 
-    report = check(library, torch.randn(2, 4, 16), torch.randn(16, 16) / 4)
+    report = check(library, torch.randn(2, 4, 16), torch.randn(16, 16) / 4, contractions="library")
     assert {"aten.mm.default", "aten.bmm.default", "aten.baddbmm.default"} <= set(report.externs)
     assert any("attention" in name for name in report.externs)
 
@@ -117,7 +117,9 @@ def test_a_bias_that_cancels_the_product_is_added_before_rounding(gpu_rules):
         return F.linear(x, weight, bias).tanh(), F.conv2d(image, weight.view(2, 1, 4, 4), bias, groups=2).tanh()
 
     x, weight = (torch.randn(2, 16) / 8 + 4).bfloat16(), (torch.rand(2, 16) + 4).bfloat16()
-    report = check(layers, x, weight, -(x.float() * weight).sum(1).bfloat16())
+    bias = -(x.float() * weight).sum(1).bfloat16()
+    check(layers, x, weight, bias, contractions="generated")
+    report = check(layers, x, weight, bias, contractions="library")
     assert report.externs == ["aten.addmm.default", "aten.convolution.default"]
 
 
@@ -143,7 +145,7 @@ def test_a_misaligned_vocabulary_is_padded_without_copying_the_logits(always_pad
     arguments = torch.randn(4, 16, 8).bfloat16(), torch.randn(203, 8).bfloat16(), torch.randint(203, (64,))
     check(loss, *arguments, grad=True)
     x, w, target = to_device(arguments)
-    function = compiled(loss)
+    function = compiled(loss, contractions="library")
     function(x.requires_grad_(), w.requires_grad_(), target).backward()
     products = calls_of(function, "aten.mm.default")
     assert len(products) == 3
@@ -231,7 +233,7 @@ def test_a_copy_between_library_calls_is_skipped_only_if_it_moves_nothing():
         product = x @ x
         return product.t().contiguous().t().contiguous().view(2, 8) @ x.view(8, 2), product.t().contiguous() @ x
 
-    report = check(chain, whole_numbers(4, 4))
+    report = check(chain, whole_numbers(4, 4), contractions="library")
     assert sum(kernel.bytes_moved for kernel in report.kernels) == 2 * 4 * 4 * 4
 
 

@@ -36,6 +36,8 @@ log = logging.getLogger("millihenry")
 
 def compile_graph(module: Any, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """What runs one of Dynamo's graphs, from the earliest stage at which the cache has it."""
+    if options.contractions == "auto" and not (options.target or any(getattr(x, "is_cuda", False) for x in inputs)):
+        options = dataclasses.replace(options, contractions="library")  # an interpreted kernel is never the faster
     # Nothing can tell whether a user's pass or hook is the one that it was.
     caching = bool(cache.limit()) and not options.experimental
     compile = functools.partial(_cached if caching else _compiled, options=options)

@@ -13,7 +13,7 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.build import build
 from millihenry.compiler.driver import compile_cache, measured_plans
 from millihenry.runtime.executable import Executable
-from tests.support import DEVICE, TINY, check, compiled, to_device
+from tests.support import DEVICE, TINY, assert_as_accurate, check, compiled, to_device
 
 bf16 = torch.bfloat16
 SMALL = Target(processors=2, block=128, row=4096)  # tiles of 16 and 32, so that small matrices have several
@@ -179,11 +179,16 @@ def test_few_tiles_split_the_sum_unless_pytorch_forbids_it():
 
 
 def test_float32_takes_tensor_cores_only_if_pytorch_allows_it():
-    args = to_device((torch.randn(64, 256), torch.randn(256, 64)))
-    assert not parts(K.Dot, generated(torch.mm, *args))[0].is_tf32
+    def is_tf32():
+        a, b = to_device((torch.randn(64, 256), torch.randn(256, 64)))
+        function = compiled(torch.mm, contractions="generated", target=SMALL)
+        assert_as_accurate(function(a, b), a @ b, a.double() @ b.double(), a.abs() @ b.abs())
+        return parts(K.Dot, function.report())[0].is_tf32
+
+    assert not is_tf32()
     torch.set_float32_matmul_precision("high")
     try:
-        assert parts(K.Dot, generated(torch.mm, *args))[0].is_tf32 == (DEVICE.type == "cuda")
+        assert is_tf32() == (DEVICE.type == "cuda")
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -251,7 +256,7 @@ def test_max_autotune_goes_by_measurements(winner, monkeypatch):
 
     monkeypatch.setattr(measured_plans.Measurer, "_seconds", seconds)
     measuring_only_plans(monkeypatch)
-    report = check(torch.mm, whole(32, 64), whole(64, 48), contractions="auto", autotune=True)
+    report = check(torch.mm, whole(32, 64), whole(64, 48), target=Target(), autotune=True)
     assert bool(report.externs) == (winner == "library") and "measured" in report.contractions[0]
 
 
@@ -264,7 +269,7 @@ def test_a_plan_is_measured_alone_and_leaves_the_random_state(monkeypatch):
         measuring_only_plans(monkeypatch)
     args, function = (
         to_device((whole(8, 64), torch.arange(32) % 8, whole(48, 64))),
-        compiled(fn, contractions="auto", autotune=True),
+        compiled(fn, target=Target(), autotune=True),
     )
     torch.manual_seed(0)
     assert function(*args).equal(fn(*args)) and "measured" in function.report().contractions[0]

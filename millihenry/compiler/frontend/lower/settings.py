@@ -19,7 +19,7 @@ class Settings:
     """`Options` describes them."""
 
     fallback: Literal["allow", "error"] = "allow"
-    contractions: Literal["auto", "library", "generated"] = "library"
+    contractions: Literal["auto", "library", "generated"] = "auto"
     split_k: bool | None = None
     triton_kernel_layout: Layout = Layout.needs_exact_strides
     custom_op_layout: Layout = Layout.needs_exact_strides
