@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 JOBS ?= 1
 RACE = $(BIN)/python benchmarks/race.py --jobs $(JOBS)
 FUZZ ?= --count 10000
-SANITIZED ?= indexing scans associative_scan jagged matmuls
+SANITIZED ?= $(addprefix ops/test_,indexing scans associative_scan jagged matmuls) test_attention
 OLDEST ?= .venv-oldest
 ON_OLDEST = driver/test_cache $(addprefix frontend/test_,gradients writes mutation streams user_lowerings) \
 	$(addprefix frontend/ops/test_,edge_values eager_errors eager_strides determinism)
@@ -38,6 +38,7 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/workloads.py -k bert,decode --backends inductor-graphs,millihenry-graphs
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
 	$(RACE) benchmarks/matmuls.py --backends inductor,millihenry-library,millihenry
+	$(RACE) benchmarks/attention.py --backends expert,millihenry-library,millihenry
 	$(RACE) benchmarks/matmul_sweep.py --backends millihenry-library,millihenry-generated,millihenry --json build/mm.json
 	$(BIN)/python benchmarks/charts.py heat build/matmul_sweep.png build/mm.json --over millihenry-library
 	$(BIN)/python benchmarks/charts.py bars build/kernels.png build/dense.json build/sparse.json
@@ -61,7 +62,7 @@ fuzz: | $(BIN)/pytest
 sanitize: | $(BIN)/pytest
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --launch-timeout 600 --error-exitcode 1 --report-api-errors no \
 		--target-processes application-only --kernel-name kns=fused \
-		$(BIN)/python -m pytest $(addprefix tests/frontend/ops/test_,$(addsuffix .py,$(SANITIZED)))
+		$(BIN)/python -m pytest $(SANITIZED:%=tests/frontend/%.py)
 
 conformance: | $(BIN)/pytest
 	$(BIN)/python -m tests.conformance.operators --results build/operators.jsonl $(CONFORMANCE)

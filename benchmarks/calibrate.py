@@ -28,6 +28,7 @@ from millihenry.codegen.host import generate
 from millihenry.compiler.driver import pipeline
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.frontend import decompositions
+from millihenry.compiler.frontend.decompositions.custom import fast_exp
 from millihenry.compiler.frontend.stages import Stages
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.program import Program
@@ -131,6 +132,24 @@ def scored(count, length, width):
     return lambda q, k, v: F.silu(q @ k.mT) @ v, *(half(count, length, width) for _ in range(3))
 
 
+def causal_scores(q, k):
+    at = torch.arange(q.shape[1])
+    return (q @ k.mT * 0.1).masked_fill(at > at[:, None], -math.inf)
+
+
+def attended(count, length, width):
+    return lambda q, k, v: causal_scores(q, k).softmax(-1) @ v, *(half(count, length, width) for _ in range(3))
+
+
+def attended_back(count, length, width, to_keys):
+    def fn(q, k, v, grad, peak, delta):
+        weights = fast_exp(causal_scores(q, k).float() - peak)
+        scores = (weights * ((grad @ v.mT).float() - delta)).to(q.dtype)
+        return (scores.mT @ q, weights.to(q.dtype).mT @ grad) if to_keys else scores @ k
+
+    return fn, *(half(count, length, width) for _ in range(4)), *(torch.empty(count, length, 1) for _ in range(2))
+
+
 CASES = [
     *((plain, *sizes) for sizes in [(8192, 8192, 8192), (16384, 3072, 1024), (4096, 4096, 256), (2048, 2048, 2048)]),
     *((plain, *sizes) for sizes in [(1024, 1024, 1024), (512, 4096, 512), (256, 256, 256), (64, 64, 4096)]),
@@ -154,6 +173,8 @@ CASES = [
     (coded, 16, 14336, 4096),
     *((batched, *sizes) for sizes in [(256, 512, 512, 64), (4096, 64, 64, 64)]),
     *((scored, *sizes) for sizes in [(64, 2048, 64), (64, 2048, 128)]),
+    *((attended, *sizes) for sizes in [(64, 2048, 128), (128, 2048, 64), (1024, 512, 32)]),
+    *((attended_back, 64, 2048, width, to_keys) for width in (64, 128) for to_keys in (False, True)),
 ]
 NAMED = {" ".join(map(str, (maker.__name__, *sizes))): functools.partial(maker, *sizes) for maker, *sizes in CASES}
 

@@ -6,6 +6,7 @@ from millihenry.codegen.scalars import blocks, full
 from millihenry.codegen.scope import Scope
 from millihenry.ir.index.atoms import Axis
 from millihenry.ir.values import Fold, Load, Predicate, Value, const, where
+from millihenry.schedule.dots import Dot
 
 
 def zeros(fold: Fold, scope: Scope) -> K.Expr:
@@ -13,9 +14,8 @@ def zeros(fold: Fold, scope: Scope) -> K.Expr:
     return full(const(0, fold.operands[0].dtype), scope.framed((tiled.row, tiled.column)).shape(fold.axes))
 
 
-def dot(fold: Fold, scope: Scope, total: K.Expr | None = None) -> K.Expr:
+def dot(fold: Fold, tiled: Dot, scope: Scope, total: K.Expr | None = None) -> K.Expr:
     """Of one block along the sum, added to `total`."""
-    tiled = scope.context.grid.dots[fold]
     left = _operand(tiled.left, fold.axis, scope.framed((tiled.row, fold.axis)))
     right = _operand(tiled.right, fold.axis, scope.framed((fold.axis, tiled.column)))
     return K.Dot(left, right, total or zeros(fold, scope), tiled.is_tf32)

@@ -9,8 +9,10 @@ from millihenry.ir.contraction import dequantises
 from millihenry.ir.index.arithmetic import ceildiv, floordiv, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
 from millihenry.ir.index.ranges import factor
-from millihenry.ir.values import Apply, Load
-from millihenry.schedule.dots import tiled_dot
+from millihenry.ir.repair import running_peak
+from millihenry.ir.values import Apply, Fold, Load
+from millihenry.schedule.dots import tiled_dots
+from millihenry.schedule.masks import bounds_from, live_conditions
 from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.tiling import Tiling, longest, must_hold
 
@@ -24,7 +26,7 @@ class Grid:
         self.blocks = dict(zip(self.dims, tiling.blocks, strict=True))
         self.modes = dict(zip(self.dims, tiling.modes, strict=True))
         scans = any(fold.at is not None for fold in self.nest.folds)
-        self.dots = {fold: dot for fold in self.nest.folds if not scans and (dot := tiled_dot(fold, self.blocks))}
+        self.dots = {} if scans else tiled_dots(self.nest, self.blocks)
         self.factors = {factor for dot in self.dots.values() for factor in (dot.left, dot.right)}
         sides = [axis for dot in self.dots.values() for axis in (dot.row, dot.column)]
         self.tiled = tuple(axis for axis in dict.fromkeys([*sides, *self.dims]) if self.blocks[axis] > 1)
@@ -58,6 +60,13 @@ class Grid:
         tile = self._in_order(batch | {banded: bands, other: counts[other], within: within.extent})
         return tile | {banded: normal(tile[banded] * within.extent + tile[within])}
 
+    def peak(self, fold: Fold) -> Fold | None:
+        """The maximum that a sum is taken beside. Without dots, `merge_reductions` has a way that suits long rows."""
+        return running_peak(fold) if self.dots else None
+
+    def level(self, fold: Fold) -> int:
+        return (self.peak(fold) or fold).height
+
     def frame(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         """The dimensions of the blocks that a fold or an effect is computed in. A dot's have only their own two."""
         return tuple(axis for axis in self.tiled if axis in axes) if self.dots else self.tiled
@@ -65,7 +74,7 @@ class Grid:
     def start(self, axis: Axis) -> Index:
         """Of this program's block, along a dimension that is no loop."""
         tile = self.tile.get(axis, 0)
-        is_reversed = self.modes[axis] == "chain" and axis in self.backward
+        is_reversed = (self.modes[axis] == "chain" and axis in self.backward) or axis in self._lengthening
         return normal((self.tiles[axis] - 1 - tile if is_reversed else tile) * self.blocks[axis])
 
     def inside(self, axes: Iterable[Axis]) -> list[Index]:
@@ -79,6 +88,15 @@ class Grid:
                 conditions += [axis.extent - 1 - axis] * bool(not is_exact or is_ragged)
                 conditions += [axis - dim.start] * (dim.start != 0)
         return [normal(condition) for condition in conditions]
+
+    @cached_property
+    def _lengthening(self) -> set[Axis]:
+        """Along these a mask lets a loop run further. The longest tiles start first, or one would be left running."""
+        found: set[Axis] = set()
+        for fold in self.dots:
+            bounds = bounds_from(live_conditions(fold, self.peak(fold) or fold), fold.axis)
+            found.update(*(axes_of(end) for is_first, end in bounds if not is_first))
+        return found & {*self.tiles}
 
     @cached_property
     def is_short_of_instructions(self) -> bool:

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from millihenry.codegen import accesses, reductions, scans
+from millihenry.codegen import accesses, online, reductions, scans
 from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
 from millihenry.codegen.scalars import index, operand, value
@@ -27,7 +28,7 @@ class LoweredKernel:
 
 def lower(outline: Outline, tiling: Tiling, index_dtype: torch.dtype, asserts: bool, in_place: bool) -> LoweredKernel:
     grid, looks_back = Grid(outline, tiling), "chain" in tiling.modes
-    context = Context(grid, index_dtype, asserts, in_place, {Load: accesses.load, Fold: _fold}, scratch=int(looks_back))
+    context = Context(grid, index_dtype, asserts, in_place, _LOWERINGS, scratch=int(looks_back))
     scope, program = Scope(context, grid.tiled), K.Var("program", index_dtype)
     for axis, mode in grid.modes.items():
         if mode != "loop":
@@ -47,6 +48,9 @@ def _fold(fold: Fold, scope: Scope) -> list[K.Expr]:
     return reductions.reduction(fold, scope) if fold.at is None else scans.scan(fold, scope)
 
 
+_LOWERINGS: dict[type, Any] = {Load: accesses.load, Fold: _fold, online.Running: online.so_far}
+
+
 def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = frozenset()) -> None:
     """Loops first, then what needs none: by then the loops have computed its reductions on the side."""
     context, grid = scope.context, scope.context.grid
@@ -60,8 +64,8 @@ def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = f
     for axis, inner in by_loop.items():
         assert axis is not None
         needed = set(walk(root for effect in inner for root in roots_of(effect)))
-        folds = [fold for fold in reductions.pending(axis, scope) if fold not in needed]
-        folds = [fold for fold in folds if fold.height == max(each.height for each in folds)]
+        folds = [fold for fold in reductions.pending(axis, scope) if needed.isdisjoint([fold, grid.peak(fold)])]
+        folds = [fold for fold in folds if grid.level(fold) == max(map(grid.level, folds))]
         reductions.loop(axis, scope, folds, functools.partial(_effects, inner, bound=bound | {axis}))
     framed = {effect: scope.framed(grid.frame(effect.axes)) for effect in here}
     for effect in here:  # every load comes before the first store

@@ -5,30 +5,33 @@ from collections.abc import Callable, Sequence
 import torch
 
 from millihenry.codegen import kernel as K
+from millihenry.codegen import online
 from millihenry.codegen.dots import dot, zeros
 from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
 from millihenry.codegen.scope import Scope
 from millihenry.ir.folds import combined, simple_op
-from millihenry.ir.index.atoms import Axis
+from millihenry.ir.index.arithmetic import normal
+from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.values import Combiner, Fold, Load, Param, Predicate, Value, const, walk, where
+from millihenry.schedule.masks import bounds_from, live_conditions
 from millihenry.schedule.space import large_accesses
 
 
 def reduction(fold: Fold, scope: Scope) -> list[K.Expr]:
     grid = scope.context.grid
     if fold not in scope.folds and grid.modes[fold.axis] == "loop":
-        loop(fold.axis, scope, [each for each in pending(fold.axis, scope) if each.height == fold.height])
+        loop(fold.axis, scope, [each for each in pending(fold.axis, scope) if grid.level(each) == grid.level(fold)])
     elif fold not in scope.folds:
-        own = scope.framed(grid.frame({*fold.axes, fold.axis}))
-        scope.folds[fold] = [scope.assign(dot(fold, scope))] if fold in grid.dots else _of_block(fold, own)
+        own, tiled = scope.framed(grid.frame({*fold.axes, fold.axis})), grid.dots.get(fold)
+        scope.folds[fold] = [scope.assign(dot(fold, tiled, scope))] if tiled else _of_block(fold, fold.operands, own)
     if not grid.dots:
         return list(scope.folds[fold])
     return [scope.let(K.aligned(each, scope.shape(fold.axes)), fold.axes) for each in scope.folds[fold]]
 
 
-def _of_block(fold: Fold, scope: Scope) -> list[K.Expr]:
+def _of_block(fold: Fold, terms: Sequence[Value], scope: Scope) -> list[K.Expr]:
     assert fold.combine.identity is not None
-    operands = masked(fold.axis, fold.operands, fold.combine.identity, scope)
+    operands = masked(fold.axis, terms, fold.combine.identity, scope)
     return _within_block(fold, blocks(operands, fold.axes | {fold.axis}, scope), scope)
 
 
@@ -62,34 +65,56 @@ def loop(axis: Axis, scope: Scope, folds: list[Fold], body: Callable[[Scope], No
     # A second pass starts where the first ended, which is what the cache is likeliest to hold.
     is_reversed = axis in grid.backward or (body and reread and not grid.outline.scans(grid.dims[axis]))
     start(axis, inner.assign((stop - 1) // block * block - inner.counter, "j") if is_reversed else inner.counter, inner)
-    totals = {fold: _accumulate(fold, scope, inner) for fold in folds}
+    begin = full(const(0, torch.int64)) if context.index_dtype == torch.int64 else ZERO
+    if type(axis.extent) is int and axis.extent >= 2**31:  # Triton would take it as unsigned, and extend its sign
+        stop = full(const(axis.extent, torch.int64))
+    if grid.dots and body is None:
+        begin, stop = _unmasked_range(folds, begin, stop, scope)
+    totals, repairs = {}, online.Repairs(folds, inner)
+    for fold in folds:
+        totals[fold] = _accumulate(fold, scope, inner, repairs)
     if body is not None:
         body(inner)
     if body is not None and context.in_place and scope.parent is None and grid.nest.folds:
         scope.add(K.Barrier())
     stages = grid.tiling.stages if grid.dots or grid.tiling.stages > 1 else None
-    begin = full(const(0, torch.int64)) if context.index_dtype == torch.int64 else ZERO
-    if type(axis.extent) is int and axis.extent >= 2**31:  # Triton would take it as unsigned, and extend its sign
-        stop = full(const(axis.extent, torch.int64))
     scope.add(K.For(inner.counter, begin, stop, K.literal(block), stages, tuple(inner.statements)))
     for fold in folds:
         scope.folds[fold] = totals[fold] if grid.dots else _within_block(fold, totals[fold], scope)
+    repairs.finish(scope)
 
 
-def _accumulate(fold: Fold, outer: Scope, inner: Scope) -> list[K.Var]:
+def _unmasked_range(folds: list[Fold], begin: K.Expr, stop: K.Expr, scope: Scope) -> tuple[K.Expr, K.Expr]:
+    """The blocks in which any element of the tile has a term that counts."""
+    grid, axis = scope.context.grid, folds[0].axis
+    for is_first, bound in bounds_from(live_conditions(*folds), axis):
+        ends = operand(normal(-bound if is_first else bound), scope.framed(grid.frame(axes_of(bound))))
+        end = scope.assign(K.Reduce("maximum", (ends,)), "j") if ends.shape else ends
+        if is_first:
+            begin = scope.assign(K.op("maximum", begin, 0 - end) // grid.blocks[axis] * grid.blocks[axis], "j")
+        else:
+            stop = scope.assign(K.op("minimum", stop, end), "j")
+    return begin, stop
+
+
+def _accumulate(fold: Fold, outer: Scope, inner: Scope, repairs: online.Repairs) -> list[K.Var]:
     """Beside dots, registers are too scarce for a total for each element, so each block is reduced at once."""
     assert fold.combine.identity is not None
     grid, axes = outer.context.grid, fold.axes | {fold.axis}
-    if fold in grid.dots:
-        total = outer.assign(zeros(fold, outer), "total")
-        inner.add(K.Assign((total,), (dot(fold, inner, total),)))
+    if tiled := grid.dots.get(fold):
+        total, rows = outer.assign(zeros(fold, outer), "total"), inner.framed((tiled.row, tiled.column))
+        tiled = tiled._replace(left=repairs.term(fold, tiled.left), right=repairs.term(fold, tiled.right))
+        inner.add(K.Assign((total,), (dot(fold, tiled, inner, repairs.repaired(fold, total, rows)),)))
         return [total]
     inner, kept = inner.framed(grid.frame(axes)), fold.axes if grid.dots else axes
     totals = [outer.assign(full(first, inner.shape(kept)), "total") for first in fold.combine.identity]
-    old = [inner.register(total, axes) for total in totals]
     if grid.dots:
-        new: Sequence[Value] = combined(fold.combine, old, [inner.register(x, axes) for x in _of_block(fold, inner)])
+        parts = _of_block(fold, [repairs.term(fold, x) for x in fold.operands], inner)
+        old = [inner.register(repairs.repaired(fold, total, inner), axes) for total in totals]
+        new: Sequence[Value] = combined(fold.combine, old, [inner.register(x, axes) for x in parts])
+        repairs.update(fold, old[0], new[0], inner)
     else:
+        old = [inner.register(total, axes) for total in totals]
         new = masked(fold.axis, combined(fold.combine, old, fold.operands), old, inner)
     inner.add(K.Assign(tuple(totals), tuple(blocks(new, kept, inner))))
     return totals

@@ -14,6 +14,7 @@ from millihenry.ir.values import Apply, Fold, Load, Value, cast, walk
 
 LEAST_TILE = 64  # results that share their factors: fewer are better computed one by one
 LEAST_FLOAT32 = 16  # along each axis, for a product that no tensor core takes
+LEAST_GROWTH = 4  # from the bytes of its factors to its own, of a product that may be better computed again than stored
 _NARROW = {torch.float32: HALVES, torch.int32: (torch.int8,)}  # what tensor cores multiply, by what they add up in
 
 

@@ -87,10 +87,11 @@ def _overlapped(times: Iterable[float], power: float) -> float:
 
 def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
     """Blocks and modes. Each dot gets its longest row dimension and its longest column dimension."""
-    sides, depths = set[Axis](), dict[Axis, int]()
+    sides, batch, depths = set[Axis](), set[Axis](), dict[Axis, int]()
     for fold, found in ((fold, as_dot(fold)) for fold in counter.dots):
         assert found is not None
         sides.update(max(axes, key=lambda axis: (counter.extents[axis], axis.key)) for axes in (found.m, found.n))
+        batch |= fold.axes - found.m - found.n
         depths[fold.axis] = max(depths.get(fold.axis, 0), least_depth(found.left))
     largest = max(min(target.block // 4, LARGEST_BOX), LEAST_BLOCK)
     options = []
@@ -101,6 +102,8 @@ def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
         can_hold = not dim.spread and interval(longest(dim))[1] <= whole <= max(largest, 2 * least)
         if dim.spread:
             options.append([(n, "grid") for n in (sizes[-4:] if axis in sides else [1])])
+        elif axis in batch:
+            options.append([(1, "loop")])
         elif can_hold:
             options.append([(whole, "held"), *((n, "loop") for n in sizes[:-1][-2:] if len(counter.dots) == 1)])
         else:

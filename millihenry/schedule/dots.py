@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 
 from millihenry.ir.access import Access, affine
-from millihenry.ir.contraction import as_dot
+from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.atoms import Axis, Index, varies
 from millihenry.ir.index.ranges import at_most, factor
-from millihenry.ir.program import Store
-from millihenry.ir.values import Fold, Load, Value
+from millihenry.ir.interning import memoised
+from millihenry.ir.program import Nest, Store
+from millihenry.ir.values import Fold, Load, Node, Value, walk
 from millihenry.schedule.space import VECTOR_BYTES
 
 LEAST_BLOCK = 16  # of each side of a dot; along the sum, in elements of up to two bytes
@@ -34,7 +35,22 @@ class Descriptor(NamedTuple):
     offset: Index
 
 
-def tiled_dot(fold: Fold, blocks: Mapping[Axis, int]) -> Dot | None:
+def tiled_dots(nest: Nest, blocks: Mapping[Axis, int]) -> dict[Fold, Dot]:
+    """A dot that feeds the left factor of another has that one's rows, so that its result stays in registers."""
+    dots, rows = {}, dict[Node, Axis]()
+    for fold in reversed(dots_in(nest)):
+        if dot := _tiled_dot(fold, blocks, rows.get(fold)):
+            dots[fold] = dot
+            rows = dict.fromkeys(_folds_in(dot.left, fold.axis), dot.row) | rows
+    return dict(reversed(dots.items()))
+
+
+@memoised
+def _folds_in(factor: Value, axis: Axis) -> list[Node]:
+    return [node for node in walk([factor], lambda node: axis not in node.axes, False) if isinstance(node, Fold)]
+
+
+def _tiled_dot(fold: Fold, blocks: Mapping[Axis, int], row: Axis | None) -> Dot | None:
     """None unless the blocks give it one row dimension and one column dimension. It is then an ordinary reduction."""
     if (found := as_dot(fold)) is None or blocks[fold.axis] < least_depth(found.left):
         return None
@@ -44,9 +60,9 @@ def tiled_dot(fold: Fold, blocks: Mapping[Axis, int]) -> Dot | None:
     if (len(m), len(n), len(batch)) != (1, 1, 0) or min(blocks[m[0]], blocks[n[0]]) < LEAST_BLOCK:
         return None
 
-    def suits_the_left(factor: Value, axis: Axis) -> tuple[bool, bool]:
+    def suits_the_left(factor: Value, axis: Axis) -> tuple[bool, ...]:
         """Only the left factor can come straight from registers."""
-        return blocks[axis] >= WARP_GROUP_ROWS, not isinstance(factor, Load)
+        return blocks[axis] >= WARP_GROUP_ROWS, axis is row, factor.height > 0, not isinstance(factor, Load)
 
     if suits_the_left(found.right, n[0]) > suits_the_left(found.left, m[0]):
         return Dot(found.right, found.left, n[0], m[0], found.is_tf32)

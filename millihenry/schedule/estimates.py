@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-from millihenry.ir.contraction import dots_in
-from millihenry.ir.index.atoms import Atom, Index, Size, estimate
+from millihenry.ir.access import points
+from millihenry.ir.contraction import as_dot, dots_in
+from millihenry.ir.index.atoms import Atom, Index, Size
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.values import Fold
@@ -32,10 +33,10 @@ def by_library(nest: Nest, program: Program) -> Times:
 
 def fills_the_gpu(fold: Fold, program: Program) -> float:
     """About how many small tiles of its results there are for each SM."""
-    return (
-        math.prod(-(-estimate(axis.extent) // 64) if estimate(axis.extent) > 8 else 1 for axis in fold.axes)
-        / target_of(program).processors
-    )
+    found = as_dot(fold)
+    sides = (found.m, found.n) if found else (fold.axes,)
+    tiles = math.prod(-(-points(side) // 64) for side in sides)
+    return tiles * points(fold.axes.difference(*sides)) / target_of(program).processors
 
 
 @memoised

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from millihenry.ir.index.atoms import Axis
 from millihenry.ir.program import Effect, Nest, roots_of
+from millihenry.ir.repair import level, running_peak
 from millihenry.ir.values import Fold, Node, walk
 
 
@@ -23,7 +24,11 @@ def places(nest: Nest, loops: Collection[Axis]) -> Places:
     found: Places = collections.defaultdict(set)
     pending: list[tuple[Node, Place]] = []
     needed = set(walk(root for effect in nest.effects if {*effect.axes} & {*loops} for root in roots_of(effect)))
-    beside = {fold.axis: fold.height for fold in sorted(nest.folds, key=lambda f: f.height) if fold not in needed}
+    beside = {
+        fold.axis: level(fold)
+        for fold in sorted(nest.folds, key=level)
+        if needed.isdisjoint([fold, running_peak(fold)])
+    }
     for effect in nest.effects:
         place = tuple(Sweep(axis, beside.get(axis, 0)) for axis in effect.axes if axis in loops)
         found[effect].add(place)
@@ -33,7 +38,7 @@ def places(nest: Nest, loops: Collection[Axis]) -> Places:
         while place and place[-1].axis not in node.axes:
             place = place[:-1]
         if isinstance(node, Fold) and node.axis in loops:
-            place = (*place, Sweep(node.axis, node.height))
+            place = (*place, Sweep(node.axis, level(node)))
         if place not in found[node]:
             found[node].add(place)
             pending += ((each, place) for each in node.inputs)

@@ -3,21 +3,24 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from millihenry.ir.access import Access, points, stride_along
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.arithmetic import replace as with_atoms
-from millihenry.ir.index.atoms import Axis, FloorDiv, atoms_of, axes_of, estimate, varies
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, atoms_of, axes_of, estimate, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Store
+from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
-from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, tiled_dot
+from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, tiled_dots
+from millihenry.schedule.masks import bounds_from, live_conditions
 from millihenry.schedule.space import VECTOR_BYTES, Outline
-from millihenry.schedule.sweeps import Place, Places, places
+from millihenry.schedule.sweeps import Place, Places, Sweep, places
 from millihenry.schedule.tiling import WARP, Tiling, longest
 
 SECTOR = 32  # bytes: the least that memory moves
@@ -71,6 +74,22 @@ def slowness(fold: Fold) -> float:
     return 24 if found.is_float32 else found.left.dtype.itemsize / 2
 
 
+class _Placed(NamedTuple):
+    places: Places
+    ops: dict[tuple[frozenset[Axis], Place], float]  # scalar instructions, for each shape of block in each place
+    live: dict[Sweep, tuple[float, frozenset[Axis]]]  # how much of a loop masks leave, and along what that varies
+
+
+def _live_share(conditions: Sequence[Index], axis: Axis) -> float:
+    bounds, length = list(bounds_from(conditions, axis)), max(estimate(axis.extent), 1)
+
+    def visited(position: float) -> int:
+        first = max([0, *(estimate(bound, position) for is_first, bound in bounds if is_first)])
+        return max(min([length, *(estimate(bound, position) for is_first, bound in bounds if not is_first)]) - first, 0)
+
+    return statistics.fmean(map(visited, (0.1, 0.3, 0.5, 0.7, 0.9))) / length
+
+
 class Counter:
     """Counts the work of one outline, for any tiling. `extents` stand in for the hints."""
 
@@ -91,18 +110,26 @@ class Counter:
         is_static = type(access.buffer.numel) is int
         return min(elements, access.buffer.numel if is_static else math.inf) * access.buffer.dtype.itemsize
 
-    def _placed(self, loops: frozenset[Axis]) -> tuple[Places, dict[tuple[frozenset[Axis], Place], float]]:
-        """Where everything is computed, and the scalar instructions for each shape of block in each place."""
+    def _placed(self, loops: frozenset[Axis]) -> _Placed:
         found, ops = places(self.outline.nest, loops), collections.defaultdict[Any, float](float)
         for node in self.scalars:
             for place in found[node]:
                 ops[domain(node), place] += instructions(node)
-        return found, ops
+        folds = collections.defaultdict[Sweep, list[Fold]](list)
+        for fold in (fold for fold in self.outline.nest.folds if fold.axis in loops):
+            for place in found[fold]:
+                folds[place[-1]].append(fold)
+                ops[fold.axes, place] += running_peak(fold) is not None
+        for sweep in (sweep for effect in self.outline.nest.effects for place in found[effect] for sweep in place):
+            folds.pop(sweep, None)
+        conditions = {sweep: live_conditions(*each) for sweep, each in folds.items()}
+        live = {at: (_live_share(each, at.axis), axes_of(*each) - {at.axis}) for at, each in conditions.items() if each}
+        return _Placed(found, ops, live)
 
     def work(self, tiling: Tiling) -> Work | None:
         """None if some dot gets no tensor cores."""
         count = _Count(self, tiling)
-        if None in count.dots.values():
+        if len(count.dots) < len(self.dots):
             return None
         for fold, dot in count.dots.items():
             count.add_dot(fold, dot)
@@ -120,8 +147,8 @@ class _Count:
         self.modes = dict(zip(counter.extents, tiling.modes, strict=True))
         self.tiles = {axis: -(-extent // self.blocks[axis]) for axis, extent in counter.extents.items()}
         self.loops = frozenset(axis for axis, mode in self.modes.items() if mode == "loop")
-        self.places, self.ops = counter.placed(self.loops)
-        self.dots: dict[Fold, Any] = {fold: tiled_dot(fold, self.blocks) for fold in counter.dots}
+        self.places, self.ops, self.live = counter.placed(self.loops)
+        self.dots: dict[Fold, Dot] = tiled_dots(counter.outline.nest, self.blocks)
 
     def add(self, **amounts: Any) -> None:
         self.totals.update(amounts)
@@ -129,10 +156,18 @@ class _Count:
     def size(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.blocks[axis] for axis in axes)
 
-    def iterations(self, place: Place) -> int:
-        return math.prod(self.tiles[sweep.axis] for sweep in place)
+    def iterations(self, place: Place) -> float:
+        return math.prod(self._steps(sweep) for sweep in place)
 
-    def times(self, part: Node | Store) -> int:
+    def _steps(self, sweep: Sweep) -> float:
+        """A tile goes as far as any of its rows, and in whole blocks."""
+        if sweep not in self.live:
+            return self.tiles[sweep.axis]
+        share, across = self.live[sweep]
+        edge = max((self.blocks[axis] for axis in across), default=0) / self.blocks[sweep.axis]
+        return min(self.tiles[sweep.axis] * share + max(edge, 1) / 2, self.tiles[sweep.axis])
+
+    def times(self, part: Node | Store) -> float:
         return sum(map(self.iterations, self.places[part]))
 
     def add_dot(self, fold: Fold, dot: Dot) -> None:
@@ -144,7 +179,10 @@ class _Count:
         for operand, side in ((dot.left, rows), (dot.right, columns)):
             nbytes = side * depth * operand.dtype.itemsize
             if not isinstance(operand, Load):
-                self.add(registers=nbytes / 4 * (1 if self.loops.isdisjoint(operand.axes) else 2))
+                # Its loads are fetched ahead. But one that comes from another dot takes the place of that one's result.
+                self.add(
+                    registers=nbytes / 4 * (0.5 if operand.height else 1 if self.loops.isdisjoint(operand.axes) else 2)
+                )
                 if operand is dot.right or is_short:  # it goes through shared memory
                     self.add(scalar_ops=4 * side * depth * self.times(operand), other_shared_bytes=nbytes)
             elif operand.dtype.itemsize != 2 and self.counter.patterns[operand].contiguous is not fold.axis:

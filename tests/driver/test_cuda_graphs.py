@@ -82,6 +82,9 @@ def graphs(monkeypatch):
         assert found == (replays, recordings), [each.obstacle for each in compile.all]
 
     compile.replays, compile.all, compile.expect = 0, [], expect
+    compile.threads = [threading.current_thread()]  # the test runner may have more, beside which 2.11 records no draws
+    seen = SimpleNamespace(enumerate=lambda: compile.threads, Lock=threading.Lock)
+    monkeypatch.setattr(graph_capture, "threading", seen)
     monkeypatch.setattr(cuda_graphs._CapturedGraph, "replay", counting)
     monkeypatch.setattr(cuda_graphs.GraphRunner, "__init__", noting)
     torch.compiler.reset()
@@ -100,7 +103,9 @@ def mlp():
     return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)).to(DEVICE)
 
 
-def test_outputs_last_and_only_moving_inputs_are_copied(graphs):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_outputs_last_and_only_moving_inputs_are_copied(graphs, threads):
+    graphs.threads *= threads
     model, xs = mlp().requires_grad_(False), [randn(4, 8) for _ in range(5)]
     function = graphs(model)
     with torch.inference_mode():

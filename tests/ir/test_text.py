@@ -54,7 +54,7 @@ def test_every_operation_and_cast_round_trips():
             continue
         values += (cast(a, dtype) for dtype in DTYPES.values() if dtype not in FLOAT8S)
         for op, rule in OPS.items():
-            if kind(a.dtype) in rule.kinds and (op != "tf32" or a.dtype == torch.float32):
+            if kind(a.dtype) in rule.kinds and (op not in ("tf32", "e4m3") or a.dtype == torch.float32):
                 once = cast(apply(op, *[a] * rule.arity), a.dtype)
                 values += [apply(op, *[-3] * (rule.arity - 1), once), apply(op, a, *[once] * (rule.arity - 1))]
     assert_round_trip(scalars(inputs, values))

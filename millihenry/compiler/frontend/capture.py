@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from millihenry.compiler.frontend import aot_private, decompositions, dynamo_private, torch_private
+from millihenry.compiler.frontend.autograd.large_products import recompute_large_products
 from millihenry.compiler.frontend.autograd.partition import split
 from millihenry.compiler.frontend.autograd.saved_tensors import Aliases, SavedTensors, Tangents
 from millihenry.compiler.frontend.autograd.wrapper import AutogradWrapper
@@ -130,6 +131,8 @@ class _Tracing:
     def partition(self, joint: GraphModule, _: Any, *, num_fwd_outputs: int, **given: Any) -> tuple[GraphModule, ...]:
         self.visible = num_fwd_outputs  # nested regions come first
         self.rewritten(joint)
+        if self.stages.settings.generates_products:
+            self.stages.rewritten(joint, [recompute_large_products])
         with self.stages.stage("splitting off the backward", joint):
             return split(joint, num_fwd_outputs, given.get("static_lifetime_input_indices") or ())
 

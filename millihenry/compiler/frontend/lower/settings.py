@@ -23,3 +23,8 @@ class Settings:
     split_k: bool | None = None
     triton_kernel_layout: Layout = Layout.needs_exact_strides
     custom_op_layout: Layout = Layout.needs_exact_strides
+
+    @property
+    def generates_products(self) -> bool:
+        """Without split-K, a row's result must not depend on the batch. Only the library promises that."""
+        return self.contractions == "generated" or (self.contractions == "auto" and self.split_k is not False)

@@ -27,9 +27,7 @@ def product(build: Builder, meta: Meta, length: Index, left: Factor, right: Fact
         return contracted(k, rounded(left(at, k)), rounded(right(at, k)))
 
     dtype = left(axes := loops(meta.shape), k).dtype
-    is_auto = settings.contractions == "auto"
-    # Without split-K, a row's result must not depend on the batch. Only the library promises that.
-    if settings.contractions == "library" or (is_auto and settings.split_k is False):
+    if not settings.generates_products:
         return None
     if dtype not in (*HALVES, torch.float32) and (dtype, meta.dtype) != (torch.int8, torch.int32):
         return None
@@ -37,7 +35,7 @@ def product(build: Builder, meta: Meta, length: Index, left: Factor, right: Fact
     if dtype == torch.float32 and isinstance(sample, Projection) and as_dot(sample.fold):
         if build.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             return Tensor(meta.shape, dtype, lambda at: element(at, lambda x: apply("tf32", x)))
-        if is_auto:  # without tensor cores, ours is the slower
+        if settings.contractions == "auto":  # without tensor cores, ours is the slower
             return None
     return Tensor(meta.shape, sample.dtype, element)
 

@@ -14,9 +14,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
+from millihenry.compiler.passes.fusion.factor_sums import factored
 from millihenry.compiler.passes.fusion.fuse import MOST_BUFFERS, MOST_NODES, join
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
+from millihenry.compiler.passes.fusion.recompute_products import recompute_products
 from millihenry.ir.access import inverse
 from millihenry.ir.contraction import contraction, dots_in
 from millihenry.ir.index.atoms import varies
@@ -47,13 +49,22 @@ def fused(planner: Planner) -> Program:
     def score(first: Nest, second: Nest) -> float:
         return bytes_saved(first, second) if dots_in(first) or dots_in(second) else 0
 
-    return merge_nests(planner.program, functools.partial(_if_faster, planner), score)
+    def merged(program: Program) -> Program:
+        return merge_nests(program, functools.partial(_if_faster, planner), score)
+
+    def is_faster(new: Program, old: Program) -> bool:
+        new_times, old_times = ([planner.best(nest).times for nest in merged(each).nests] for each in (new, old))
+        totals = (map(sum, zip(*times, strict=True)) for times in (new_times, old_times))
+        return all(after < before for after, before in zip(*totals, strict=True))
+
+    return merged(planner.program if planner.mode == "library" else recompute_products(planner.program, is_faster))
 
 
 def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buffer]) -> Nest | None:
     merged = _merged(first, second, dead, planner.program)
     if merged is None or not dots_in(merged):
         return None
+    merged = merged if planner.mode == "library" else factored(merged)
     parts = [planner.best(nest) for nest in (first, second)]
     if planner.mode == "library" and any(plan.is_library for plan in parts):
         return None

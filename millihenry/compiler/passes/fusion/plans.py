@@ -115,6 +115,9 @@ class Planner:
         length, wanted = top.axis.extent, power_of_two(4 / max(estimates.fills_the_gpu(top, self.program), 1e-9))
         if type(length) is not int or not top.axes <= {*nest.axes} or any(varies(a.extent) for a in top.axes):
             return
+        outermost = {x for x in walk((store.value for store in nest.stores), into_folds=False) if isinstance(x, Fold)}
+        if outermost - {*folds} or any({*store.axes} != {*nest.axes} for store in nest.stores):
+            return  # what would be left is no plain kernel over the results
         most = max(length // SHORTEST_CHUNK, 1)
         for count in {min(wanted, most), min(wanted, most) // 2, min(wanted, most) // 4} - {0, 1}:
             split, unused = Split(-(-length // (count * 64)) * 64), unused_names(nest, *(f.axis for f in nest.folds))

@@ -1,0 +1,105 @@
+"""Computes a product again in each of its readers, where it is far larger than its factors and that is faster.
+
+    s[i, j] = reduce(add, [q[i, e] * k[j, e] ...]); a[i] = reduce(add, [s[i, j] ...]); b[j] = reduce(add, [s[i, j] ...])
+becomes
+    a[i] = reduce(add, [reduce(add, [q[i, e] * k[j, e] ...]) ...]); b[j] = reduce(add, [reduce(add, [...]) ...])
+
+Nothing is saved until the last reader has it, and all that is as large between them, so no merge of two finds this.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
+
+import networkx as nx
+
+from millihenry.compiler.passes.fusion.factor_sums import factored
+from millihenry.compiler.passes.fusion.fuse import MOST_NODES
+from millihenry.compiler.passes.prune import prune
+from millihenry.ir.access import buffer_bytes, footprints, inverse, points
+from millihenry.ir.contraction import LEAST_GROWTH, contraction, dots_in
+from millihenry.ir.folds import reduce
+from millihenry.ir.index.arithmetic import exact_quotient
+from millihenry.ir.index.atoms import Axis, Mod, atoms_of, varies
+from millihenry.ir.inlining import Inliner, joined
+from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
+from millihenry.ir.program import Call, Nest, Program, Store
+from millihenry.ir.rewrite import Rewriter, Transform
+from millihenry.ir.values import Buffer, Projection, Value, indices_of, load, walk
+
+IsFaster = Callable[[Program, Program], bool]
+
+
+def recompute_products(program: Program, is_faster: IsFaster) -> Program:
+    large, changes = _large_buffers(program), dict[int, list[Nest]]()
+    names = fresh_names(program, "picked")
+    groups = nx.utils.UnionFind()
+    for number, statement in enumerate(program.body):
+        if touched := large.keys() & {*statement.reads, *statement.writes}:
+            groups.union(number, *touched)
+    for group in groups.to_sets():
+        numbers = sorted(each for each in group if isinstance(each, int))
+        if any(isinstance(each, Call) and each.is_barrier for each in program.body[numbers[0] : numbers[-1]]):
+            continue
+        nests = [each for each in map(program.body.__getitem__, numbers) if isinstance(each, Nest)]
+        inlined = [_staged(nest, names) for nest in _inlined(nests, large)]
+        results = tuple(buffer for nest in nests for buffer in nest.writes if buffer not in large)
+        parts = (replace(program, body=tuple(each), outputs=results, updates={}) for each in (nests, chain(*inlined)))
+        before, after = map(prune, parts)
+        if all(len(nest.nodes) <= MOST_NODES for nest in after.nests) and is_faster(after, before):
+            changes |= dict(zip(numbers, inlined, strict=True))
+    body = [new for number, old in enumerate(program.body) for new in changes.get(number, [old])]
+    return prune(program.with_body(body)) if changes else program
+
+
+def _large_buffers(program: Program) -> dict[Buffer, int]:
+    """Such products, and what is computed from them and as large, with their points. Each need not be stored."""
+    needed, large = set(program.kept), dict[Buffer, int]()
+    for statement in program.body:
+        needed.update(statement.reads if isinstance(statement, Call) or not _is_regular(statement) else ())
+    for nest in filter(_is_regular, program.nests):
+        read = sum(footprints(nest.loads).values())
+        for store in nest.stores:
+            is_product = dots_in(nest) and buffer_bytes(store.buffer) >= LEAST_GROWTH * read
+            is_derived = any(points(store.axes) >= large[buffer] for buffer in nest.reads if buffer in large)
+            if (is_product or is_derived) and store.buffer not in needed and inverse(store, store.index) is not None:
+                large[store.buffer] = points(store.axes)
+    return large
+
+
+def _is_regular(nest: Nest) -> bool:
+    is_plain = not nest.bases and len(nest.writes) == len(nest.stores) and all(fold.at is None for fold in nest.folds)
+    return is_plain and not any(varies(axis.extent) for axis in nest.axes)
+
+
+def _inlined(nests: list[Nest], large: dict[Buffer, int]) -> list[Nest]:
+    stores, writers, results = dict[Buffer, Store](), dict[Buffer, Nest](), []
+    for nest in nests:
+        origins = joined(*(writers[buffer].origins for buffer in nest.reads if buffer in stores), nest.origins)
+        nest = Nest(nest.rebuilt(Transform(_by_dimension)).rebuilt(Inliner(stores)).effects, origins)
+        results.append(nest := factored(nest))
+        stores |= {store.buffer: store for store in nest.stores if store.buffer in large}
+        writers |= dict.fromkeys(nest.writes, nest)
+    return results
+
+
+def _by_dimension(x: Value) -> Value | None:
+    """A reduction over several dimensions as one within another, since a dot has the rows of just one matrix."""
+    if not isinstance(x, Projection) or contraction(fold := x.fold) or len(fold.operands) > 1:
+        return None
+    atoms = atoms_of(*(index for node in walk(fold.operands) for index in indices_of(node)))
+    lengths = [atom.right for atom in atoms if isinstance(atom, Mod) and atom.left is fold.axis]
+    if not lengths or (count := exact_quotient(fold.axis.extent, lengths[0])) is None:
+        return None
+    outer, inner = map(Axis, unused_names(fold.axis, *fold.axes), (count, lengths[0]))
+    return reduce(fold.combine, outer, reindexed(fold, inner, outer * inner.extent + inner))[0]
+
+
+def _staged(nest: Nest, names: Iterator[str]) -> list[Nest]:
+    """Elements that are picked out of a product get a kernel of their own, if a reduction would take them in turn."""
+    if dots_in(nest) or not any(fold.height > 1 for fold in nest.folds):
+        return [nest]
+    picked = [Projection(fold, 0) for fold in nest.folds if contraction(fold) and fold.height == 1]
+    stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in picked}
+    reader = nest.rebuilt(Rewriter({x: load(store.buffer, store.axes) for x, store in stores.items()}))
+    return [*(Nest((store,), nest.origins) for store in stores.values()), reader]

@@ -1,0 +1,217 @@
+"""Attention in plain PyTorch. No rule knows any of these: they follow from fusion, repair, masks and recomputation."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import millihenry
+from millihenry import Target
+from millihenry.codegen import kernel as K
+from millihenry.codegen import online, reductions
+from millihenry.ir.index.atoms import estimate
+from millihenry.ir.program import Nest
+from tests.support import check, compiled, to_device
+
+bf16, INF = torch.bfloat16, math.inf
+SMALL = Target(processors=2, block=128, row=4096, bandwidth=1e8)  # tiles of 16 and 32, and every byte is dear
+LENGTH = 150
+
+
+def qkv(length=LENGTH, keys=None, width=16, heads=1, dtype=bf16):
+    return [torch.randn(1, heads, n, width).to(dtype) for n in (length, keys or length, keys or length)]
+
+
+def positions(s):
+    return torch.arange(s.shape[-2], device=s.device)[:, None], torch.arange(s.shape[-1], device=s.device)
+
+
+def causal(s, hidden=-INF):
+    i, j = positions(s)
+    return s.masked_fill(j > i, hidden)
+
+
+def window(s):
+    i, j = positions(s)
+    return s + torch.where((j <= i) & (i - j < 40), s.new_zeros(()), torch.finfo(s.dtype).min)
+
+
+def written_out(s):
+    weights = (s - s.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def alibi(s):
+    i, j = positions(s)
+    return s - ((i - j).abs() / 64).to(s.dtype)
+
+
+WEIGHTS = {  # and whether a mask bounds the loop
+    "plain": (lambda s: s.softmax(-1), False),
+    "causal": (lambda s: causal(s).softmax(-1), True),
+    "capped window": (lambda s: window(s.tanh() * 3).softmax(-1, dtype=torch.float32).to(s.dtype), True),
+    "added triangle": (lambda s: (s + torch.full_like(s[0, 0], -INF).triu(1)).softmax(-1), True),
+    "written out": (lambda s: written_out(causal(s)), True),
+    "alibi": (lambda s: alibi(s).softmax(-1), False),
+    "no softmax": (lambda s: F.silu(s).tril(), True),
+    "triangle before a softmax": (lambda s: s.tril().softmax(-1), False),
+    "a mask that is not the least": (lambda s: causal(s, -4.0).softmax(-1), False),
+    "two softmaxes": (lambda s: s.softmax(-1) - (s * 0.5).softmax(-1) * 0.25, False),
+}
+
+
+def attention(weights):
+    return lambda q, k, v: weights(q @ k.mT * 0.25) @ v
+
+
+def run(fn, *args, **options):
+    """Checks it, and gives the compiled graphs."""
+    options = {"target": SMALL} | options
+    check(fn, *args, **options)
+    grad = options.pop("grad", False)
+    function = compiled(fn, **options)
+    result = function(*(x.requires_grad_(grad and x.is_floating_point()) for x in to_device(args)))
+    if grad:
+        result.sum().backward()
+    return list(function.graphs.values())
+
+
+def largest(graphs):
+    return max(estimate(x.numel) for graph in graphs for each in graph.optimised.body for x in each.writes)
+
+
+def loops(graph):
+    return [each for launch in graph.launches for each in K.walk(launch.function) if isinstance(each, K.For)]
+
+
+def is_bounded(loop):
+    return isinstance(loop.stop, K.Var) or isinstance(loop.start, K.Var)
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_nothing_quadratic_is_stored(name):
+    weights, has_mask = WEIGHTS[name]
+    graphs = run(attention(weights), *qkv(), grad=True)
+    assert largest(graphs) < LENGTH**2 / 4
+    assert all(isinstance(each, Nest) for graph in graphs for each in graph.optimised.body)
+    assert any(map(is_bounded, loops(graphs[0]))) == has_mask
+
+
+def test_the_forward_is_one_loop_and_the_backward_two():
+    forward, backward = run(attention(WEIGHTS["causal"][0]), *qkv(160), grad=True)
+    assert [[is_bounded(loop) for loop in loops(graph)] for graph in (forward, backward)] == [[True], [True, True]]
+    assert not any(isinstance(each, K.Atomic) for launch in backward.launches for each in K.walk(launch.function))
+
+
+@pytest.mark.parametrize("bias", [(140,), (130, 140)])
+def test_grouped_heads_in_another_layout_with_a_learned_bias(bias):
+    def fn(q, k, v, bias):
+        k, v = k.repeat_interleave(2, 2), v[:, :, :, None].expand(-1, -1, -1, 2, -1).flatten(2, 3)
+        return torch.einsum("bhij,bjhd->bihd", (torch.einsum("bihd,bjhd->bhij", q, k) + bias).softmax(-1), v)
+
+    args = (torch.randn(1, n, heads, 16).to(bf16) for n, heads in [(130, 2), (140, 1), (140, 1)])
+    assert largest(run(fn, *args, torch.randn(bias).to(bf16), grad=True)) < 2 * 130 * 140
+
+
+@pytest.mark.parametrize("dtype", [bf16, torch.float16])
+def test_a_head_that_is_no_power_of_two(dtype):
+    assert largest(run(attention(WEIGHTS["causal"][0]), *qkv(200, width=24, dtype=dtype))) == 200 * 24
+
+
+def test_dynamic_lengths():
+    fn, shapes = attention(WEIGHTS["causal"][0]), [qkv(140, 150), qkv(33, 70), qkv(70, 20)]
+    function = compiled(fn, None, target=SMALL)
+    for args in map(to_device, shapes):
+        for x in args:
+            torch._dynamo.maybe_mark_dynamic(x, 2)
+        torch.testing.assert_close(function(*args), fn(*args), atol=0.02, rtol=0.02)
+    (graph,) = function.graphs.values()
+    assert largest([graph]) < 140 * 150 / 4
+
+
+@pytest.mark.parametrize("dtype", [bf16, torch.float16])
+@pytest.mark.parametrize("hidden", [-INF, -1e4, "least"])
+@pytest.mark.parametrize("by", ["index", "tensor"])
+def test_wholly_masked_rows_give_what_eager_gives(by, hidden, dtype):
+    hidden = torch.finfo(dtype).min if hidden == "least" else hidden
+
+    def fn(q, k, v, padding):
+        s = q @ k.mT
+        i, j = positions(s)
+        s = s.masked_fill(j > i - 40, hidden) if by == "index" else causal(s + padding, hidden)
+        return s.softmax(-1) @ v
+
+    check(fn, *qkv(dtype=dtype), torch.where(torch.arange(LENGTH) < 40, hidden, 0).to(dtype), target=SMALL)
+
+
+@pytest.mark.parametrize("kind", ["by the row", "by the element", "safe"])
+def test_masked_rows_that_are_zeroed_afterwards(kind):
+    def fn(q, k, v):
+        s = q @ k.mT
+        i, j = positions(s)
+        s = s.masked_fill(j > i - 40, -INF)
+        if kind == "safe":
+            return torch.ops.aten._safe_softmax(s, -1) @ v
+        return s.softmax(-1).masked_fill(i < 40 if kind == "by the row" else j > i - 40, 0) @ v
+
+    assert largest(run(fn, *qkv())) < LENGTH**2 / 4
+
+
+def test_scores_that_are_not_finite():
+    q, k, v = qkv()
+    q[0, 0, 3], q[0, 0, 77, 0], k[0, 0, :40, 1], q[0, 0, :, 1] = math.nan, INF, -INF, 1
+    check(attention(WEIGHTS["plain"][0]), q, k, v, target=SMALL)
+
+
+def test_dropout_keeps_its_mask_for_the_backward():
+    q, k, v = (x.requires_grad_() for x in to_device(qkv()))
+    y = compiled(attention(lambda s: F.dropout(s.softmax(-1), 0.3)), target=SMALL)(q, k, v)
+    (gradient,) = torch.autograd.grad(y, v, y.detach())
+    torch.testing.assert_close((v.double() * gradient).sum(), y.double().square().sum(), rtol=0.02, atol=0)
+
+
+def test_a_page_table():
+    def fn(q, keys, values, pages, lengths):
+        k, v = keys[pages].flatten(1, 2), values[pages].flatten(1, 2)
+        s = torch.einsum("bgd,bjd->bgj", q, k)
+        return s.masked_fill(positions(s)[1] >= lengths[:, None, None], -INF).softmax(-1) @ v
+
+    q, (keys, values) = torch.randn(2, 4, 16).to(bf16), torch.randn(2, 40, 8, 16).to(bf16)
+    assert largest(run(fn, q, keys, values, torch.randperm(40).view(2, 20), torch.tensor([7, 150]))) < 160 * 16
+
+
+def test_a_contrastive_loss_stores_no_logits():
+    def loss(a, b):
+        logits, labels = (a @ b.T).float(), torch.arange(len(a), device=a.device)
+        return F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)
+
+    assert largest(run(loss, *torch.randn(2, LENGTH, 16).to(bf16).unbind(), grad=True)) < LENGTH**2 / 4
+
+
+def test_the_library_stores_the_scores():
+    assert largest(run(attention(WEIGHTS["causal"][0]), *qkv(), contractions="library")) == LENGTH**2
+
+
+@pytest.mark.parametrize("fault", ["a lost rescale", "a loop one tile short"])
+def test_planted_faults_are_caught(fault, monkeypatch):
+    def short(folds, begin, stop, scope, whole=reductions._unmasked_range):
+        begin, stop = whole(folds, begin, stop, scope)
+        return begin, stop - scope.context.grid.blocks[folds[0].axis]
+
+    if fault == "a lost rescale":
+        monkeypatch.setattr(online.Repairs, "repaired", lambda self, fold, total, scope: total)
+    else:
+        monkeypatch.setattr(reductions, "_unmasked_range", short)
+    with pytest.raises(AssertionError, match="off by|finite"):
+        check(attention(WEIGHTS["causal"][0]), *qkv(), target=SMALL, tiling=lambda outline, default: default)
+
+
+def test_the_passes_verify():
+    run(attention(WEIGHTS["causal"][0]), *qkv(), grad=True, verify=True)
+
+
+def test_it_exports():
+    fn, args = attention(WEIGHTS["causal"][0]), [x.repeat(1, 8, 1, 1) for x in qkv(512, width=32)]
+    model = millihenry.export(fn, tuple(args), targets=["sm_80", "sm_90"], options={"fallback": "error"})
+    assert len(model.artifact.kernels) == 1
