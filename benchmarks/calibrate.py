@@ -3,7 +3,8 @@
     python calibrate.py measure timings.csv     on a GPU; appends to the table
     python calibrate.py fit timings.csv         anywhere; rewrites millihenry/schedule/calibration.json
 
-A time is the GPU's alone: that of a launch in a CUDA graph of many.
+A time is the GPU's alone: that of a launch in a CUDA graph of many. A row of the table is a case, a tiling, its
+microseconds, and the GB/s of the GPU's memory, in which alone an H100 and an H200 differ.
 """
 
 import argparse
@@ -241,18 +242,23 @@ def as_text(tiling):
 
 
 def read(path):
-    return [(name, text, float(time)) for name, text, time in csv.reader(path.open())] if path.exists() else []
+    rows = csv.reader(path.open()) if path.exists() else ()
+    return [(name, text, float(time), int(bandwidth)) for name, text, time, bandwidth in rows]
+
+
+def row(name, text, run):
+    return name, text, f"{microseconds(run):.2f}", round(Target.of_device(torch.device("cuda", 0)).bandwidth / 1e9)
 
 
 def measure(path, names):
-    known, context = {(name, text) for name, text, _ in read(path)}, multiprocessing.get_context("spawn")
+    known, context = {(name, text) for name, text, *_ in read(path)}, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context) as pool, path.open("a") as file:
         table = csv.writer(file, lineterminator="\n")
         for name, artifacts in zip(names, pool.map(functools.partial(built_for, known=known), names), strict=True):
             program, (fn, *args) = kernel_of(name)[0], NAMED[name]()
             if fn in (torch.mm, torch.bmm) and (name, LIBRARY) not in known:
                 run = functools.partial(fn, *(like(x.shape, x.stride(), x.dtype) for x in args))
-                table.writerow([name, LIBRARY, f"{microseconds(run):.2f}"])
+                table.writerow(row(name, LIBRARY, run))
             args = [like(buffer.shape, program.strides[buffer], buffer.dtype) for buffer in program.inputs]
             first = None
             for tiling, artifact in artifacts:
@@ -263,22 +269,22 @@ def measure(path, names):
                 result = run(list(args))[0].float()
                 first = result if first is None else first
                 assert (result - first).norm() <= 0.01 * first.norm(), f"{name}: {tiling} gives another result"
-                table.writerow([name, as_text(tiling), f"{microseconds(lambda r=run, a=args: r(list(a))):.2f}"])
+                table.writerow(row(name, as_text(tiling), lambda r=run, a=args: r(list(a))))
             file.flush()
 
 
 def fit(path):
     """Minimises the error of the logarithms, and most of all of their differences in a case, which decide a choice."""
     cases = {}
-    for name, text, time in read(path):
-        outline = kernel_of(name)[1]
+    for name, text, time, bandwidth in read(path):
+        outline, target = kernel_of(name)[1], dataclasses.replace(TARGET, bandwidth=bandwidth * 1e9)
         if text == LIBRARY:
-            estimate = functools.partial(cost.library_seconds, outline.nest, TARGET)
+            estimate = functools.partial(cost.library_seconds, outline.nest, target)
         else:
             blocks, modes, *others = json.loads(text)
             tiling = Tiling(tuple(blocks), tuple(modes), *others)
-            estimate = functools.partial(cost.seconds, Counter(outline).work(tiling), tiling, TARGET)
-        cases.setdefault((name, text == LIBRARY), []).append((estimate, time * 1e-6))
+            estimate = functools.partial(cost.seconds, Counter(outline).work(tiling), tiling, target)
+        cases.setdefault((f"{name} at {bandwidth}", text == LIBRARY), []).append((estimate, time * 1e-6))
 
     def loss(coefficients):
         total = 0
@@ -302,7 +308,7 @@ def fit(path):
     for (name, is_library), rows in cases.items():
         estimate, time = min(rows, key=lambda row: row[0](best))
         regret = "library" if is_library else f"{time / min(t for _, t in rows):.2f} times the best"
-        print(f"{name:40} {time * 1e6:8.1f} us, estimated {estimate(best) * 1e6:8.1f}  {regret}")
+        print(f"{name:48} {time * 1e6:8.1f} us, estimated {estimate(best) * 1e6:8.1f}  {regret}")
     text = json.dumps({name: float(f"{value:.3g}") for name, value in best.items()}, indent=2)
     Path(cost.__file__).with_name("calibration.json").write_text(text + "\n")
 
