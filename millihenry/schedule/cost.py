@@ -26,6 +26,7 @@ from millihenry.schedule.work import LINE, Counter, Work, domain, flops_of, inst
 COEFFICIENTS: dict[str, float] = json.loads(resources.files(__package__).joinpath("calibration.json").read_text())
 MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need the rest
 OTHER_REGISTERS = 32
+CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both go by the SMs' clock, and not by memory
 MOST_RESIDENT = 12  # programs on an SM
 
 
@@ -43,7 +44,7 @@ def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] =
     tensor = max(c["tensor"] * work.flops + c["short"] * work.slow_flops, c["operands"] * work.operand_reads)
     scalar = (c["scalar"] * work.scalar_ops + c["pointers"] * work.pointer_bytes) * share / target.scalar_rate
     cache = c["lines"] * LINE * work.lines + c["stores"] * work.stored_bytes
-    busy = share * (tensor / target.tensor_rate + cache / target.bandwidth) + scalar
+    busy = share * (tensor / target.tensor_rate + cache * CACHE_OPS / target.scalar_rate) + scalar
     stalls = scalar * c["stalls"] * 4 / tiling.warps  # a scheduler with few warps cannot issue in every cycle
     waiting = work.iterations * c["latency"] * 1e-6 / max(tiling.stages - 1, 1)
     start = c["restart" if tiling.persistent and count > 1 else "start"] * 1e-6
