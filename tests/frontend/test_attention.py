@@ -99,7 +99,8 @@ def test_nothing_quadratic_is_stored(name):
 
 
 def test_the_forward_is_one_loop_and_the_backward_two():
-    forward, backward = run(attention(WEIGHTS["causal"][0]), *qkv(160), grad=True)
+    target = Target(processors=8, block=128, row=4096, bandwidth=1e10)  # too many SMs for one program to do it all
+    forward, backward = run(attention(WEIGHTS["causal"][0]), *qkv(160), grad=True, target=target)
     assert [[is_bounded(loop) for loop in loops(graph)] for graph in (forward, backward)] == [[True], [True, True]]
     assert not any(isinstance(each, K.Atomic) for launch in backward.launches for each in K.walk(launch.function))
 
