@@ -234,6 +234,7 @@ def microseconds(run):
 
 def like(shape, strides, dtype):
     values = torch.randn(shape, device="cuda") if dtype.is_floating_point else torch.randint(99, shape, device="cuda")
+    values = values.abs() if math.prod(shape) in shape else values  # a vector may be a variance
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda").copy_(values)
 
 

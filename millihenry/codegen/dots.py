@@ -16,8 +16,7 @@ def zeros(fold: Fold, scope: Scope) -> K.Expr:
 
 def dot(fold: Fold, tiled: Dot, scope: Scope, total: K.Expr | None = None) -> K.Expr:
     """Of one block along the sum, added to `total`."""
-    left = _operand(tiled.left, fold.axis, scope.framed((tiled.row, fold.axis)))
-    right = _operand(tiled.right, fold.axis, scope.framed((fold.axis, tiled.column)))
+    left, right = (_operand(factor, fold.axis, scope.framed(frame)) for factor, frame in tiled.frames(fold.axis))
     return K.Dot(left, right, total or zeros(fold, scope), tiled.is_tf32)
 
 

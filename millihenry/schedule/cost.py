@@ -51,7 +51,8 @@ def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] =
     hidden = 2.5 if tiling.stages > 2 else 1  # one stage is being read, and one is not yet free
     late = c["late"] * work.late_bytes * share / target.bandwidth
     alone = start + _overlapped([busy + stalls, waiting], hidden) + late
-    on_chip, memory = max(count * busy, waves * alone), c["memory"] * work.memory_bytes / target.bandwidth
+    least, most = sorted([count * busy, waves * alone])
+    on_chip, memory = most + least / 100, c["memory"] * work.memory_bytes / target.bandwidth  # the lesser breaks ties
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
     return launch + _overlapped([on_chip, memory], c["overlap"])
 

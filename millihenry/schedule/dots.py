@@ -26,6 +26,10 @@ class Dot(NamedTuple):
     column: Axis
     is_tf32: bool
 
+    def frames(self, axis: Axis) -> list[tuple[Value, tuple[Axis, Axis]]]:
+        """Each factor, with the two dimensions of its block."""
+        return [(self.left, (self.row, axis)), (self.right, (axis, self.column))]
+
 
 class Descriptor(NamedTuple):
     """A tensor map: a view of a flat buffer, whose last dimension is contiguous."""

@@ -19,6 +19,7 @@ from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Substitution, Transform
 from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value
+from millihenry.schedule.masks import as_guard
 from millihenry.schedule.peel import peeled
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses, parallel_axes, vector_length
 from millihenry.schedule.target import Target
@@ -30,6 +31,8 @@ def outline(nest: Nest, target: Target) -> Outline:
     """`nest` holds addressed effects."""
     if target.capability < FIRST_WITH_FP8:
         nest = nest.rebuilt(Transform(emulated))
+    if dots_in(nest):
+        nest = nest.rebuilt(Transform(as_guard))
     for axis in nest.axes:
         if axis.extent == 1:
             nest = moved(nest, {axis: 0}, {axis: ()})

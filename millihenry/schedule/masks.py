@@ -7,7 +7,7 @@ import torch
 
 from millihenry.ir.folds import simple_op
 from millihenry.ir.index.arithmetic import guard, linear, normal
-from millihenry.ir.index.atoms import Axis, Index, axes_of
+from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import HALVES
 from millihenry.ir.repair import running_peak, unrounded
@@ -22,7 +22,11 @@ from millihenry.ir.values import (
     Predicate,
     Projection,
     Value,
+    apply,
     const,
+    holds,
+    index_value,
+    indirect,
     reapply,
     walk,
 )
@@ -71,6 +75,20 @@ def _has_no_other_mask(score: Value, conditions: Sequence[Index]) -> bool:
     tests = (x for x in nodes if isinstance(x, Predicate))
     are_known = all(len({*_polarities(test)} & {*conditions}) == len(test.guard) for test in tests)
     return are_known and not any(isinstance(x, Load | IndexValue) for x in nodes)
+
+
+def as_guard(x: Value) -> Value | None:
+    """Makes `j < length` a condition on indices, where the length is a loaded integer."""
+    if not isinstance(x, Apply) or x.op not in ("lt", "le", "gt", "ge"):
+        return None
+    for (position, limit), below in ((x.operands, ("lt", "le")), (x.operands[::-1], ("gt", "ge"))):
+        axis = position.index if isinstance(position, IndexValue) else None
+        if isinstance(axis, Axis) and axis not in limit.axes and not varies(axis.extent) and not limit.height:
+            is_below = x.op in below
+            end = apply("minimum", limit, index_value(axis.extent)) + int(is_below == (x.op in ("le", "ge")))
+            edge = indirect(apply("maximum", end, 0), axis.extent + 2)
+            return holds((edge - 1 - axis if is_below else axis - edge,))
+    return None
 
 
 def bounds_from(conditions: Iterable[Index], axis: Axis) -> Iterator[tuple[bool, Index]]:

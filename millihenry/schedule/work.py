@@ -205,9 +205,11 @@ class _Count:
             self.add(stored_bytes=nbytes * count * max(SECTOR / run, 1))
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
         self.add(lines=nbytes * count / min(max(run, SECTOR), LINE))
+        frames = {frame for fold, dot in self.dots.items() for x, frame in dot.frames(fold.axis) if x is access}
+        copies = 1 if by_tma else max(len(frames), 1)  # pointers fetch it again for each orientation
         if not self.loops.isdisjoint(access.axes):
             is_staged = is_vector or itemsize >= 4  # an asynchronous copy takes at least 4 bytes
-            self.totals["staged_bytes" if is_staged else "other_shared_bytes"] += nbytes
+            self.totals["staged_bytes" if is_staged else "other_shared_bytes"] += nbytes * copies
         elif is_factor:
             self.totals["staged_bytes" if tiling.persistent and not self.loops else "other_shared_bytes"] += nbytes
         else:  # an epilogue's. One tile stays packed until it is used; with two, the values between them pile up

@@ -179,7 +179,9 @@ def test_a_page_table():
         return s.masked_fill(positions(s)[1] >= lengths[:, None, None], -INF).softmax(-1) @ v
 
     q, (keys, values) = torch.randn(2, 4, 16).to(bf16), torch.randn(2, 40, 8, 16).to(bf16)
-    assert largest(run(fn, q, keys, values, torch.randperm(40).view(2, 20), torch.tensor([7, 150]))) < 160 * 16
+    for lengths in [7, 150], [0, 2**63 - 1], [-5, 160]:
+        (graph,) = run(fn, q, keys, values, torch.randperm(40).view(2, 20), torch.tensor(lengths))
+        assert largest([graph]) < 160 * 16 and all(map(is_bounded, loops(graph)))
 
 
 def test_a_contrastive_loss_stores_no_logits():

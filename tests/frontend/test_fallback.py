@@ -39,7 +39,7 @@ def test_a_higher_order_operator():
         return flex_attention(q * 2, k, k, score_mod=lambda score, b, h, i, j: score + bias[j]) + 1
 
     q, k, bias = (torch.randn(shape, device=DEVICE) for shape in [(1, 2, 4, 16), (1, 2, 4, 16), (4,)])
-    function = compiled(attend, fallback="allow")
+    function = compiled(attend, fallback="allow", contractions="library")
     torch.testing.assert_close(function(q, k, bias), F.scaled_dot_product_attention(q * 2, k, k, bias[None]) + 1)
     assert "flex_attention" in function.report().fallbacks
 

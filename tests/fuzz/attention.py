@@ -7,6 +7,7 @@ import argparse
 import collections
 import math
 import multiprocessing
+import operator
 import os
 import random
 import sys
@@ -29,7 +30,8 @@ LAYOUTS = [
 ]
 CHANGES = ["s * 0.5", "s / 3", "s.tanh() * 4", "s - ((i - j).abs() / 32).to(s.dtype)", "s + bias", "s + bias[0]"]
 VISIBLE = ["j <= i", "j <= i + {n}", "j < i - {n}", "(j <= i) & (i - j < {n})", "j >= i - {n}", "j < {n}"]
-VISIBLE += ["j < lengths", "i // {n} == j // {n}", "(j <= i) | (j < {n})", "j * 2 <= i + {n}"]
+VISIBLE += ["j < lengths", "j <= lengths", "lengths < j", "i < lengths"]
+VISIBLE += ["i // {n} == j // {n}", "(j <= i) | (j < {n})", "j * 2 <= i + {n}"]
 HIDDEN = ["-math.inf", "-math.inf", "torch.finfo(dtype).min", "-1e4"]
 MASKS = [
     "s.masked_fill(~({visible}), {hidden})",
@@ -75,9 +77,11 @@ def compare(seed):
     lengths, fused = torch.randint(shapes[1][2], (shapes[0][0], 1, 1, 1), device=DEVICE), []
 
     def tiling(outline, usual):
-        choices = [each.tiling for each in ranked(outline, TARGET, True)[:12]] if dots_in(outline.nest) else []
-        fused.append(len(dots_in(outline.nest)) > 1)
-        return draw.choice([usual, *choices]) if usual in choices else usual
+        """One of the best that is no larger than the usual one, which is known to fit."""
+        fused.append(len(dots := dots_in(outline.nest)) > 1)
+        choices = [each.tiling for each in ranked(outline, TARGET, True)[:30]] if dots else []
+        smaller = [x for x in choices if x.stages <= usual.stages and all(map(operator.le, x.blocks, usual.blocks))]
+        return random.Random(seed).choice([usual, *smaller]) if usual in choices else usual
 
     def results(function, dtype):
         args = [x.to(dtype, copy=True).requires_grad_(grad) for x in tensors]
@@ -121,9 +125,11 @@ def main():
     with multiprocessing.get_context("spawn").Pool(args.workers) as pool:
         for outcome in pool.imap_unordered(_outcome, range(args.seed, args.seed + args.count)):
             outcomes[outcome] += 1
-            if time.monotonic() - start > args.seconds:
+            is_late = time.monotonic() - start > args.seconds
+            if is_late or outcomes.total() % 50 == 0 or outcomes.total() == args.count:
+                print(", ".join(f"{outcomes[name]} {name}" for name in ("fused", "stored", "failed")), flush=True)
+            if is_late:
                 break
-    print(", ".join(f"{outcomes[name]} {name}" for name in ("fused", "stored", "failed")))
     return outcomes["failed"] > 0
 
 

@@ -19,6 +19,7 @@ from millihenry.compiler.frontend.fx.storage import return_views_of_inputs
 from millihenry.compiler.frontend.lowered import Compile, Lowered
 from millihenry.compiler.frontend.mutation.overlaps import guard_overlaps
 from millihenry.compiler.frontend.mutation.writes import Writes
+from millihenry.compiler.frontend.rewrites.flex import write_out_flex
 from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
 from millihenry.runtime.cuda_graphs import Runner
 
@@ -95,7 +96,8 @@ class _Tracing:
         self.backward: tuple[Any, ...] = ()
 
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
-        module, writes = self.stages.rewritten(self.module, REWRITES), self.writes
+        flex = [write_out_flex] * self.stages.settings.generates_products
+        module, writes = self.stages.rewritten(self.module, [*flex, *REWRITES]), self.writes
         writes.watch(module)
         with writes.blamed(), decompositions.before_autograd():
             traced = aot_private.aot_compile(

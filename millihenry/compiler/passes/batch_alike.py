@@ -7,13 +7,15 @@ becomes
         for i in loops(8): a[i] = p[i] * 2
         for j in loops(5): b[j] = q[j] * 2
 
-It takes three or more. Each keeps its own axes, so it is still tiled on its own.
+Small neighbours are joined too, whatever their operations. It takes three or more. Each keeps its own axes, so it is
+still tiled on its own.
 """
 
 import itertools
 from collections import defaultdict, deque
+from collections.abc import Callable
 
-from millihenry.ir.access import buffer_bytes
+from millihenry.ir.access import buffer_bytes, bytes_moved
 from millihenry.ir.dataflow import dependences
 from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.inlining import joined
@@ -21,20 +23,30 @@ from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Statement
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Apply, Buffer
-from millihenry.schedule.space import can_batch
+from millihenry.schedule.space import can_batch, independent_parts
 from millihenry.schedule.target import target_of
 
 MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes
 LEAST_MEMBERS = 3
+SMALL_BLOCKS = 128  # a nest that moves fewer bytes than these have elements takes little but its launch
 
 
 def batch_alike(program: Program) -> Program:
+    def is_small(nest: Nest) -> bool:
+        return len(independent_parts(nest)) == 1 and bytes_moved(nest) <= SMALL_BLOCKS * target_of(program).block
+
+    return _batched(_batched(program, _operations, hurries=True), lambda nest: is_small(nest) or None, hurries=False)
+
+
+def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) -> Program:
+    """Joins nests of one kind, unless that is None. Only if it `hurries` need they not be neighbours."""
     graph, updates = dependences(program), set(program.updates.values())
-    kinds: dict[int, tuple[object, int]] = {}  # a nest's operations, and how many nests of those lead up to it
+    kinds: dict[int, tuple[object, int]] = {}  # a nest's kind, and how many nests of that lead up to it
     waiting: dict[object, deque[tuple[int, Nest]]] = defaultdict(deque)
     for number, statement in enumerate(program.body):
         if isinstance(statement, Nest) and not statement.bases and can_batch(statement):
-            ops = _operations(statement)
+            if (ops := kind(statement)) is None:
+                continue
             stages = [kinds[n][1] + 1 for n in graph.predecessors(number) if n in kinds and kinds[n][0] == ops]
             kinds[number] = ops, max(stages, default=0)
             waiting[kinds[number]].append((number, statement))
@@ -47,7 +59,7 @@ def batch_alike(program: Program) -> Program:
         members: dict[int, Nest] = {}
         for position, nest in queue:
             room -= len(nest.reads) + len(nest.writes) + 2 * len(nest.sizes) + bool(nest.sizes)
-            in_time = position == number + len(members) or _may_hurry(nest, updates, program)
+            in_time = position == number + len(members) or (hurries and _may_hurry(nest, updates, program))
             if room < 0 or not in_time or not done.issuperset(graph.predecessors(position)):
                 break
             members[position] = nest

@@ -135,3 +135,10 @@ def test_foreach_operators_work_tensor_by_tensor():
         return scaled, torch._foreach_pow(0.9, ys), torch._foreach_add(xs, ys, alpha=2), torch._foreach_norm(ys)
 
     check(fn, [torch.randn(5), torch.randn(2, 3)], [torch.randn(5), torch.randn(2, 3)], torch.tensor(0.5))
+
+
+def test_python_numbers_under_vmap():
+    def fn(x, i):
+        return torch.vmap(lambda s, j: (s / 4).tanh() * 4.5 + j / 64)(x, i)
+
+    check(fn, torch.randn(3), torch.arange(3), grad=True)

@@ -16,12 +16,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.autograd.recomputation import is_cheap
 from millihenry.compiler.frontend.fx.storage import is_alias
+from millihenry.compiler.frontend.wide_bmm import wide_bmm
 from millihenry.ir.contraction import LEAST_GROWTH
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
 
-LONGEST_SUM = 256  # that a tile holds whole, beside its other work
+LONGEST_SUM = 128  # that the backward's kernels hold whole beside their other work, and so do not store it after all
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 
 
@@ -60,7 +61,7 @@ def _count(node: Node) -> int:
 
 
 def _is_large_product(node: Node) -> bool:
-    if node.target not in _PRODUCTS or node.meta["val"].dtype not in HALVES:
+    if node.target is not wide_bmm and (node.target not in _PRODUCTS or node.meta["val"].dtype not in HALVES):
         return False
     a, b = (each for each in node.args if isinstance(each, Node))
     is_short = statically_known_true(a.meta["val"].shape[-1] <= LONGEST_SUM)

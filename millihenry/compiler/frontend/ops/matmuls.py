@@ -8,6 +8,7 @@ import torch
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Scalar, Tensor, scalar
+from millihenry.compiler.frontend.wide_bmm import wide_bmm
 from millihenry.ir.contraction import as_dot, contracted
 from millihenry.ir.index.arithmetic import loops
 from millihenry.ir.index.atoms import Axis, Index
@@ -64,7 +65,7 @@ def _multiplied(build: Builder, a: Tensor, b: Tensor) -> Tensor | None:
     return product(build, build.result, a.shape[-1], *factors)
 
 
-@lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten._int_mm.default)
+@lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten._int_mm.default, wide_bmm)
 def matmul(build: Builder, a: Tensor, b: Tensor) -> Tensor:
     result = _multiplied(build, a, b)
     return NotImplemented if result is None else stored(build, result, build.result)

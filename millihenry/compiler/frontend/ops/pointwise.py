@@ -346,6 +346,8 @@ def masked_fill(build: Builder, x: Tensor, mask: Tensor, value: Scalar) -> Tenso
 
 
 @lowers(aten._to_copy, prims.convert_element_type, aten._conj_physical)
-def convert(build: Builder, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def convert(build: Builder, x: Tensor | Scalar, *args: Any, **kwargs: Any) -> Tensor:
     dtype = build.result.dtype
+    if not isinstance(x, Tensor):  # `vmap` promotes a Python number as it would a tensor
+        return Tensor.full((), x, dtype)
     return x if x.dtype == dtype else x.map(lambda value: converted(value, dtype), dtype)

@@ -26,6 +26,7 @@ from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
 from millihenry.ir.program import Call, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Transform
 from millihenry.ir.values import Buffer, Projection, Value, indices_of, load, walk
+from millihenry.schedule.target import target_of
 
 IsFaster = Callable[[Program, Program], bool]
 
@@ -42,7 +43,7 @@ def recompute_products(program: Program, is_faster: IsFaster) -> Program:
         if any(isinstance(each, Call) and each.is_barrier for each in program.body[numbers[0] : numbers[-1]]):
             continue
         nests = [each for each in map(program.body.__getitem__, numbers) if isinstance(each, Nest)]
-        inlined = [_staged(nest, names) for nest in _inlined(nests, large)]
+        inlined = [_staged(nest, names, program) for nest in _inlined(nests, large)]
         results = tuple(buffer for nest in nests for buffer in nest.writes if buffer not in large)
         parts = (replace(program, body=tuple(each), outputs=results, updates={}) for each in (nests, chain(*inlined)))
         before, after = map(prune, parts)
@@ -95,11 +96,12 @@ def _by_dimension(x: Value) -> Value | None:
     return reduce(fold.combine, outer, reindexed(fold, inner, outer * inner.extent + inner))[0]
 
 
-def _staged(nest: Nest, names: Iterator[str]) -> list[Nest]:
-    """Elements that are picked out of a product get a kernel of their own, if a reduction would take them in turn."""
-    if dots_in(nest) or not any(fold.height > 1 for fold in nest.folds):
-        return [nest]
-    picked = [Projection(fold, 0) for fold in nest.folds if contraction(fold) and fold.height == 1]
-    stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in picked}
+def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
+    """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out."""
+    outer = [fold for fold in nest.folds if not contraction(fold) and fold.axes <= {*nest.axes}]
+    starved = (fold for fold in outer if points(fold.axes) < target_of(program).processors)
+    inner = (x for fold in starved for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection))
+    varying = dict.fromkeys(x for x in inner if x.axes - {*nest.axes})
+    stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in varying}
     reader = nest.rebuilt(Rewriter({x: load(store.buffer, store.axes) for x, store in stores.items()}))
     return [*(Nest((store,), nest.origins) for store in stores.values()), reader]
