@@ -354,3 +354,16 @@ def test_a_view_made_in_inference_mode_and_written_with_a_value_that_has_a_gradi
     x, y = (each.requires_grad_() for each in to_device((ramp(4), torch.tensor(3.0))))
     with torch.inference_mode():
         torch.testing.assert_close(compiled(program)(x, y), program(x, y))
+
+
+def test_overlapping_inputs_in_a_detached_slice():
+    def fn(x, y):
+        x[1:-1].add_(100)
+        return y + 1
+
+    def observed(function):
+        whole = torch.arange(60.0, device=DEVICE)
+        x = whole[1:37].view(6, 6).detach()
+        return function(x, x[1, :2]), whole
+
+    torch.testing.assert_close(observed(compiled(fn, fallback="allow")), observed(fn))

@@ -75,7 +75,7 @@ def compare_sequence(program, arguments, calls, rounded=(), grad=False, dynamic=
         mock.patch.dict(os.environ, MILLIHENRY_CACHE_DIR=folder, MILLIHENRY_CACHE_MB="100"),
         mock.patch.object(compile_cache, "compile_graph", audit.audited),
     ):
-        expected = [_expected(program, arguments, call, grad) for call in calls]
+        expected = [_expected(program, arguments, call, grad) for call in calls if arguments]
         if not any(expected):
             raise Refused
 

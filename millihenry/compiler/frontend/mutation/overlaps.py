@@ -27,6 +27,10 @@ def guard_overlaps(module: GraphModule, inputs: Sequence[Any], writes: Writes) -
     slots = ({slot for slot, n in enumerate(guarded) if n in chosen} for chosen in map(set, (written, merged, dynamic)))
     overlaps = _Overlaps([inputs[n] for n in guarded], *slots)
     dynamo_private.guard_by([placeholders[n] for n in guarded], overlaps, "the written inputs overlap as they did")
+    bases = (base for n in merged if (base := inputs[n]._base) is not None)
+    if any(torch_private.hint(base.storage_offset()) for base in bases):  # torch 2.14 would add that offset twice
+        what = "writes to inputs that overlap, in a tensor that is no view yet starts inside its storage"
+        raise UntraceableError(what, "Clone that tensor")
     for first, second, _ in overlaps.expected[0]:
         storages = (torch_private.inner_tensors(inputs[guarded[slot]])[0].untyped_storage() for slot in (first, second))
         if len(set(storages)) > 1:
