@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import millihenry
-from tests.support import check, compiled, ramp, to_device
+from tests.support import DEVICE, check, compiled, ramp, to_device
 
 
 def between_windows(x):
