@@ -218,3 +218,21 @@ def test_it_exports():
     fn, args = attention(WEIGHTS["causal"][0]), [x.repeat(1, 8, 1, 1) for x in qkv(512, width=32)]
     model = millihenry.export(fn, tuple(args), targets=["sm_80", "sm_90"], options={"fallback": "error"})
     assert len(model.artifact.kernels) == 1
+
+
+def test_a_low_rank_update_does_not_have_the_residual_stream_computed_again():
+    def fn(x, down, up, weight):
+        for _ in range(3):
+            x = x + (x @ down) @ up
+            x = x + x.tanh() @ weight
+        return x
+
+    args = [torch.randn(shape).to(bf16) / 8 for shape in [(128, 96), (96, 8), (8, 96), (96, 96)]]
+
+    def saved(**options):
+        function = compiled(fn, **options)
+        function(*(x.requires_grad_() for x in to_device(args)))
+        (forward,) = function.graphs.values()
+        return sum(estimate(x.numel) for x in forward.optimised.kept)
+
+    assert saved(target=SMALL) == saved(contractions="library")

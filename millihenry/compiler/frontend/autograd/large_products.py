@@ -4,7 +4,7 @@ Computing an element again costs twice the length of its sum in FLOPs, which for
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -29,31 +29,42 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default)
 def recompute_large_products(joint: GraphModule) -> None:
     """With them go the results that are as large and cheap to have from them, and the masks that those use."""
     nodes = [node for node in joint.graph.nodes if node.meta.get("partitioner_tag") != "is_backward"]
-    large = _derived(nodes, _is_large_product)
-    for node in [node for node in joint.graph.nodes if large and node.target is aten.sum.dim_IntList]:
+    if not any(map(_is_large_product, nodes)):
+        return
+    masks = _derived(nodes, _is_spread, {})
+    large = _derived(nodes, _is_large_product, masks)
+    for node in [node for node in joint.graph.nodes if node.target is aten.sum.dim_IntList]:
         _exchange_sums(node, large)
-    masks, pending = _derived(nodes, _is_spread) if large else {}, list(large)
+    pending = list(large)
     for node in pending:
         pending += (source for source in node.all_input_nodes if source in masks and source not in pending)
         if "recompute" not in node.meta:
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
-def _derived(nodes: list[Node], is_root: Callable[[Node], bool]) -> dict[Node, int]:
-    """The roots, and what is as large as one and cheap to have from it. With their numbers of elements."""
+def _derived(nodes: list[Node], is_root: Callable[[Node], bool], free: Collection[Node]) -> dict[Node, int]:
+    """The roots, and what is as large as one and cheap to have from it. With their numbers of elements.
+
+    That ends at another result as large, such as a residual stream, which would have to be saved instead.
+    """
     found: dict[Node, int] = {}
     for node in (node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)):
-        sizes = (found[source] for source in node.all_input_nodes if source in found)
-        if (is_cheap(node) and any(_count(node) >= size for size in sizes)) or is_root(node):
+        sources = [source for source in _sources(node) if source not in free or source in found]
+        is_as_large = any(_count(node) >= found[source] for source in sources if source in found)
+        others = (x for x in sources if x not in found and x.op != "placeholder" and x.meta["val"].itemsize > 1)
+        if (is_as_large and is_cheap(node) and all(_count(x) < _count(node) for x in others)) or is_root(node):
             found[node] = _count(node)
     return found
 
 
+def _sources(node: Node) -> list[Node]:
+    return [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), torch.Tensor)]
+
+
 def _is_spread(node: Node) -> bool:
     """Whether it is cheaply made from nothing or from little, as a mask is from positions."""
-    sources = [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), torch.Tensor)]
     is_made = str(getattr(node.target, "overloadpacket", "")).startswith("aten.new_")
-    return is_cheap(node) and (is_made or _count(node) >= LEAST_GROWTH * sum(map(_count, sources)))
+    return is_cheap(node) and (is_made or _count(node) >= LEAST_GROWTH * sum(map(_count, _sources(node))))
 
 
 def _count(node: Node) -> int:

@@ -20,7 +20,7 @@ from millihenry.ir.access import buffer_bytes, footprints, inverse, points
 from millihenry.ir.contraction import LEAST_GROWTH, contraction, dots_in
 from millihenry.ir.folds import reduce
 from millihenry.ir.index.arithmetic import exact_quotient
-from millihenry.ir.index.atoms import Axis, Mod, atoms_of, varies
+from millihenry.ir.index.atoms import Axis, Mod, atoms_of, estimate, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
 from millihenry.ir.program import Call, Nest, Program, Store
@@ -63,6 +63,8 @@ def _large_buffers(program: Program) -> dict[Buffer, int]:
         for store in nest.stores:
             is_product = dots_in(nest) and buffer_bytes(store.buffer) >= LEAST_GROWTH * read
             is_derived = any(points(store.axes) >= large[buffer] for buffer in nest.reads if buffer in large)
+            others = (buffer for buffer in nest.reads if buffer not in large and buffer.dtype.itemsize > 1)
+            is_derived &= all(estimate(buffer.numel) < points(store.axes) for buffer in others)  # so no residual
             if (is_product or is_derived) and store.buffer not in needed and inverse(store, store.index) is not None:
                 large[store.buffer] = points(store.axes)
     return large
