@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import millihenry
 from millihenry import Target
 from millihenry.codegen import kernel as K
 from millihenry.codegen import online, reductions
+from millihenry.compiler.frontend.autograd.large_products import recompute_large_products
 from millihenry.ir.index.atoms import estimate
 from millihenry.ir.program import Nest
 from tests.support import check, compiled, to_device
@@ -227,12 +229,8 @@ def test_a_low_rank_update_does_not_have_the_residual_stream_computed_again():
             x = x + x.tanh() @ weight
         return x
 
-    args = [torch.randn(shape).to(bf16) / 8 for shape in [(128, 96), (96, 8), (8, 96), (96, 96)]]
-
-    def saved(**options):
-        function = compiled(fn, **options)
-        function(*(x.requires_grad_() for x in to_device(args)))
-        (forward,) = function.graphs.values()
-        return sum(estimate(x.numel) for x in forward.optimised.kept)
-
-    assert saved(target=SMALL) == saved(contractions="library")
+    args = (torch.zeros(shape, dtype=bf16) for shape in [(128, 96), (96, 8), (8, 96), (96, 96)])
+    module = make_fx(fn, tracing_mode="fake")(*args)
+    recompute_large_products(module)
+    recomputed = [node.target for node in module.graph.nodes if "recompute" in node.meta]
+    assert torch.ops.aten.mm.default in recomputed and recomputed.count(torch.ops.aten.tanh.default) <= 1
