@@ -234,3 +234,15 @@ def test_a_low_rank_update_does_not_have_the_residual_stream_computed_again():
     recompute_large_products(module)
     recomputed = [node.target for node in module.graph.nodes if "recompute" in node.meta]
     assert torch.ops.aten.mm.default in recomputed and recomputed.count(torch.ops.aten.tanh.default) <= 1
+
+
+@pytest.mark.parametrize(("dtype", "exchanges"), [(torch.float16, True), (torch.float8_e4m3fn, False)])
+def test_sums_are_not_exchanged_across_a_quantisation(dtype, exchanges):
+    def fn(q, k, v, grad):
+        weights = (q @ k.t()).exp()
+        return weights.to(dtype).to(bf16) @ v, (weights * (grad @ v.t())).sum([-1])
+
+    module = make_fx(fn, tracing_mode="fake")(*(torch.zeros(LENGTH, 16, dtype=bf16) for _ in range(4)))
+    total = module.graph.output_node().all_input_nodes[1]
+    recompute_large_products(module)
+    assert (not total.users) == exchanges

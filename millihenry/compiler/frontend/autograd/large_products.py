@@ -88,7 +88,8 @@ def _elements(node: Any) -> Any:
             return node
     if not statically_known_true(sym_eq(*(_runs(each.meta["val"]) for each in (node, base)))):
         return node
-    is_copy = base.target in (aten.clone.default, aten._to_copy.default) and base.meta["val"].is_floating_point()
+    is_close = base.meta["val"].dtype in (*HALVES, torch.float32, torch.float64)  # fp8 is the user's quantisation
+    is_copy = base.target in (aten.clone.default, aten._to_copy.default) and is_close
     return _elements(base.args[0]) if is_copy else base
 
 
