@@ -28,6 +28,7 @@ from millihenry.runtime.artifact import Artifact, Kernel
 from millihenry.schedule.flatten import addressed
 from millihenry.schedule.space import independent_parts
 from millihenry.schedule.target import target_of
+from millihenry.schedule.tiling import Tiling
 
 RESERVED = "torch device empty zeros view conform operator raise_faults run args stream scratch faults min max _"
 
@@ -40,6 +41,9 @@ class Launch:
     bytes_moved: int
     origins: tuple[Origin, ...]
     function: Function  # in the kernel IR
+    nest: Nest
+    program: Program
+    tiling: Tiling
 
     @property
     def name(self) -> str:
@@ -224,7 +228,10 @@ class _Function:
         nest = nest if effects == nest.effects else Nest(effects, nest.origins)
         parts = independent_parts(nest)
         found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
-        self.module.launches.append(Launch(found[0].kernel, bytes_moved(nest), nest.origins, found[0].function))
+        first = found[0]
+        self.module.launches.append(
+            Launch(first.kernel, bytes_moved(nest), nest.origins, first.function, nest, self.program, first.tiling)
+        )
         self.module.dots |= dict.fromkeys(variant.kernel for variant in found if variant.has_dots)
         for number, variant in enumerate(found):
             if len(found) > 1:
