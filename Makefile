@@ -39,6 +39,7 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
 	$(RACE) benchmarks/matmuls.py --backends inductor,millihenry-library,millihenry
 	$(RACE) benchmarks/attention.py --backends expert,millihenry-library,millihenry
+	$(RACE) benchmarks/selection.py --backends inductor,millihenry
 	$(RACE) benchmarks/matmul_sweep.py --backends millihenry-library,millihenry-generated,millihenry --json build/mm.json
 	$(BIN)/python benchmarks/charts.py heat build/matmul_sweep.png build/mm.json --over millihenry-library
 	$(BIN)/python benchmarks/charts.py bars build/kernels.png build/dense.json build/sparse.json

@@ -163,8 +163,7 @@ def test_a_mixture_of_experts_some_of_which_get_no_tokens():
 
     biases = torch.tensor([[0.0, 0, 0], [0, -20, 0]], dtype=torch.float64)
     calls = [(torch.randn(5, 4).double(), torch.randn(5, 3) + bias, torch.randn(3, 4, 4).double()) for bias in biases]
-    report = check(mixture, *calls[0], also=calls[1:], grad=True, fallback="allow")
-    assert all("sort" in name or "topk" in name for name in report.fallbacks)
+    check(mixture, *calls[0], also=calls[1:], grad=True)
 
 
 def test_gradients_for_each_sample():

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from millihenry.codegen import accesses, online, reductions, scans
+from millihenry.codegen import accesses, online, reductions, scans, sorts
 from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
 from millihenry.codegen.scalars import index, operand, value
 from millihenry.codegen.scope import Context, Scope
 from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.program import Check, Effect, Store, roots_of
-from millihenry.ir.values import Fold, Load, walk
+from millihenry.ir.values import Fold, Load, Sort, walk
 from millihenry.schedule.dots import can_flatten
 from millihenry.schedule.space import Outline
 from millihenry.schedule.tiling import Tiling
@@ -48,7 +48,7 @@ def _fold(fold: Fold, scope: Scope) -> list[K.Expr]:
     return reductions.reduction(fold, scope) if fold.at is None else scans.scan(fold, scope)
 
 
-_LOWERINGS: dict[type, Any] = {Load: accesses.load, Fold: _fold, online.Running: online.so_far}
+_LOWERINGS: dict[type, Any] = {Load: accesses.load, Fold: _fold, Sort: sorts.sort, online.Running: online.so_far}
 
 
 def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = frozenset()) -> None:

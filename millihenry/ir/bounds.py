@@ -10,7 +10,7 @@ from millihenry.ir.index.atoms import Index, Indirect, atoms_of, terms
 from millihenry.ir.index.ranges import at_most, interval, nonnegative, within
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import kind
-from millihenry.ir.values import Apply, Const, IndexValue, Projection, Value
+from millihenry.ir.values import Apply, Const, IndexValue, Projection, Sort, Value
 
 Bounds = tuple[Index, Index]  # both included
 DEPTH = 12  # operations looked through
@@ -48,8 +48,12 @@ def _derived(value: Value, depth: int) -> Bounds | None:
         case IndexValue(index):
             return index, index
         case Projection(fold, slot):
-            selects = simple_op(fold.combine) in ("maximum", "minimum") or (
-                slot == 1 and any(fold.combine is arg_extreme(fold.operands[0].dtype, way) for way in (True, False))
+            selects = (
+                isinstance(fold, Sort)
+                or simple_op(fold.combine) in ("maximum", "minimum")
+                or (
+                    slot == 1 and any(fold.combine is arg_extreme(fold.operands[0].dtype, way) for way in (True, False))
+                )
             )
             if selects and at_most(1, fold.axis.extent):
                 low, high = bounds(fold.operands[slot], depth)

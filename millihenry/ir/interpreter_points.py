@@ -29,6 +29,7 @@ from millihenry.ir.values import (
     Param,
     Predicate,
     Projection,
+    Sort,
     Value,
     sources_of,
     walk,
@@ -146,7 +147,12 @@ class Points:
                     marks.append(outside * len(self.root.missed))
             case Fold():
                 loop = self.enter(node.axis)
-                result = loop._reduce(node) if node.at is None else loop._scan(node, self.index(node.at))
+                if node.at is None:
+                    result = loop._reduce(node)
+                else:
+                    result = loop._read(
+                        loop._sort(node) if isinstance(node, Sort) else loop._scan(node), self.index(node.at)
+                    )
                 strays = (loop.stray([term]) for term in _terms_of(node)) if len(loop.live) else ()
                 marks += [(inner * loop.live).amax(0) for inner in strays if inner is not None]
             case Projection(fold, slot):
@@ -206,18 +212,28 @@ class Points:
                 rows = self._combine(fold.combine, [x[0::2] for x in rows], [x[1::2] for x in rows])
         return [x[0] for x in rows]
 
-    def _scan(self, fold: Fold, at: Tensor) -> list[Tensor]:
+    def _scan(self, fold: Fold) -> list[Tensor]:
         live, *rows = torch.broadcast_tensors(self.live, *map(self.value, fold.operands))
-        if not len(live):
-            return [self.number(0, x.dtype) for x in rows]
-        for level in range((len(live) - 1).bit_length()):
+        for level in range(max(len(live) - 1, 0).bit_length()):
             shift = -(2**level) if fold.reverse else 2**level
             paired = (self.positions >= shift) & (self.positions - shift < self.extent)
             merged = self._combine(fold.combine, [x.roll(shift, 0) for x in rows], rows)
             rows = [torch.where(paired, new, old) for new, old in zip(merged, rows, strict=True)]
-        shape = torch.broadcast_shapes(live.shape[1:], at.shape)
-        at = at.clamp(0, len(live) - 1).expand(1, *shape)
-        return [x.expand(len(live), *shape).gather(0, at)[0] for x in rows]
+        return rows
+
+    def _sort(self, fold: Sort) -> list[Tensor]:
+        rows = list(torch.broadcast_tensors(~self.live, *map(self.value, fold.operands)))
+        for slot in reversed(range(len(rows))):
+            order = rows[slot].argsort(dim=0, stable=True)
+            rows = [x.gather(0, order) for x in rows]
+        return rows[1:]
+
+    def _read(self, rows: Sequence[Tensor], at: Tensor) -> list[Tensor]:
+        if not (length := len(rows[0])):
+            return [self.number(0, x.dtype) for x in rows]
+        shape = torch.broadcast_shapes(rows[0].shape[1:], at.shape)
+        at = at.clamp(0, length - 1).expand(1, *shape)
+        return [x.expand(length, *shape).gather(0, at)[0] for x in rows]
 
 
 def _terms_of(fold: Fold) -> Sequence[Value]:

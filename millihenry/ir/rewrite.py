@@ -18,6 +18,7 @@ from millihenry.ir.values import (
     Node,
     Predicate,
     Projection,
+    Sort,
     Value,
     Wrapper,
     const,
@@ -77,7 +78,8 @@ class Rewriter:
 
     def fold(self, node: Fold) -> Fold:
         at = None if node.at is None else self.index(node.at)
-        return bind(node.combine, self.index(node.axis), tuple(map(self.value, node.operands)), at, node.reverse)
+        operands = tuple(map(self.value, node.operands))
+        return bind(node.combine, self.index(node.axis), operands, at, node.reverse, type(node))
 
     def node(self, node: Node) -> Node:
         match node:
@@ -152,7 +154,7 @@ class Substitution(Rewriter):
         at = None if node.at is None else self.index(node.at)
         extent, reverse = self.index(node.axis.extent), node.reverse
         # A scan that is read back to front is the opposite scan of its mirrored operands, read in order.
-        mirror = None if at is None else normal(extent - 1 - at)
+        mirror = None if at is None or isinstance(node, Sort) else normal(extent - 1 - at)
         mirrored = isinstance(mirror, Axis) and mirror.extent == extent
         if mirrored:
             at, reverse = mirror, not reverse
@@ -160,7 +162,7 @@ class Substitution(Rewriter):
         inner = object.__new__(type(self))
         inner.__dict__ = self.__dict__ | {"done": {}, "indices": {}, "outer": (self, node.axis)}
         inner.axes = {**self.axes, node.axis: normal(extent - 1 - axis) if mirrored else axis}
-        return Fold(node.combine, axis, tuple(map(inner.value, node.operands)), at, reverse)
+        return type(node)(node.combine, axis, tuple(map(inner.value, node.operands)), at, reverse)
 
 
 def substitute(value: Value, axes: Mapping[Axis, Index], conditions: Guard = ()) -> Value:
@@ -173,13 +175,15 @@ def _bound_axis(height: int, extent: Index, free: Iterable[Axis]) -> Axis:
     return Axis(next(name for n in itertools.count(height - 1) if (name := f"r{n}") not in taken), extent)
 
 
-def bind(combine: Combiner, axis: Axis, operands: tuple[Value, ...], at: Index | None, reverse: bool) -> Fold:
+def bind(
+    combine: Combiner, axis: Axis, operands: tuple[Value, ...], at: Index | None, reverse: bool, kind: type[Fold] = Fold
+) -> Fold:
     """A fold over `axis`, which is renamed to its canonical name."""
-    draft = Fold(combine, axis, operands, at, reverse)
+    draft = kind(combine, axis, operands, at, reverse)
     canonical = _bound_axis(draft.height, axis.extent, draft.axes)
     if canonical is axis:
         return draft
-    return Fold(combine, canonical, tuple(map(Substitution({axis: canonical}).value, operands)), at, reverse)
+    return kind(combine, canonical, tuple(map(Substitution({axis: canonical}).value, operands)), at, reverse)
 
 
 def where_failed(conditions: Iterable[Index], value: Value) -> Value:

@@ -191,6 +191,15 @@ class Fold(Node):
             self.inputs = tuple(dict.fromkeys((*self.inputs, *sources_of([self.at]))))
 
 
+class Sort(Fold):
+    """The tuple of integers that is at position `at` once they are all in order. `combine` gives the lesser of two.
+
+    Like a scan it is read at a position, but that may range over fewer values than its axis does.
+    """
+
+    at: Index
+
+
 @dataclass(eq=False, repr=False)
 class Projection(Value):
     """One member of a fold's tuple."""

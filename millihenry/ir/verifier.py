@@ -23,8 +23,9 @@ from millihenry.ir.program import (
     operands_in,
     sizes_in,
 )
+from millihenry.ir.sorting import lexicographic
 from millihenry.ir.text.notation import index_text
-from millihenry.ir.values import Apply, Buffer, Fold, IRError, Load, Node, Param, Value, reapply
+from millihenry.ir.values import Apply, Buffer, Fold, IRError, Load, Node, Param, Sort, Value, reapply
 
 
 class IllFormed(IRError):
@@ -220,6 +221,11 @@ def _node(node: Node, runs: bool) -> None:
             _access(buffer, index, runs and not conditions)
         case Apply(op, operands, dtype):
             _require(reapply(node, operands).dtype == dtype, f"{op} does not give {dtype}")
+        case Sort(combine, axis, operands, at):
+            _require(
+                combine is lexicographic(tuple(_dtypes(operands))), "a sort has another order than that of its tuples"
+            )
+            _require(not (runs and _leaves(at, axis.extent)), "a sort is read beyond its ends")
         case Fold(combine, _, operands, at):
             _require(_dtypes(operands) == _dtypes(combine.results), "a fold has other dtypes than its combine function")
             _require(at is not None or combine.identity, "a reduction needs a combine function with an identity")

@@ -90,9 +90,12 @@ def _overlapped(times: Iterable[float], power: float) -> float:
 def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
     """Blocks and modes. Each dot gets its longest row dimension and its longest column dimension."""
     sides, batch, depths = set[Axis](), set[Axis](), dict[Axis, int]()
+    serial = {dim.axis for dim in counter.outline.dims if not dim.spread}  # their blocks are never 1
     for fold, found in ((fold, as_dot(fold)) for fold in counter.dots):
         assert found is not None
-        sides.update(max(axes, key=lambda axis: (counter.extents[axis], axis.key)) for axes in (found.m, found.n))
+        sides.update(
+            max(axes, key=lambda axis: (axis in serial, counter.extents[axis], axis.key)) for axes in (found.m, found.n)
+        )
         batch |= fold.axes - found.m - found.n
         depths[fold.axis] = max(depths.get(fold.axis, 0), least_depth(found.left))
     largest = max(min(target.block // 4, LARGEST_BOX), LEAST_BLOCK)

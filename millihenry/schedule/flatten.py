@@ -18,7 +18,7 @@ from millihenry.ir.index.ranges import factor
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Substitution, Transform
-from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Value
+from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Sort, Value
 from millihenry.schedule.masks import as_guard
 from millihenry.schedule.peel import peeled
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses, parallel_axes, vector_length
@@ -150,6 +150,8 @@ class _Flatten(Substitution):
         if at is None:
             return self.serial_dim(extent, axes_of(*self.all(node.axes)))
         operands_use = axes_of(*self.all(frozenset().union(*(value.axes for value in node.operands)) - {node.axis}))
+        if isinstance(node, Sort):
+            return self.serial_dim(extent, operands_use)
         if at not in self.serial or at.extent != extent or at in operands_use:
             raise IRError("a kernel reads a scan only along an axis of its own length: store the scan first")
         return at

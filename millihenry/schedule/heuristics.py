@@ -5,6 +5,7 @@ import math
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.atoms import estimate, varies
 from millihenry.ir.index.ranges import interval
+from millihenry.ir.sorting import sorts_in
 from millihenry.ir.values import Load
 from millihenry.schedule.cost import ranked
 from millihenry.schedule.launch_configs import LaunchConfig, launch_config
@@ -60,7 +61,9 @@ def _choose_modes(tiling: PartialTiling, may_assume: bool) -> None:
         bounded = most <= length or (may_assume and not varies(dim.axis.extent - dim.start))
         if must_hold(outline, dim):
             if most > MOST_ELEMENTS:
-                raise ValueError(f"scans in both directions share a nest only up to a length of {MOST_ELEMENTS}")
+                raise ValueError(
+                    f"scans in both directions share a nest, and a sort is read, only up to a length of {MOST_ELEMENTS}"
+                )
             tiling.modes[dim], blocks[dim] = "held", power_of_two(most)
         elif bounded and _is_worth_holding(tiling, dim, length):
             tiling.modes[dim], blocks[dim] = "held", length
@@ -77,6 +80,8 @@ def _choose_modes(tiling: PartialTiling, may_assume: bool) -> None:
 def _is_worth_holding(tiling: PartialTiling, dim: Dim, length: int) -> bool:
     """A short dimension is held to save the loop; a long one if it is read more than once and fits in registers."""
     target, elements, steady = tiling.target, length * tiling.elements_around(dim), not varies(dim.axis.extent)
+    if any(fold.axis is dim.axis for fold in sorts_in(tiling.nest)):  # a network over more takes long to build
+        return steady and length <= 4 * target.block
     if tiling.columns is None and not dim.contiguous and elements > length:  # rows, beside a row that is held
         return steady and elements <= 4 * target.block and tiling.passes(dim) > 2
     if elements <= target.block * tiling.vector // 2:

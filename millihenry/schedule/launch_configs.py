@@ -6,10 +6,11 @@ from millihenry.ir.access import access_bytes
 from millihenry.ir.index.atoms import estimate, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
-from millihenry.ir.values import Apply
+from millihenry.ir.sorting import sorts_in
+from millihenry.ir.values import Apply, Sort
 from millihenry.schedule.partial import MEASURED_BLOCK, PartialTiling, is_jagged
 from millihenry.schedule.space import Dim
-from millihenry.schedule.tiling import WARP, longest, power_of_two
+from millihenry.schedule.tiling import WARP, by_rounds, longest, power_of_two
 
 PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
 HEAVY = 40  # instructions for each element, past which a thread runs short of registers
@@ -26,6 +27,8 @@ def launch_config(tiling: PartialTiling) -> LaunchConfig:
     if not tiling.serial:
         return _pointwise(tiling)
     held = tiling.elements if tiling.columns is None else 1
+    if sorts := sorts_in(tiling.nest):
+        return _sorted_rows(tiling, sorts)
     if 1 < held <= tiling.target.block and (not tiling.aligned or any(dim.start != 0 for dim in tiling.serial)):
         return _awkward_rows(tiling, held)
     if not tiling.loops:
@@ -53,6 +56,14 @@ def _pointwise(tiling: PartialTiling) -> LaunchConfig:
         return LaunchConfig(4, 4)
     is_wide = bool(tiling.parallel) and estimate(tiling.parallel[0].axis.extent) >= tiling.target.block
     return LaunchConfig(4, tiling.vector * (2 if len(tiling.large) <= 3 or is_wide else 1))
+
+
+def _sorted_rows(tiling: PartialTiling, sorts: list[Sort]) -> LaunchConfig:
+    """Within one warp a sort needs no barriers. Its code, and so the time to build it, grows with a thread's share."""
+    if tiling.loops:
+        return LaunchConfig(16 if tiling.programs_per_sm < 4 else 4, 8)
+    per_thread = 16 if all(map(by_rounds, sorts)) else 8
+    return LaunchConfig(min(max(tiling.elements // (WARP * per_thread), 1), 16), per_thread)
 
 
 def _awkward_rows(tiling: PartialTiling, held: int) -> LaunchConfig:

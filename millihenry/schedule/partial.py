@@ -29,7 +29,10 @@ class PartialTiling:
         self.large = large_accesses(self.nest)
         self.streams = sum(isinstance(access, Load) for access in self.large)  # the large loads
         # The sets of dimensions that share a block.
-        domains = [*(effect.axes for effect in self.nest.effects), *({*f.axes, f.axis} for f in self.nest.folds)]
+        domains = [
+            *(effect.axes for effect in self.nest.effects),
+            *({*f.axes - {f.at}, f.axis} for f in self.nest.folds),
+        ]
         self.groups = {frozenset(dim for dim in outline.dims if dim.spread or dim.axis in axes) for axes in domains}
         contiguous = [dim for dim in self.parallel if dim.contiguous]
         # In an outer reduction, such as a sum of each column, a parallel dimension is the contiguous one.

@@ -8,6 +8,7 @@ from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate, indirects_
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.loops import moved
 from millihenry.ir.rewrite import Substitution
+from millihenry.ir.sorting import sorts_in
 from millihenry.ir.values import Fold, Node
 from millihenry.schedule.space import Dim, Outline, large_accesses
 from millihenry.schedule.target import Target
@@ -37,7 +38,7 @@ def _is_better_plain(plain: Outline, dim: Dim, base: Index, target: Target) -> b
 
 
 def peeled(plain: Outline, target: Target) -> Outline:
-    if not plain.dims or not plain.dims[-1].contiguous:
+    if not plain.dims or not plain.dims[-1].contiguous or sorts_in(plain.nest):
         return plain
     *others, dim = plain.dims
     length, first = estimate(dim.axis.extent), large_accesses(plain.nest)[0].index[0]

@@ -8,11 +8,14 @@ from millihenry.ir.index.arithmetic import extreme
 from millihenry.ir.index.atoms import Index, estimate, varies
 from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Store
+from millihenry.ir.sorting import wanted
+from millihenry.ir.values import Sort
 from millihenry.schedule.space import Dim, Outline
 from millihenry.schedule.target import Target
 
 WARP = 32
 MOST_WARPS = 32
+MOST_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,14 @@ def longest(dim: Dim) -> Index:
 
 
 def must_hold(outline: Outline, dim: Dim) -> bool:
-    """No loop order serves scans in both directions."""
-    return len({scan.reverse for scan in outline.scans(dim)}) > 1
+    """No loop order serves scans in both directions, and a sort gives all of its positions at once."""
+    scans = outline.scans(dim)
+    return len({scan.reverse for scan in scans}) > 1 or any(isinstance(each, Sort) for each in scans)
+
+
+def by_rounds(fold: Sort) -> bool:
+    """Whether a held row is better searched once for each position that is read than put through a sorting network."""
+    return wanted(fold) <= MOST_ROUNDS
 
 
 def can_chain(outline: Outline, dim: Dim) -> bool:

@@ -3,6 +3,7 @@
 A case is an entry and a variant, such as "nn.functional.gelu/bf16". It compares results, gradients and mutations.
 """
 
+import contextlib
 import functools
 import itertools
 import random
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.conformance.campaign import command_line, conduct, exit_status
 from tests.support import DEVICE, assert_accurate, compiled, to_device
+from tests.ties import StableTies
 
 with mock.patch.object(torch.backends, "disable_global_flags"):  # or this import freezes them for the whole process
     from torch.testing._internal import common_methods_invocations as database
@@ -22,6 +24,7 @@ with mock.patch.object(torch.backends, "disable_global_flags"):  # or this impor
 USUAL = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "strided": torch.float32}
 VARIANTS = USUAL | {"dynamic": torch.float32, "fp16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
+TIED = {"topk", "sort", "argsort", "msort", "kthvalue", "median", "quantile", "nanquantile"}
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
@@ -89,14 +92,18 @@ def check_sample(entry, sample, dynamic):
     def function(x, args, kwargs):
         return operator(x, *args, **kwargs)
 
+    def settled(*arguments):
+        with StableTies() if entry.name in TIED else contextlib.nullcontext():
+            return function(*arguments)
+
     torch.manual_seed(0)
     untouched = generator_states()
     try:
-        want = observe(function, sample)
+        want = observe(settled, sample)
     except Exception:
         return None
     values = entry.name not in UNINITIALISED and torch.equal(generator_states(), untouched)
-    exact = functools.cache(lambda: observe(function, sample, widen=True))
+    exact = functools.cache(lambda: observe(settled, sample, widen=True))
     ours = compiled(function, dynamic, fallback="allow")
     try:
         compare(observe(ours, sample), want, exact, values)
@@ -106,7 +113,7 @@ def check_sample(entry, sample, dynamic):
         torch.compiler.reset()
         try:
             peer = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-            compare(observe(peer, sample), want, exact, values)
+            compare(observe(peer, sample), observe(function, sample), exact, values)
         except Exception:
             return None
         raise

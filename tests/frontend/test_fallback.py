@@ -10,14 +10,14 @@ from tests.support import DEVICE, check, compiled, ramp
 
 
 def test_a_fallback_is_listed_and_its_neighbours_are_compiled():
-    report = check(lambda x: (x.t() * 2).kthvalue(2)[0] + 1, torch.randn(5, 3), grad=True, fallback="allow")
-    assert report.fallbacks == ["aten.kthvalue.default"]
+    report = check(lambda x: (x.t() * 2).mode()[0] + 1, torch.randn(5, 3), grad=True, fallback="allow")
+    assert report.fallbacks == ["aten.mode.default"]
     assert report.kernels
 
 
 def test_refusing_names_the_operator_and_the_line():
-    with pytest.raises(Exception, match=r"no lowering for aten\.kthvalue\.default(.|\n)*test_fallback\.py:\d+"):
-        compiled(lambda x: x.kthvalue(2))(ramp(4).to(DEVICE))
+    with pytest.raises(Exception, match=r"no lowering for aten\.mode\.default(.|\n)*test_fallback\.py:\d+"):
+        compiled(lambda x: x.mode())(ramp(4).to(DEVICE))
 
 
 def test_complex_tensors_and_their_views():

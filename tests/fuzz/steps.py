@@ -501,8 +501,6 @@ def composite(d):
     require(x.finite)
     d.let(
         *d.choice(
-            (f"{x}.sort(dim={dim}, stable=True)[{d.choice(0, 1)}]", False),
-            (f"{x}.detach().topk(2, {dim})[0]", False),
             (f"F.interpolate({x}[None, None], scale_factor=2.0)[0, 0]", False),
             (f"F.adaptive_avg_pool1d({x}, 3)", True),
             (f"F.one_hot({x}.argmax(-1), {x}.size(-1)) * {x}", False),
@@ -511,6 +509,22 @@ def composite(d):
             (f"{x}.diff(dim={dim})", False),
         )
     )
+
+
+@step(4)
+def select(d):
+    """Eager settles ties as it likes, except in a stable sort. So elsewhere only the values at the positions count."""
+    x = d.pick("fffi", exact=True)
+    dim = d.dim(x)
+    if d.chance(0.3):
+        return d.let(f"{x}.sort(dim={dim}, descending={d.chance(0.5)}, stable=True)[{d.choice(0, 1)}]")
+    found = d.choice(
+        f"topk({d.choice(0, 1, 2, 2, 3, 9, f'{x}.size({dim})')}, {dim}, {d.chance(0.7)})",
+        f"topk({d.choice(1, 2, 3)}, {dim})",
+        f"kthvalue({d.choice(1, 2, 5)}, {dim}, True)",
+        f"median({dim}, True)",
+    )
+    d.let(d.choice(f"{x}.detach().{found}[0]", f"{x}.detach().gather({dim}, {x}.{found}[1])"))
 
 
 @step(1)

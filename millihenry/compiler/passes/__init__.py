@@ -23,6 +23,7 @@ from millihenry.compiler.passes.prune import prune
 from millihenry.compiler.passes.skip_copies import skip_copies
 from millihenry.compiler.passes.split_axes import split_axes
 from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.compiler.passes.split_sorts import split_sorts
 from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.unroll_folds import unroll_folds
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
@@ -34,6 +35,7 @@ Pass = Callable[[Program], Program]
 def default_passes() -> list[Pass]:
     return [
         prune,
+        split_sorts,
         inline,
         propagate_indices,
         split_axes,

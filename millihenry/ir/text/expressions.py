@@ -13,13 +13,13 @@ from typing import Any
 import sympy
 import torch
 
-from millihenry.ir import folds, values
+from millihenry.ir import folds, sorting, values
 from millihenry.ir.index.arithmetic import Guard, equal, floordiv, guard, maximum, minimum, mod, normal
 from millihenry.ir.index.atoms import Axis, Index, atoms_of, axes_of, from_terms, multiplied, terms, total
 from millihenry.ir.ops import DTYPES, OPS, kind
 from millihenry.ir.text.notation import COMBINES, INFIX, TYPES
 from millihenry.ir.text.syntax import MAX_INTEGER, Source, arguments, callee, literal, members, word
-from millihenry.ir.values import COMMUTATIVE, Buffer, Combiner, Fold, IRError, Projection, Value
+from millihenry.ir.values import COMMUTATIVE, Buffer, Combiner, Fold, IRError, Projection, Sort, Value
 
 MAX_TERMS, MAX_DEGREE, MAX_INDEX_DEPTH, MAX_AXES, MAX_CONDITIONS = 128, 32, 64, 60, 64
 
@@ -273,6 +273,9 @@ class Expressions:
             case "scan":
                 combine, elements, at, reverse = arguments(node, "combine elements at", "reverse")
                 return self.fold(combine, elements, self.index(at), literal(reverse, bool, False))
+            case "sort":
+                elements, at = arguments(node, "elements at")
+                return self.fold(None, elements, self.index(at), False)
         if function in TYPES:
             dtype = scalar_type(node.func)
             return values.cast(self.value(arguments(node, "value")[0], dtype), dtype)
@@ -280,7 +283,10 @@ class Expressions:
             return values.apply(function, *_alike(list(map(self.meaning, node.args))))
         raise IRError(f"{function} takes no keywords" if function in OPS else f"unknown operation {function!r}")
 
-    def fold(self, function: ast.expr, elements: ast.expr, at: Index | None, reverse: bool) -> Value | list[Value]:
+    def fold(
+        self, function: ast.expr | None, elements: ast.expr, at: Index | None, reverse: bool
+    ) -> Value | list[Value]:
+        """Without a combine function, a sort."""
         match elements:
             case ast.ListComp(body, [ast.comprehension(target, over, [], 0)]) if callee(over) == "range":
                 axis = self.enter(target, self.index(*arguments(over, "extent")))
@@ -290,12 +296,17 @@ class Expressions:
         operands = tuple(map(self.value, members(body)))
         self.folded.pop()
         self.loops.pop()
-        with self.source.at(function):
-            combine = self.combine(word(function) or "", operands)
+        if function is None:
+            combine = sorting.lexicographic(tuple(operand.dtype for operand in operands))
+        else:
+            with self.source.at(function):
+                combine = self.combine(word(function) or "", operands)
         picks: list[Value]
         if re.fullmatch(r"r\d+", axis.name):  # already named as `bind` names them
-            fold = Fold(combine, axis, operands, at, reverse)
+            fold = (Fold if function else Sort)(combine, axis, operands, at, reverse)
             picks = [Projection(fold, slot) for slot in range(len(operands))]
+        elif function is None:
+            picks = sorting.sort(axis, operands, at)
         elif at is None:
             picks = folds.reduce(combine, axis, operands)
         else:

@@ -43,6 +43,7 @@ from millihenry.ir.values import (
     Param,
     Predicate,
     Projection,
+    Sort,
     Value,
     const,
     indices_of,
@@ -270,10 +271,10 @@ class _Block:
             case Fold(combine, axis, operands, at, reverse):
                 members = [self.texts[operand].source for operand in operands]
                 body = members[0] if len(members) == 1 else tuple_text(members)
-                arguments = (
-                    self.printer.combine(combine),
-                    f"[{body} for {self.names.of(axis)} in range({self.index(axis.extent)})]",
-                )
+                elements = f"[{body} for {self.names.of(axis)} in range({self.index(axis.extent)})]"
+                if isinstance(item, Sort):
+                    return Text(applied("sort", elements, at=self.index(at)))
+                arguments = self.printer.combine(combine), elements
                 if at is None:
                     return Text(applied("reduce", *arguments))
                 return Text(applied("scan", *arguments, at=self.index(at), reverse="True" if reverse else None))

@@ -3,7 +3,36 @@ import math
 import pytest
 import torch
 
-from tests.support import check
+from millihenry import Target
+from tests.support import DEVICE, TINY, check, compiled
+from tests.ties import StableTies
+
+SMALL = Target(processors=4, block=32, row=256)
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.uint8, torch.int32, torch.int64]
+
+
+def awkward(*shape, dtype=torch.float32):
+    """Many ties, and the ends of the dtype's range."""
+    if dtype.is_floating_point:
+        info = torch.finfo(dtype)
+        choices = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, info.max, info.min, info.tiny / 2, 1, -1.5, 2]
+    else:
+        choices = [torch.iinfo(dtype).min, torch.iinfo(dtype).max, 0, 1, 2, 100]
+    return torch.tensor(choices, dtype=dtype)[torch.randint(len(choices), shape)].to(DEVICE)
+
+
+def check_ties(fn, *calls, signs=True, **options):
+    """Exactly as a stable sort has it, down to the sign of a zero."""
+    function = compiled(fn, **options)
+    for x in calls:
+        with StableTies():
+            want = fn(x)
+        got = function(x)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+        for a, b in zip(*map(torch.utils._pytree.tree_leaves, (got, want)), strict=True):
+            assert not signs or torch.equal(a.signbit() & (a == 0), b.signbit() & (b == 0))
+    assert len(function.graphs) == 1
+    return function.report()
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16])
@@ -14,14 +43,101 @@ def test_ties_keep_their_order(dtype):
     check(fn, torch.randint(-2, 3, (5, 19)).to(dtype))
 
 
-def test_nan_is_the_greatest():
-    x = torch.tensor([1, math.nan, -math.inf, math.inf, math.nan, 0])
-    check(lambda x: (x.sort(stable=True), x.sort(stable=True, descending=True)), x)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_lowest_index_wins_a_tie_and_nan_is_the_largest(dtype):
+    def fn(x):
+        return x.topk(3), x.topk(11, largest=False), x.topk(2, 0), x.kthvalue(9), x.median(1), x.sort(stable=True)[0]
+
+    assert not check_ties(fn, awkward(4, 21, dtype=dtype)).externs
 
 
-def test_gradient():
-    check(lambda x: (x.sort(0), x.t().argsort()), torch.randn(6, 3), grad=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_values_alone(dtype):
+    def fn(x):
+        return x.topk(5)[0], x.topk(12, largest=False)[0], x.sort(0)[0], x.kthvalue(2)[0], x[0, :3].median()
+
+    check_ties(fn, awkward(6, 13, dtype=dtype), signs=False)
 
 
-def test_long_rows_are_left_to_aten():
-    assert check(lambda x: x.sort(), torch.randn(65), fallback="allow").fallbacks
+def test_none_one_and_all_of_a_row():
+    check_ties(lambda x: (x.topk(0), x.topk(1), x.topk(7), x[:, :1].topk(1), x[:0].topk(2)), awkward(3, 7))
+
+
+def test_gradients():
+    def fn(x):
+        return x.sort(0), x.t().argsort(), x.topk(2), x.kthvalue(2, 0, keepdim=True), x.median(1), x.median()
+
+    check(fn, torch.randn(6, 3), grad=True)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_long_rows_go_by_the_extremes_of_their_blocks(dtype, largest):
+    x = awkward(4, 1301, dtype=dtype)
+    x[1], x[2] = torch.arange(1301) % 211, x[2, 0]
+    x[3, :-2] = 1  # the last block is short, and wins
+    report = check_ties(lambda x: x.topk(5, largest=largest), x, target=SMALL)
+    assert len(report.kernels) > 2 and not report.externs
+
+
+def test_a_loop_keeps_the_best_so_far():
+    check_ties(lambda x: (x.topk(13), x.kthvalue(3, 0)), awkward(40, 70), target=TINY)
+
+
+@pytest.mark.parametrize("first", [20, 300])
+def test_rows_of_any_length_share_one_graph(first):
+    calls = [awkward(2, n) for n in (first, 5, 37, 450)]
+    assert not check_ties(lambda x: x.topk(4), *calls, dynamic=True, target=SMALL).externs
+
+
+def test_a_router_is_one_kernel():
+    def route(scores):
+        weights, experts = scores.softmax(-1).topk(4)
+        return weights / weights.sum(-1, keepdim=True), experts
+
+    report = check(route, torch.randn(9, 32))
+    assert (len(report.kernels), report.temp_bytes) == (1, 0)
+
+
+def test_what_follows_a_sort_fuses():
+    def nucleus(x):
+        return (x * 2).topk(12)[0].softmax(-1).cumsum(-1)
+
+    def threshold(x):
+        return x.masked_fill(x < x.topk(5)[0][:, -1:], -math.inf)
+
+    for fn in (nucleus, threshold, lambda x: x - x.median(-1, keepdim=True)[0], lambda x: x.sort()[0] * x):
+        assert len(check(fn, torch.randn(3, 40)).kernels) == 1
+
+
+def test_other_ways_to_read_a_sort():
+    def fn(x):
+        values = x.sort()[0]
+        return values.flip(1) * 2, values[:, 1::3] + 1, values.diagonal() + 1, values @ values.T, values[:, 1:].sum(1)
+
+    check(fn, torch.randn(6, 6))
+
+
+def test_the_scores_of_a_search_are_never_stored():
+    queries, items = (torch.randint(-4, 5, shape).bfloat16() for shape in ((96, 16), (4200, 16)))
+    report = check(
+        lambda q, x: (q @ x.T).topk(3)[0], queries, items, contractions="generated", target=Target(bandwidth=1e9)
+    )
+    assert not report.externs and report.temp_bytes < 96 * 4200
+
+
+def test_long_sorts_are_left_to_the_library():
+    def fn(x):
+        return x.sort(), x.topk(300)[0], x.median(), x.kthvalue(2500)[0]
+
+    assert len(check_ties(fn, torch.randint(9, (3000,), device=DEVICE).float()).externs) == 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("select", [torch.topk, torch.kthvalue])
+def test_a_bad_k(select, dynamic):
+    function = compiled(select, dynamic, fullgraph=False)
+    function(torch.randn(2, 9, device=DEVICE), 6)
+    for k in (6, -1):
+        with pytest.raises(RuntimeError, match="k (out of|not in) range" if k > 0 else None):
+            function(torch.randn(2, 5, device=DEVICE), k)

@@ -1,47 +1,121 @@
-"""Sorting of short rows: an element goes to the place given by how many come before it. ATen sorts longer rows."""
+"""Sorting and selection. Each reads a stable sort at some of its positions, so the lowest index wins a tie."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
-from millihenry.compiler.frontend.lower.scatter import store_at
 from millihenry.compiler.frontend.lower.tensor import At, Tensor, with_item
 from millihenry.compiler.frontend.ops.pointwise import is_nan
+from millihenry.ir import sorting
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.index.arithmetic import guard, loops
-from millihenry.ir.index.atoms import Axis
+from millihenry.ir.index.arithmetic import floordiv
+from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.index.ranges import at_most
-from millihenry.ir.values import Value, cast, holds, index_value, indirect, where
+from millihenry.ir.values import Value, cast, index_value, where
 
 aten = torch.ops.aten
 
-LONGEST = 64  # each element is compared with its whole row
+LONGEST = 2048  # of a row that is sorted whole
+MOST_CHOSEN = 256  # from a longer row
+
+Pair = tuple[Tensor, Tensor | None]  # values, and their positions if those are needed
 
 
-def _less(a: Value, b: Value) -> Value:
-    """NaN is greater than every number."""
-    return ~a & b if a.dtype == torch.bool else ~(is_nan(a) | (a >= b))
+def _is_used(build: Builder, slot: int) -> bool:
+    return any(
+        user.target is not operator.getitem or (user.args[1] == slot and user.users) for user in build.node.users
+    )
+
+
+def _ranked(x: Tensor, dim: int, count: Index, rank: Callable[[Index], Index], descending: bool, stable: bool) -> Pair:
+    """Element `i` of `count` is the one at `rank(i)` in order. Only a stable sort gives positions."""
+    step, shape = Axis("r", x.shape[dim]), with_item(x.shape, dim, count)
+    if 0 in shape:
+        return Tensor.full(shape, 0, x.dtype), Tensor.full(shape, 0, torch.int64)
+
+    def members(at: At) -> list[Value]:
+        keys = sorting.encoded(x[with_item(at, dim, step)], descending, step if stable else None)
+        return sorting.sort(step, keys, rank(at[dim]))
+
+    values = Tensor(shape, x.dtype, lambda at: sorting.decoded(members(at), x.dtype, descending))
+    return values, Tensor(shape, torch.int64, lambda at: members(at)[1]) if stable else None
+
+
+def _is_short(length: Index, count: Index) -> bool:
+    return at_most(length, LONGEST) or at_most(count, MOST_CHOSEN)
+
+
+def _rows(x: Tensor, dim: int) -> tuple[Tensor, int]:
+    """A scalar counts as a row of one element."""
+    return x.reshape(x.shape or (1,)), x.dim(dim)
+
+
+def _results(build: Builder, pair: Pair) -> tuple[Any, ...]:
+    return tuple(x and x.reshape(meta.shape) for x, meta in zip(pair, build.result, strict=True))
 
 
 @lowers(aten.sort.default, aten.sort.stable)
-def sort(build: Builder, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    """It is stable, whether or not that is asked for."""
-    if not x.ndim:
-        return x, Tensor.full((), 0, torch.int64)
-    dim = x.dim(dim)
-    other = Axis("r", x.shape[dim])
-    if not at_most(other.extent, LONGEST):
-        return NotImplemented
+def sort(build: Builder, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> tuple[Any, ...]:
+    rows, dim = _rows(x, dim)
+    if not at_most(rows.shape[dim], LONGEST):
+        return build.call(aten.sort.stable, x, stable=True, dim=dim, descending=descending)
+    is_stable = bool(stable) or _is_used(build, 1)
+    return _results(build, _ranked(rows, dim, rows.shape[dim], lambda i: i, descending, is_stable))
 
-    def rank(at: At) -> Value:
-        pair = x[with_item(at, dim, other)], x[at]
-        theirs, mine = pair[::-1] if descending else pair
-        before = where(holds(guard(at[dim] - 1 - other)), ~_less(mine, theirs), _less(theirs, mine))
-        return reduce_by("add", other, cast(before, torch.int32))
 
-    axes, ranks = loops(x.shape), build.store(Tensor(x.shape, torch.int32, rank))
-    place = with_item(axes, dim, indirect(ranks[axes], other.extent))
-    values, positions = build.result
-    return store_at(build, values, axes, place, x[axes]), store_at(
-        build, positions, axes, place, index_value(axes[dim])
-    )
+@lowers(aten.topk.default)
+def topk(build: Builder, x: Tensor, k: Index, dim: int, largest: bool, is_sorted: bool) -> tuple[Any, ...]:
+    rows, dim = _rows(x, dim)
+    if not x.ndim or x.dtype == torch.bool or not _is_short(rows.shape[dim], k):
+        return build.call(aten.topk.default, x, k, dim, largest, is_sorted)
+    return _results(build, _ranked(rows, dim, k, lambda i: i, largest, _is_used(build, 1)))
+
+
+@lowers(aten.kthvalue.default)
+def kthvalue(build: Builder, x: Tensor, k: Index, dim: int, keepdim: bool) -> tuple[Any, ...]:
+    rows, dim = _rows(x, dim)
+    if x.dtype == torch.bool or not at_most(k, LONGEST) or not _is_short(rows.shape[dim], k):
+        return build.call(aten.kthvalue.default, x, k, dim, keepdim)
+    return _results(build, _ranked(rows, dim, 1, lambda i: k - 1, False, _is_used(build, 1)))
+
+
+def _median(x: Tensor, dim: int, with_position: bool) -> Pair:
+    """The lower of two middle elements, or else the first NaN."""
+    step = Axis("r", x.shape[dim])
+    values, positions = _ranked(x, dim, 1, lambda i: floordiv(step.extent - 1, 2), False, with_position)
+    if not x.dtype.is_floating_point:
+        return values, positions
+
+    def unless_nan(middle: Tensor) -> Tensor:
+        def element(at: At) -> Value:
+            marks = where(is_nan(x[with_item(at, dim, step)]), cast(index_value(step), torch.int32), LONGEST)
+            first = reduce_by("minimum", step, marks)
+            return where(first < LONGEST, math.nan if middle is values else cast(first, torch.int64), middle[at])
+
+        return Tensor(middle.shape, middle.dtype, element)
+
+    return unless_nan(values), positions and unless_nan(positions)
+
+
+def _has_median(x: Tensor, length: Index) -> bool:
+    return x.dtype != torch.bool and at_most(1, length) and at_most(length, LONGEST)
+
+
+@lowers(aten.median.dim)
+def median(build: Builder, x: Tensor, dim: int, keepdim: bool) -> tuple[Any, ...]:
+    rows, dim = _rows(x, dim)
+    if not _has_median(x, rows.shape[dim]):
+        return build.call(aten.median.dim, x, dim, keepdim)
+    return _results(build, _median(rows, dim, _is_used(build, 1)))
+
+
+@lowers(aten.median.default)
+def median_of_all(build: Builder, x: Tensor) -> Tensor:
+    if not _has_median(x, x.numel):
+        return build.call(aten.median.default, x)
+    return _median(x.reshape([x.numel]), 0, False)[0].reshape(())

@@ -19,6 +19,7 @@ from millihenry.ir.index.ranges import interval
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Nest, Program
+from millihenry.ir.values import Sort
 from millihenry.schedule.reductions import can_host_column_sums, needs_split, rows_per_program
 from millihenry.schedule.space import grid_axes
 from millihenry.schedule.target import Target, target_of
@@ -118,7 +119,10 @@ def _scans_fit(nest: Nest, target: Target) -> bool:
     """Each scan is read along one axis of its own length; scans both ways need the row in registers."""
     scans = [fold for fold in nest.folds if fold.at is not None]
     for scan in scans:
-        if not isinstance(scan.at, Axis) or scan.at.extent != scan.axis.extent:
+        if isinstance(scan, Sort):  # at one position, or along an axis of any length that a block can hold
+            if varies(scan.at) and not (isinstance(scan.at, Axis) and not varies(scan.at.extent)):
+                return False
+        elif not isinstance(scan.at, Axis) or scan.at.extent != scan.axis.extent:
             return False
         if any(scan.at in operand.axes and scan.at is not scan.axis for operand in scan.operands):
             return False

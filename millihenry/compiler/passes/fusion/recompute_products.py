@@ -25,7 +25,7 @@ from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
 from millihenry.ir.program import Call, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Transform
-from millihenry.ir.values import Buffer, Projection, Value, indices_of, load, walk
+from millihenry.ir.values import Buffer, Projection, Sort, Value, indices_of, load, walk
 from millihenry.schedule.target import target_of
 
 IsFaster = Callable[[Program, Program], bool]
@@ -71,7 +71,11 @@ def _large_buffers(program: Program) -> dict[Buffer, int]:
 
 
 def _is_regular(nest: Nest) -> bool:
-    is_plain = not nest.bases and len(nest.writes) == len(nest.stores) and all(fold.at is None for fold in nest.folds)
+    is_plain = (
+        not nest.bases
+        and len(nest.writes) == len(nest.stores)
+        and all(fold.at is None or isinstance(fold, Sort) for fold in nest.folds)
+    )
     return is_plain and not any(varies(axis.extent) for axis in nest.axes)
 
 
@@ -88,7 +92,7 @@ def _inlined(nests: list[Nest], large: dict[Buffer, int]) -> list[Nest]:
 
 def _by_dimension(x: Value) -> Value | None:
     """A reduction over several dimensions as one within another, since a dot has the rows of just one matrix."""
-    if not isinstance(x, Projection) or contraction(fold := x.fold) or len(fold.operands) > 1:
+    if not isinstance(x, Projection) or contraction(fold := x.fold) or len(fold.operands) > 1 or fold.at is not None:
         return None
     atoms = atoms_of(*(index for node in walk(fold.operands) for index in indices_of(node)))
     lengths = [atom.right for atom in atoms if isinstance(atom, Mod) and atom.left is fold.axis]
@@ -101,7 +105,7 @@ def _by_dimension(x: Value) -> Value | None:
 def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
     """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out."""
     outer = [fold for fold in nest.folds if not contraction(fold) and fold.axes <= {*nest.axes}]
-    starved = (fold for fold in outer if points(fold.axes) < target_of(program).processors)
+    starved = (fold for fold in outer if points(fold.axes) < target_of(program).processors or isinstance(fold, Sort))
     inner = (x for fold in starved for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection))
     varying = dict.fromkeys(x for x in inner if x.axes - {*nest.axes})
     stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in varying}
