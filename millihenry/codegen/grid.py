@@ -49,8 +49,11 @@ class Grid:
 
     def _in_bands(self) -> dict[Axis, Index]:
         """Programs that run together take a few rows and a few columns of tiles, whose operands then stay in L2."""
-        order = sorted(self.tiles, key=lambda axis: (self.blocks[axis] > 1, -estimate(axis.extent)))
-        counts, sides = {axis: self.tiles[axis] for axis in order}, [a for a in order if self.blocks[a] > 1]
+        dot, *others = self.dots.values()
+        along = frozenset() if others else dot.left.axes ^ dot.right.axes  # also one that numbers held tiles
+        is_side = {axis: self.blocks[axis] > 1 or axis in along for axis in self.tiles}
+        order = sorted(self.tiles, key=lambda axis: (is_side[axis], self.blocks[axis] > 1, -estimate(axis.extent)))
+        counts, sides = {axis: self.tiles[axis] for axis in order}, [axis for axis in order if is_side[axis]]
         banded = next((axis for axis in sides if len(sides) == 2 and factor(counts[axis]) % (BAND // 2) == 0), None)
         if banded is None:
             return self._in_order(counts)
