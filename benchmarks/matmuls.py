@@ -1,5 +1,6 @@
 """Matmuls with what feeds or follows them, written as their users write them: in plain PyTorch."""
 
+import dataclasses
 import runpy
 from pathlib import Path
 
@@ -47,6 +48,12 @@ def linear_cross_entropy_train():
 
     args = half(8192, 1024, grad=True), weight(151936, 1024, grad=True), torch.randint(151936, (8192,))
     return Job(fn, args, True, flops=3 * 2 * 8192 * 1024 * 151936)
+
+
+@workload("matmul")
+def linear_cross_entropy_budget():
+    """The same, with a memory budget that leaves no room for the logits."""
+    return dataclasses.replace(linear_cross_entropy_train(), memory_budget=0.5)
 
 
 @workload("matmul")

@@ -37,6 +37,12 @@ def while_loop(test: Body, body: Body, initial: Values, extras: Values, stacked:
     return tuple(_fresh(state) if state is initial else state)
 
 
+def for_loop(body: Body, count: int, *arguments: Any) -> None:
+    """The body takes the step's number first, and leaves its results in those of its arguments that it updates."""
+    for number in range(count):
+        body(number, *arguments)
+
+
 def scan(body: Body, initial: Values, xs: Values, extras: Values, blanks: Values) -> tuple[Any, ...]:
     """The last state, and each of the body's other results stacked. `blanks` has the (shape, dtype) of those."""
     state, history = initial, []
@@ -57,4 +63,4 @@ def accumulate(combine: Body, xs: Values, extras: Values) -> tuple[Any, ...]:
     return tuple(map(torch.stack, zip(*history, strict=True)) if history else _fresh(xs))
 
 
-FUNCTIONS = {f"millihenry.{function.__name__}": function for function in (cond, while_loop, scan, accumulate)}
+FUNCTIONS = {f"millihenry.{each.__name__}": each for each in (cond, while_loop, for_loop, scan, accumulate)}

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
+from millihenry.compiler.frontend.autograd.partition_private import default_memory_budget
 from millihenry.compiler.frontend.lower.settings import Layout, Settings
 from millihenry.ir.program import Nest, Program
 from millihenry.schedule.space import Outline
@@ -34,6 +35,7 @@ class Options(Settings):
     custom_op_layout: the same for a custom operator that has no layout tag of its own.
     contractions: who computes matrix products: the "library", our "generated" kernels, or by "auto" the faster.
     split_k: whether their sums may be split. None follows PyTorch's flags.
+    chunks: whether to save memory by computing large products in chunks. None follows PyTorch's memory budget.
     target: the machine that the cost models plan for. None means the one in use.
     passes: functions from program to program, to run in place of the default ones.
     fusion_score: a function of two nests that ranks their fusion; they stay apart unless it is positive.
@@ -45,6 +47,7 @@ class Options(Settings):
     """
 
     bounds: Literal["assert", "raise"] = "assert"
+    chunks: bool | None = None
     target: Target | None = None
     passes: Sequence[Callable[[Program], Program]] | None = None
     fusion_score: Callable[[Nest, Nest], float] | None = None
@@ -66,8 +69,9 @@ class Options(Settings):
         for name in ("verify", "cuda_graphs", "autotune"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
-        if not isinstance(self.split_k, bool | None):
-            self._refuse("split_k", "True, False or None")
+        for name in ("split_k", "chunks"):
+            if not isinstance(getattr(self, name), bool | None):
+                self._refuse(name, "True, False or None")
         if not isinstance(self.target, Target | None):
             self._refuse("target", "a millihenry.Target or None")
         if not isinstance(self.dump, str | os.PathLike | None) or self.dump == "":
@@ -110,6 +114,8 @@ class Options(Settings):
         flags = (f"allow_{kind}_reduced_precision_reduction_split_k" for kind in ("fp16", "bf16"))
         if options.get("split_k") is None and not all(getattr(torch.backends.cuda.matmul, flag) for flag in flags):
             options["split_k"] = False
+        if options.get("chunks") is None and default_memory_budget() < 1:
+            options["chunks"] = True
         return cls(**{**defaults, **options})
 
 

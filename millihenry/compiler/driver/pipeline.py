@@ -19,6 +19,7 @@ from millihenry.compiler.driver.dumps import dump_code, dumper
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.verification import check_results
 from millihenry.compiler.passes import Pass, default_passes, everywhere
+from millihenry.compiler.passes.chunk_products import chunk_products
 from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
 from millihenry.compiler.passes.fusion.merging import bytes_saved
@@ -74,6 +75,10 @@ def _configured(options: Options, measure: Measure | None) -> list[tuple[Pass, P
     split_k = options.split_k is not False
     return [
         (fuse, functools.partial(fuse, score=options.fusion_score or bytes_saved)),
+        (
+            chunk_products,
+            functools.partial(chunk_products, wanted=bool(options.chunks), mode=options.contractions, split_k=split_k),
+        ),
         (
             fuse_contractions,
             functools.partial(fuse_contractions, mode=options.contractions, split_k=split_k, measure=measure),

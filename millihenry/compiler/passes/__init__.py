@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from millihenry.compiler.passes.batch_alike import batch_alike
+from millihenry.compiler.passes.chunk_products import chunk_products
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.compress_padding import compress_padding
 from millihenry.compiler.passes.fusion.fuse import fuse
@@ -53,6 +54,7 @@ def default_passes() -> list[Pass]:
         fuse,
         inline,  # readers that now share a nest count once
         prove_bounds,  # checks that now share a nest can merge
+        chunk_products,
         fuse_contractions,
         skip_copies,
         merge_reductions,

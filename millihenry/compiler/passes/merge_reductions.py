@@ -30,6 +30,15 @@ def _merged(nest: Nest, program: Program) -> Nest:
     return nest
 
 
+def with_online_softmax(nest: Nest) -> Nest:
+    """Whatever the length of the rows, for a pass that will take them a piece at a time."""
+    for fold in nest.folds:
+        is_sum = fold.at is None and simple_op(fold.combine) == "add" and fold.height > 1
+        if is_sum and getattr(fold.operands[0], "op", None) == "fast_exp" and (changes := _online(fold)):
+            return with_online_softmax(nest.rebuilt(Rewriter(changes)))
+    return nest
+
+
 def _earlier(fold: Fold, op: str, x: Value, k: Value) -> Projection | None:
     """The reduction of x by `op`, along the same axis, that k depends on."""
     if fold.axis in k.axes:

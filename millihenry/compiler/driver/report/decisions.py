@@ -9,6 +9,10 @@ from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contraction
 from millihenry.compiler.passes.fusion.plans import Planner
 from millihenry.ir.contraction import contraction, dequantises, dots_in
 from millihenry.ir.program import Nest, Program
+from millihenry.ir.values import Fold
+from millihenry.schedule.flatten import addressed
+from millihenry.schedule.specialise import specialised
+from millihenry.schedule.target import target_of
 from millihenry.schedule.work import flops_of
 
 
@@ -32,6 +36,11 @@ def _is_of_interest(nest: Nest) -> bool:
     return bool(dots_in(nest)) or any(map(dequantises, nest.folds))
 
 
+def _distinct_folds(nest: Nest, program: Program) -> Sequence[Fold]:
+    """A product that several loops of a nest use is one dot in its kernel."""
+    return specialised(addressed(nest, program)[0], target_of(program))[0].nest.folds
+
+
 def _decision(nest: Nest, planner: Planner) -> str:
     best, ours, library = planner.best(nest), planner.generated(nest), planner.by_library(nest)
     if not dots_in(nest):
@@ -44,6 +53,6 @@ def _decision(nest: Nest, planner: Planner) -> str:
         reason = "ours is not clearly faster" if best.is_library else "it is faster, or saves more on the host"
     plans = {"generated": ours, "library": library}
     times = ", ".join(f"{name} {plan.times[0] * 1e6:.1f} us" for name, plan in plans.items() if plan)
-    flops = sum(flops_of(fold) for fold in nest.folds if contraction(fold))
+    flops = sum(flops_of(fold) for fold in _distinct_folds(nest, planner.program) if contraction(fold))
     who, how = "library" if best.is_library else "generated", "measured" if best.is_measured else "estimated"
     return f"{who}, since {reason}: {flops:,} FLOPs; {how} {times}"

@@ -24,6 +24,7 @@ from millihenry.compiler.frontend.autograd.recomputation import is_built_in, is_
 from millihenry.compiler.frontend.fx.storage import is_alias, tensors_in
 
 LONGEST_CHAIN = 100  # of operators that the backward computes again
+STATISTIC = 64  # a result this much smaller than its operands is saved under any budget: it spares a pass over them
 DISTANCE_PENALTY = 1.1  # for each operator between a saved tensor and the backward, to favour the later of two equals
 
 
@@ -36,9 +37,11 @@ def choose_saved(graph: Graph, outputs: int, parameters: Collection[Node]) -> li
     if budget == 1:
         return fastest
     allowed = budget * _activation_bytes(fastest)
-    costly = sorted(filter(_flops, joint.forward), key=lambda node: _flops(node) / max(_bytes(node), 1))
+    costly = sorted(filter(_flops, joint.forward), key=lambda n: (_flops(n) / max(_bytes(n), 1), -_bytes(n)))
     steps = [joint.unprofitable(), {node for node in joint.forward if not is_cheap(node)}]
     steps += (set(costly[count:]) for count in range(len(costly) + 1))
+    statistics = {node for node in joint.forward if is_cheap(node) and _shrinks(node, STATISTIC)}
+    steps = [kept | statistics for kept in steps]
     step = bisect.bisect_left(steps, True, key=lambda kept: _activation_bytes(joint.cut(kept)) <= allowed)
     return joint.cut(steps[min(step, len(steps) - 1)])
 
@@ -168,9 +171,9 @@ def _is_cheap_output(node: Node) -> bool:
     return is_pointwise and len(others) < len(node.users) and all(map(is_fusible, others))
 
 
-def _shrinks(node: Node) -> bool:
+def _shrinks(node: Node, factor: int = 4) -> bool:
     """Whether its result is far smaller than what it reads, as a reduction's is."""
-    return 4 * _bytes(node) < sum(_bytes(source) for source in node.args if isinstance(source, Node))
+    return factor * _bytes(node) < sum(_bytes(source) for source in node.args if isinstance(source, Node))
 
 
 def _bytes(node: Node) -> int:

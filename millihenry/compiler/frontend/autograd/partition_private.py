@@ -29,7 +29,11 @@ def memory_budget(graph: Graph) -> float:
     """From 0, to save as little as can be, to 1, to save whatever is quickest."""
     notes = (each for node in graph.nodes for each in (node.meta, node.meta.get("custom", {})))
     given = (value for note in notes for key, value in note.items() if key.endswith("memory_budget"))
-    return next(given, torch._functorch.config.activation_memory_budget)
+    return next(given, default_memory_budget())
+
+
+def default_memory_budget() -> float:
+    return torch._functorch.config.activation_memory_budget
 
 
 def extract(joint: GraphModule, saved: Sequence[Node], outputs: int) -> tuple[GraphModule, GraphModule]:

@@ -19,6 +19,7 @@ from millihenry.compiler.passes.fusion.fuse import MOST_BUFFERS, MOST_NODES, joi
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
 from millihenry.compiler.passes.fusion.recompute_products import recompute_products
+from millihenry.compiler.passes.fusion.reduce_in_tiles import reduce_in_tiles
 from millihenry.ir.access import inverse
 from millihenry.ir.contraction import contraction, dots_in
 from millihenry.ir.index.atoms import varies
@@ -50,7 +51,8 @@ def fused(planner: Planner) -> Program:
         return bytes_saved(first, second) if dots_in(first) or dots_in(second) else 0
 
     def merged(program: Program) -> Program:
-        return merge_nests(program, functools.partial(_if_faster, planner), score)
+        program = merge_nests(program, functools.partial(_if_faster, planner), score)
+        return program if planner.mode == "library" else reduce_in_tiles(program, planner)
 
     def is_faster(new: Program, old: Program) -> bool:
         new_times, old_times = ([planner.best(nest).times for nest in merged(each).nests] for each in (new, old))
