@@ -70,6 +70,7 @@ conformance: | $(BIN)/pytest
 
 architectures: | $(BIN)/pytest
 	$(BIN)/python -m tests.conformance.architectures $(ARCHITECTURES)
+	$(BIN)/python -m tests.conformance.experts
 
 # A failed install takes this target away, so the next run tries again.
 .DELETE_ON_ERROR:

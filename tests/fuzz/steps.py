@@ -528,6 +528,13 @@ def select(d):
 
 
 @step(1)
+def count(d):
+    x = d.pick("fi", exact=True)
+    require(x.finite)
+    d.let(f"{x}.detach().float().histc({d.choice(1, 4, 8)}, {d.choice('-2, 2', '0, 8', '-1, 0')})")
+
+
+@step(1)
 def search(d):
     x = d.pick(exact=True)
     require(x.finite)

@@ -38,6 +38,8 @@ def is_refused(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     numbers = [x for name, x in given.items() if "number" in types[name] and isinstance(x, int | float)]
     if not all(_fits(number, dtype) for number in numbers for dtype in dtypes):
         device = tensors[0].device if tensors else torch.device(given.get("device") or "cpu")
+    elif operator is aten.histc.default:  # CUDA takes integers, and tracing refuses them on a CPU
+        return False
     elif tensors and not tensors[0].is_floating_point() and "backward" not in operator.name():
         device = torch.device("cpu")  # it has no device asserts to trip; at worst, ATen runs what CUDA accepts
     else:

@@ -15,7 +15,7 @@ from millihenry.ir.index.arithmetic import Guard, guard, normal
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.program import Store
 from millihenry.ir.rewrite import substitute
-from millihenry.ir.values import Value, cast, index_value
+from millihenry.ir.values import Value, cast, index_value, indirect
 
 aten = torch.ops.aten
 
@@ -43,6 +43,11 @@ def store_at(
         return _in_order(build, store)
     build.nest(store)
     return Tensor.of(buffer)
+
+
+def only_if(condition: Value) -> Guard:
+    """A guard that holds where a value is true."""
+    return guard(indirect(cast(condition, torch.int32), 2) - 1)
 
 
 def _needs_order(store: Store) -> bool:

@@ -7,11 +7,11 @@ import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
-from millihenry.compiler.frontend.lower.scatter import store_at
+from millihenry.compiler.frontend.lower.scatter import only_if, store_at
 from millihenry.compiler.frontend.lower.tensor import Meta, Tensor
 from millihenry.compiler.frontend.ops.assertions import check_equal
 from millihenry.compiler.frontend.ops.scans import running
-from millihenry.ir.index.arithmetic import Guard, dense_strides, equal, guard, linearise, loops, unflatten
+from millihenry.ir.index.arithmetic import dense_strides, equal, guard, linearise, loops, unflatten
 from millihenry.ir.index.atoms import Axis, Index, Size, estimate
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.values import Value, apply, cast, const, holds, index_value, indirect, where
@@ -44,12 +44,7 @@ def _compact(build: Builder, target: Tensor | Meta, flags: Tensor, counts: Tenso
     axes, room = loops(flags.shape), target.shape[0]
     rank = counts[axes] - 1
     wanted = cast(flags[axes], torch.bool) & (cast(rank, torch.int64) < index_value(room))
-    return store_at(build, target, axes, [indirect(rank, room)], values[axes], _only_if(wanted) + guard(room - 1))
-
-
-def _only_if(condition: Value) -> Guard:
-    """A guard that holds where a value is true."""
-    return guard(indirect(cast(condition, torch.int32), 2) - 1)
+    return store_at(build, target, axes, [indirect(rank, room)], values[axes], only_if(wanted) + guard(room - 1))
 
 
 def _iota(length: Index) -> Tensor:

@@ -19,7 +19,7 @@ from millihenry.ir.values import Value, apply, cast, index_value, load, where
 aten = torch.ops.aten
 
 
-def _bits(build: Builder, shape: At, count: int) -> Tensor:
+def random_integers(build: Builder, shape: At, count: int) -> Tensor:
     """Integers of `count` random bits, 63 at most."""
     seed = _seed(build)
 
@@ -36,7 +36,7 @@ def _bits(build: Builder, shape: At, count: int) -> Tensor:
 def _uniform(build: Builder, shape: At, dtype: torch.dtype) -> Tensor:
     """In [0, 1), on a grid that `dtype` holds exactly."""
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
-    return _bits(build, shape, digits).map(lambda bits: cast(bits, working(dtype)) * 2.0**-digits, dtype)
+    return random_integers(build, shape, digits).map(lambda bits: cast(bits, working(dtype)) * 2.0**-digits, dtype)
 
 
 def _normal(build: Builder, shape: At, dtype: torch.dtype) -> Tensor:
@@ -119,7 +119,7 @@ def _integers(build: Builder, low: Index, high: Index) -> Tensor:
     span = scalar(high, torch.int64) - start
     if isinstance(low, int) and isinstance(high, int) and high - low > 2**56:  # the remainder would be biased
         return NotImplemented
-    return _bits(build, build.result.shape, 63).map(lambda bits: start + apply("fmod", bits, span))
+    return random_integers(build, build.result.shape, 63).map(lambda bits: start + apply("fmod", bits, span))
 
 
 lowers(aten.randint.default)(lambda build, high, size, **kwargs: _integers(build, 0, high))

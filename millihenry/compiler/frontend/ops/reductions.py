@@ -80,7 +80,7 @@ lowers(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true)(functoo
 lowers(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)(functools.partial(_truth, "bit_and"))
 
 
-def _extreme(largest: bool, x: Tensor, dim: int | None, keepdim: bool) -> list[Tensor]:
+def extreme(largest: bool, x: Tensor, dim: int | None, keepdim: bool) -> list[Tensor]:
     """Each row's extreme, and its first position."""
     rows, dtype = Rows(x, dim, keepdim, in_logical_order=True), working(x.dtype)
 
@@ -93,14 +93,14 @@ def _extreme(largest: bool, x: Tensor, dim: int | None, keepdim: bool) -> list[T
 
 def _extreme_and_position(largest: bool, build: Builder, x: Tensor, dim: int, keepdim: bool) -> tuple[Any, ...]:
     if any(user.target is not operator.getitem or (user.args[1] == 1 and user.users) for user in build.node.users):
-        return tuple(build.store_all(_extreme(largest, x, dim, keepdim)))
+        return tuple(build.store_all(extreme(largest, x, dim, keepdim)))
     return Rows(x, dim, keepdim).fold("maximum" if largest else "minimum", working(x.dtype)), None
 
 
 lowers(aten.max.dim)(functools.partial(_extreme_and_position, True))
 lowers(aten.min.dim)(functools.partial(_extreme_and_position, False))
-lowers(aten.argmax)(lambda build, *args: _extreme(True, *args)[1])
-lowers(aten.argmin)(lambda build, *args: _extreme(False, *args)[1])
+lowers(aten.argmax)(lambda build, *args: extreme(True, *args)[1])
+lowers(aten.argmin)(lambda build, *args: extreme(False, *args)[1])
 
 
 @lowers(aten.var_mean.correction)

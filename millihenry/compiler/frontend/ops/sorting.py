@@ -9,19 +9,23 @@ import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
-from millihenry.compiler.frontend.lower.tensor import At, Tensor, with_item
+from millihenry.compiler.frontend.lower.scatter import store_at
+from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor, scalar, with_item
+from millihenry.compiler.frontend.ops.counting import counting_sort, few_keys
 from millihenry.compiler.frontend.ops.pointwise import is_nan
 from millihenry.ir import sorting
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.index.arithmetic import floordiv
+from millihenry.ir.index.arithmetic import floordiv, loops
 from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.index.ranges import at_most
-from millihenry.ir.values import Value, cast, index_value, where
+from millihenry.ir.values import Value, apply, cast, index_value, indirect, where
 
 aten = torch.ops.aten
 
 LONGEST = 2048  # of a row that is sorted whole
 MOST_CHOSEN = 256  # from a longer row
+
+SORTS = aten.sort.default, aten.sort.stable
 
 Pair = tuple[Tensor, Tensor | None]  # values, and their positions if those are needed
 
@@ -59,13 +63,32 @@ def _results(build: Builder, pair: Pair) -> tuple[Any, ...]:
     return tuple(x and x.reshape(meta.shape) for x, meta in zip(pair, build.result, strict=True))
 
 
-@lowers(aten.sort.default, aten.sort.stable)
+@lowers(*SORTS)
 def sort(build: Builder, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> tuple[Any, ...]:
     rows, dim = _rows(x, dim)
-    if not at_most(rows.shape[dim], LONGEST):
+    length, keys = rows.shape[dim], few_keys(build, rows)
+    if at_most(length, LONGEST):
+        if keys and x.dtype != torch.bool:  # so that the kernel sees how few bits they take
+            rows = rows.map(lambda key: apply("minimum", apply("maximum", key, keys[0]), keys[-1]))
+        return _results(build, _ranked(rows, dim, length, lambda i: i, descending, bool(stable) or _is_used(build, 1)))
+    if _is_permutation(build.node.args[0], dim):
+        axes = loops(x.shape)
+        place = indirect(scalar(length - 1, x.dtype) - x[axes] if descending else x[axes], length)
+        target = Meta.dense(x.shape, torch.int64)
+        positions = store_at(build, target, axes, with_item(axes, dim, place), index_value(axes[dim]))
+    elif keys:
+        positions = counting_sort(build, x, dim, keys[::-1] if descending else keys)
+    else:
         return build.call(aten.sort.stable, x, stable=True, dim=dim, descending=descending)
-    is_stable = bool(stable) or _is_used(build, 1)
-    return _results(build, _ranked(rows, dim, rows.shape[dim], lambda i: i, descending, is_stable))
+    return Tensor(x.shape, x.dtype, lambda at: x[with_item(at, dim, indirect(positions[at], length))]), positions
+
+
+def _is_permutation(node: Any, dim: int) -> bool:
+    """Whether it holds the positions that a sort along this dimension gave. Sorting those inverts them."""
+    if node.target is not operator.getitem or node.args[1] != 1 or node.args[0].target not in SORTS:
+        return False
+    earlier = node.args[0]
+    return (*earlier.args[1:], earlier.kwargs.get("dim", -1))[0] % node.meta["val"].ndim == dim
 
 
 @lowers(aten.topk.default)
@@ -74,6 +97,14 @@ def topk(build: Builder, x: Tensor, k: Index, dim: int, largest: bool, is_sorted
     if not x.ndim or x.dtype == torch.bool or not _is_short(rows.shape[dim], k):
         return build.call(aten.topk.default, x, k, dim, largest, is_sorted)
     return _results(build, _ranked(rows, dim, k, lambda i: i, largest, _is_used(build, 1)))
+
+
+def largest_positions(build: Builder, x: Tensor, k: Index) -> Tensor:
+    """Along the last dimension."""
+    if _is_short(x.shape[-1], k) and (found := _ranked(x, x.ndim - 1, k, lambda i: i, True, True)[1]):
+        return found
+    results = None, Meta.dense((*x.shape[:-1], k), torch.int64)
+    return build.call(aten.topk.default, build.store(x), k, result=results)[1]
 
 
 @lowers(aten.kthvalue.default)

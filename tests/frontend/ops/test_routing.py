@@ -1,0 +1,122 @@
+"""What a mixture of experts and a sampler need: counting, sorting by expert, grouped products and draws."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from millihenry.ir.program import Call
+from tests.support import DEVICE, TINY, check, compiled
+
+
+def waits(function):
+    calls = (each for graph in function.graphs.values() for each in graph.optimised.body if isinstance(each, Call))
+    return any("_local_scalar_dense" in call.callee for call in calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *[torch.float64, torch.int32, torch.int64] * (DEVICE.type == "cuda")])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_histc(dtype, dynamic):
+    def fn(x):
+        return x.histc(8, 0, 7), x.histc(5, -3, 4), x.T.histc(4), (x * 0 + 2).histc(3), x[:0].histc(2), x[0, 0].histc(1)
+
+    assert not check(fn, (torch.randint(-20, 40, (7, 30)) / 4).to(dtype), dynamic=dynamic).externs
+
+
+def test_histc_ignores_what_is_outside_a_given_range():
+    x = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, 0.999])
+    check(lambda x: x.histc(3, 0, 1), x)
+    with pytest.raises(RuntimeError, match="not finite"):
+        compiled(torch.histc, bounds="raise")(x.to(DEVICE))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tokens_are_sorted_by_expert_without_the_library(dynamic):
+    def fn(scores):
+        experts, order = scores.topk(2)[1].flatten().sort(stable=True)
+        return experts, order, order.argsort(), order.sort(descending=True)
+
+    scores = torch.randn(1100, 4) + torch.tensor([0, -99, 0, 0])  # one gets no tokens
+    report = check(lambda x: fn(x.view(-1, 4)), scores.flatten(), dynamic=dynamic)
+    assert not report.externs
+
+
+def test_a_counting_sort_along_any_dimension():
+    def fn(x):
+        return (x % 3 - 1).sort(dim=0, descending=True, stable=True), (x > 0).sort(dim=0, stable=True)
+
+    assert not check(fn, torch.randint(-50, 50, (2100, 2))).externs
+
+
+def test_keys_that_may_be_anything_go_to_the_library():
+    def fn(x):
+        return x.sort(dim=0, stable=True), x.argsort(dim=1, stable=True).argsort(dim=0, stable=True)
+
+    assert len(check(fn, torch.randint(3, (2100, 2))).externs) == 1
+
+
+def frequencies(draws, count):
+    return F.one_hot(draws.cpu(), count).double().mean(0)
+
+
+def test_multinomial():
+    def fn(weights):
+        rows = weights.expand(3000, -1)
+        return rows.multinomial(1), rows.multinomial(3), weights.multinomial(3000, True), rows[:2].multinomial(9, True)
+
+    weights, function = torch.tensor([0, 4, 1, 0, 3, 0], dtype=torch.float64), compiled(fn)
+    one, three, many, few = function((weights * 1e-30).to(DEVICE, torch.bfloat16))
+    chances = weights / 8
+    seconds = sum(p * chances.index_fill(0, torch.tensor(n), 0) / (1 - p) for n, p in enumerate(chances))
+    for draws, want in ((one[:, 0], chances), (three[:, 0], chances), (three[:, 1], seconds), (many, chances)):
+        got = frequencies(draws, 6)
+        assert (got - want).abs().max() < 0.04 and not got[want == 0].any()
+    assert (three.sort()[0].cpu() == torch.tensor([1, 2, 4])).all() and weights[few.cpu()].all()
+    assert not waits(function) and not function.report().externs
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [1, math.nan], [1, math.inf], [0, 0]])
+def test_weights_that_are_no_distribution(weights):
+    function = compiled(lambda x: (x.multinomial(1), x.multinomial(3, True)), bounds="raise")
+    with pytest.raises(RuntimeError, match="a row of probabilities"):
+        function(torch.tensor([[1.0, 1], weights], device=DEVICE))
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_a_bad_number_of_samples(count):
+    with pytest.raises(RuntimeError, match="cannot sample n_sample"):
+        compiled(lambda x: x.multinomial(count))(torch.ones(3, device=DEVICE))
+
+
+def test_top_k_sampling():
+    def sample(logits):
+        best, tokens = (logits / 0.7).topk(5)
+        return tokens.gather(1, best.softmax(-1).multinomial(1))
+
+    logits, function = torch.randn(4, 200, device=DEVICE), compiled(sample, target=TINY)
+    assert (function(logits) == logits.topk(5)[1]).any(1).all()
+    assert not waits(function) and not function.report().externs
+
+
+def halves(*shape):
+    return (torch.randint(-4, 5, shape) / 4).bfloat16()
+
+
+def offsets(*ends):
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+def test_grouped_products_with_empty_groups():
+    def fn(x, w, ends):
+        return torch._grouped_mm(x, w.mT, ends)
+
+    x, w = halves(48, 16), halves(4, 24, 16)
+    check(fn, x, w, offsets(0, 16, 16, 48), also=[(x, w, offsets(8, 40, 48, 48))], grad=True)
+
+
+@pytest.mark.parametrize("ends", [(16, 49), (-8, 48), (32, 16), (2**31 - 1, -(2**31))])
+def test_a_bad_offset(ends):
+    function = compiled(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), bounds="raise")
+    with pytest.raises(IndexError, match="offset"):
+        function(halves(48, 16).to(DEVICE), halves(2, 24, 16).to(DEVICE), offsets(*ends).to(DEVICE))
