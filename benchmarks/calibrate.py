@@ -30,6 +30,7 @@ from millihenry.compiler.driver import pipeline
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.frontend import decompositions
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
+from millihenry.compiler.frontend.products.rounding import mark_needless_roundings
 from millihenry.compiler.frontend.stages import Stages
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.program import Program
@@ -133,22 +134,44 @@ def scored(count, length, width):
     return lambda q, k, v: F.silu(q @ k.mT) @ v, *(half(count, length, width) for _ in range(3))
 
 
-def causal_scores(q, k):
-    at = torch.arange(q.shape[1])
-    return (q @ k.mT * 0.1).masked_fill(at > at[:, None], -math.inf)
+def changed(scores, kind, bias):
+    at = torch.arange(scores.shape[-1])
+    if kind == "biased":
+        return scores + bias
+    scores = (scores * 0.01).tanh() * 10 if kind == "capped" else scores * 0.1
+    return scores.masked_fill(at > at[:, None], -math.inf) if kind != "full" else scores
 
 
-def attended(count, length, width):
-    return lambda q, k, v: causal_scores(q, k).softmax(-1) @ v, *(half(count, length, width) for _ in range(3))
+def attended(count, length, width, kind="causal"):
+    def fn(q, k, v, bias):
+        return changed(q @ k.mT, kind, bias).softmax(-1) @ v
+
+    return fn, *(half(count, length, width) for _ in range(3)), half(length, length)
 
 
-def attended_back(count, length, width, to_keys):
-    def fn(q, k, v, grad, peak, delta):
-        weights = fast_exp(causal_scores(q, k).float() - peak)
+def attended_back(count, length, width, to, kind="causal", groups=1):
+    def fn(q, k, v, grad, bias, peak, share, delta):
+        k, v = k.repeat_interleave(groups, 0), v.repeat_interleave(groups, 0)
+        weights = fast_exp(changed(q @ k.mT, kind, bias).float() - peak) * share
         scores = (weights * ((grad @ v.mT).float() - delta)).to(q.dtype)
-        return (scores.mT @ q, weights.to(q.dtype).mT @ grad) if to_keys else scores @ k
+        if to == "queries":
+            return scores @ k
+        results = (scores.mT @ q, weights.to(q.dtype).mT @ grad)[: 1 + (to == "both")]
+        return [x.unflatten(0, (-1, groups)).sum(1) if groups > 1 else x for x in results]
 
-    return fn, *(half(count, length, width) for _ in range(4)), *(torch.empty(count, length, 1) for _ in range(2))
+    q, k = half(count, length, width), half(count // groups, length, width)
+    return fn, q, k, k.clone(), q.clone(), half(length, length), *(torch.empty(count, length, 1) for _ in range(3))
+
+
+def normalised(length, width):
+    return lambda a, b: (a @ b.T).float().logsumexp(-1), half(length, width), half(length, width)
+
+
+def decoded(count, queries, length, width):
+    def fn(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    return fn, half(count, queries, width), half(count, length, width), half(count, length, width)
 
 
 CASES = [
@@ -174,8 +197,16 @@ CASES = [
     (coded, 16, 14336, 4096),
     *((batched, *sizes) for sizes in [(256, 512, 512, 64), (4096, 64, 64, 64)]),
     *((scored, *sizes) for sizes in [(64, 2048, 64), (64, 2048, 128)]),
-    *((attended, *sizes) for sizes in [(64, 2048, 128), (128, 2048, 64), (1024, 512, 32)]),
-    *((attended_back, 64, 2048, width, to_keys) for width in (64, 128) for to_keys in (False, True)),
+    *((attended, *sizes) for sizes in [(32, 4096, 128), (128, 2048, 64), (16, 4096, 256), (64, 1024, 128, "full")]),
+    *((attended, *sizes) for sizes in [(64, 2048, 128, "capped"), (1024, 512, 32, "biased")]),
+    *(
+        (attended_back, *sizes[:3], to, *sizes[3:])
+        for sizes in [(32, 4096, 128), (128, 2048, 64), (1024, 512, 32, "biased")]
+        for to in ("queries", "both")
+    ),
+    *((attended_back, 64, 2048, width, "both", "causal", 4) for width in (64, 128)),
+    *((attended_back, 1, 16384, 256, "queries", "full"), (attended_back, 16, 4096, 256, "keys")),
+    *((normalised, 16384, 256), (decoded, 2048, 4, 512, 128)),
 ]
 NAMED = {" ".join(map(str, (maker.__name__, *sizes))): functools.partial(maker, *sizes) for maker, *sizes in CASES}
 
@@ -186,7 +217,8 @@ def kernel_of(name):
     fn, *args = NAMED[name]()
     module = make_fx(lambda *xs: fn(*xs), decompositions.table(), tracing_mode="fake")(*args)
     options = Options(contractions="generated", split_k=False)
-    lowered = Stages(module, options).lowered(module, inference=True)[0]
+    stages = Stages(module, options)
+    lowered = stages.lowered(stages.rewritten(module, [mark_needless_roundings]), inference=True)[0]
     # If every kernel takes as long, all that can fuse does, whatever the coefficients are.
     program = [*pipeline.run_passes(lowered, TARGET, options, measure=lambda *_: 1.0)][-1].program
     nest = max(filter(dots_in, program.nests), key=lambda nest: len(nest.nodes))

@@ -123,11 +123,12 @@ def _tile(access: Access, scope: Scope) -> tuple[K.Var, tuple[K.Expr, ...], K.Sh
     found = descriptor(access, grid.blocks) if grid.tiling.descriptors and context.index_dtype == torch.int32 else None
     if found is None:
         return None
-    shape = tuple(K.Side(axis, grid.blocks[axis]) for axis in found.axes)
+    shape = tuple(K.Side(axis, grid.blocks.get(axis, 1)) for axis in found.axes)
     known = {view: variable for variable, view in context.descriptors.items()}
     variable = known.get((access.buffer, found), K.Var(f"tiles{len(known)}", access.buffer.dtype, shape))
     context.descriptors[variable] = access.buffer, found
-    return variable, tuple(map(scope.first, found.axes)), shape
+    matrix = [] if found.matrix is None else [operand(found.matrix, scope)]
+    return variable, (*matrix, *map(scope.first, found.axes[-2:])), shape
 
 
 def load_tile(node: Load, scope: Scope) -> K.Expr | None:

@@ -9,14 +9,14 @@ from millihenry.ir.contraction import dequantises
 from millihenry.ir.index.arithmetic import ceildiv, floordiv, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
 from millihenry.ir.index.ranges import factor
-from millihenry.ir.repair import running_peak
+from millihenry.ir.repair import level, running_peak
 from millihenry.ir.values import Apply, Fold, Load
 from millihenry.schedule.dots import tiled_dots
 from millihenry.schedule.masks import bounds_from, live_conditions
 from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.tiling import Tiling, longest, must_hold
 
-BAND = 8  # tiles
+BAND, UNEVEN_BAND = 8, 16  # tiles
 
 
 class Grid:
@@ -54,12 +54,17 @@ class Grid:
         is_side = {axis: self.blocks[axis] > 1 or axis in along for axis in self.tiles}
         order = sorted(self.tiles, key=lambda axis: (is_side[axis], self.blocks[axis] > 1, -estimate(axis.extent)))
         counts, sides = {axis: self.tiles[axis] for axis in order}, [axis for axis in order if is_side[axis]]
-        banded = next((axis for axis in sides if len(sides) == 2 and factor(counts[axis]) % (BAND // 2) == 0), None)
+        pair, most = sides, BAND
+        if len(sides) == 1 < len(order) and sides[0] in self._uneven:  # the long tiles of several matrices start first
+            pair, most = order[-2:], UNEVEN_BAND
+            if factor(counts[pair[0]]) % (BAND // 2):
+                return self._in_order({axis: counts[axis] for axis in reversed(order)})
+        banded = next((axis for axis in pair if len(pair) == 2 and factor(counts[axis]) % (BAND // 2) == 0), None)
         if banded is None:
             return self._in_order(counts)
-        within = Axis("band", math.gcd(factor(counts[banded]), BAND))
-        other, bands = sides[sides[0] is banded], floordiv(counts[banded], within.extent)
-        batch = {axis: count for axis, count in counts.items() if axis not in sides}
+        within = Axis("band", math.gcd(factor(counts[banded]), most))
+        other, bands = pair[pair[0] is banded], floordiv(counts[banded], within.extent)
+        batch = {axis: count for axis, count in counts.items() if axis not in pair}
         tile = self._in_order(batch | {banded: bands, other: counts[other], within: within.extent})
         return tile | {banded: normal(tile[banded] * within.extent + tile[within])}
 
@@ -68,7 +73,7 @@ class Grid:
         return running_peak(fold) if self.dots else None
 
     def level(self, fold: Fold) -> int:
-        return (self.peak(fold) or fold).height
+        return level(fold) if self.dots else fold.height
 
     def frame(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         """The dimensions of the blocks that a fold or an effect is computed in. A dot's have only their own two."""
@@ -77,7 +82,7 @@ class Grid:
     def start(self, axis: Axis) -> Index:
         """Of this program's block, along a dimension that is no loop."""
         tile = self.tile.get(axis, 0)
-        is_reversed = (self.modes[axis] == "chain" and axis in self.backward) or axis in self._lengthening
+        is_reversed = (self.modes[axis] == "chain" and axis in self.backward) or self._uneven.get(axis)
         return normal((self.tiles[axis] - 1 - tile if is_reversed else tile) * self.blocks[axis])
 
     def inside(self, axes: Iterable[Axis]) -> list[Index]:
@@ -93,13 +98,16 @@ class Grid:
         return [normal(condition) for condition in conditions]
 
     @cached_property
-    def _lengthening(self) -> set[Axis]:
-        """Along these a mask lets a loop run further. The longest tiles start first, or one would be left running."""
-        found: set[Axis] = set()
-        for fold in self.dots:
-            bounds = bounds_from(live_conditions(fold, self.peak(fold) or fold), fold.axis)
-            found.update(*(axes_of(end) for is_first, end in bounds if not is_first))
-        return found & {*self.tiles}
+    def _uneven(self) -> dict[Axis, bool]:
+        """Along these a mask changes the length of a loop. True if the last tile is then the longest."""
+        conditions = [
+            (each, fold.axis) for fold in self.dots for each in live_conditions(fold, self.peak(fold) or fold)
+        ]
+        found = {axis: False for each, _ in conditions for axis in axes_of(each)}
+        ends = (end for each, axis in conditions for is_first, end in bounds_from([each], axis) if not is_first)
+        return {
+            axis: grows for axis, grows in (found | dict.fromkeys(axes_of(*ends), True)).items() if axis in self.tiles
+        }
 
     @cached_property
     def is_short_of_instructions(self) -> bool:

@@ -12,10 +12,12 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.grid import Grid
 from millihenry.codegen.scalars import index, operand, value
 from millihenry.codegen.scope import Context, Scope
+from millihenry.codegen.skipping import any_live
 from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.program import Check, Effect, Store, roots_of
 from millihenry.ir.values import Fold, Load, Sort, walk
 from millihenry.schedule.dots import can_flatten
+from millihenry.schedule.masks import shared_guards
 from millihenry.schedule.space import Outline
 from millihenry.schedule.tiling import Tiling
 
@@ -33,7 +35,11 @@ def lower(outline: Outline, tiling: Tiling, index_dtype: torch.dtype, asserts: b
     for axis, mode in grid.modes.items():
         if mode != "loop":
             reductions.start(axis, operand(grid.start(axis), scope), scope)
+    is_wanted = any_live(shared_guards(grid.nest, grid.tiles) if grid.dots else (), scope)
+    before = len(scope.statements)
     _effects(grid.nest.effects, scope)
+    if is_wanted:  # a tile of padding is left at once
+        scope.statements[before:] = [K.If(is_wanted, tuple(scope.statements[before:]))]
     if tiling.persistent:
         first, step, stop = K.PROGRAM_ID.to(index_dtype), K.PROGRAMS.to(index_dtype), index(grid.programs, scope)
         flatten = can_flatten(grid.factors, [axis for axis, mode in grid.modes.items() if mode == "loop"])

@@ -7,13 +7,13 @@ import torch
 from millihenry.codegen import kernel as K
 from millihenry.codegen import online
 from millihenry.codegen.dots import dot, zeros
+from millihenry.codegen.grid import Grid
 from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
 from millihenry.codegen.scope import Scope
+from millihenry.codegen.skipping import Skipping
 from millihenry.ir.folds import combined, simple_op
-from millihenry.ir.index.arithmetic import normal
-from millihenry.ir.index.atoms import Axis, axes_of
-from millihenry.ir.values import Combiner, Fold, Load, Param, Predicate, Value, const, walk, where
-from millihenry.schedule.masks import bounds_from, live_conditions
+from millihenry.ir.index.atoms import Axis
+from millihenry.ir.values import Combiner, Fold, Load, Param, Predicate, Projection, Value, const, walk, where
 from millihenry.schedule.space import large_accesses
 
 
@@ -68,8 +68,10 @@ def loop(axis: Axis, scope: Scope, folds: list[Fold], body: Callable[[Scope], No
     begin = full(const(0, torch.int64)) if context.index_dtype == torch.int64 else ZERO
     if type(axis.extent) is int and axis.extent >= 2**31:  # Triton would take it as unsigned, and extend its sign
         stop = full(const(axis.extent, torch.int64))
-    if grid.dots and body is None:
-        begin, stop = _unmasked_range(folds, begin, stop, scope)
+    if skipping := grid.dots and body is None and Skipping(folds, scope, inner):
+        begin, stop = skipping.range(begin, stop)
+    for nested in filter(None, (_inner_dot(fold, grid) for fold in folds)):
+        context.carried[nested] = scope.assign(zeros(nested, scope), "total")
     totals, repairs = {}, online.Repairs(folds, inner)
     for fold in folds:
         totals[fold] = _accumulate(fold, scope, inner, repairs)
@@ -78,23 +80,23 @@ def loop(axis: Axis, scope: Scope, folds: list[Fold], body: Callable[[Scope], No
     if body is not None and context.in_place and scope.parent is None and grid.nest.folds:
         scope.add(K.Barrier())
     stages = grid.tiling.stages if grid.dots or grid.tiling.stages > 1 else None
-    scope.add(K.For(inner.counter, begin, stop, K.literal(block), stages, tuple(inner.statements)))
+    steps = K.For(inner.counter, begin, stop, K.literal(block), stages, tuple(inner.statements))
+    scope.add(skipping.by_runs(steps) if skipping else steps)
     for fold in folds:
         scope.folds[fold] = totals[fold] if grid.dots else _within_block(fold, totals[fold], scope)
     repairs.finish(scope)
 
 
-def _unmasked_range(folds: list[Fold], begin: K.Expr, stop: K.Expr, scope: Scope) -> tuple[K.Expr, K.Expr]:
-    """The blocks in which any element of the tile has a term that counts."""
-    grid, axis = scope.context.grid, folds[0].axis
-    for is_first, bound in bounds_from(live_conditions(*folds), axis):
-        ends = operand(normal(-bound if is_first else bound), scope.framed(grid.frame(axes_of(bound))))
-        end = scope.assign(K.Reduce("maximum", (ends,)), "j") if ends.shape else ends
-        if is_first:
-            begin = scope.assign(K.op("maximum", begin, 0 - end) // grid.blocks[axis] * grid.blocks[axis], "j")
-        else:
-            stop = scope.assign(K.op("minimum", stop, end), "j")
-    return begin, stop
+def _inner_dot(fold: Fold, grid: Grid) -> Fold | None:
+    """The dot that is all of a sum's term, and can add straight to that sum's total."""
+    match fold.operands:
+        case (Projection(inner) as term,) if inner in grid.dots and simple_op(fold.combine) == "add":
+            readers: list[object] = [x for x in grid.nest.nodes if term in x.inputs] + [
+                x for x in grid.nest.effects if x.value is term
+            ]
+            is_plain = grid.blocks[fold.axis] == 1 and grid.modes[inner.axis] == "loop" and not grid.peak(inner)
+            return inner if is_plain and readers == [fold] and fold.axis in inner.axes else None
+    return None
 
 
 def _accumulate(fold: Fold, outer: Scope, inner: Scope, repairs: online.Repairs) -> list[K.Var]:
@@ -102,10 +104,14 @@ def _accumulate(fold: Fold, outer: Scope, inner: Scope, repairs: online.Repairs)
     assert fold.combine.identity is not None
     grid, axes = outer.context.grid, fold.axes | {fold.axis}
     if tiled := grid.dots.get(fold):
-        total, rows = outer.assign(zeros(fold, outer), "total"), inner.framed((tiled.row, tiled.column))
+        total = outer.context.carried.get(fold) or outer.assign(zeros(fold, outer), "total")
+        rows = inner.framed((tiled.row, tiled.column))
         tiled = tiled._replace(left=repairs.term(fold, tiled.left), right=repairs.term(fold, tiled.right))
         inner.add(K.Assign((total,), (dot(fold, tiled, inner, repairs.repaired(fold, total, rows)),)))
         return [total]
+    if nested := _inner_dot(fold, grid):
+        value(nested, inner.framed((grid.dots[nested].row, grid.dots[nested].column)))
+        return [outer.context.carried[nested]]
     inner, kept = inner.framed(grid.frame(axes)), fold.axes if grid.dots else axes
     totals = [outer.assign(full(first, inner.shape(kept)), "total") for first in fold.combine.identity]
     if grid.dots:

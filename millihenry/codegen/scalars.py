@@ -17,6 +17,7 @@ from millihenry.ir.ops import kind
 from millihenry.ir.values import (
     Apply,
     Const,
+    Fold,
     IndexValue,
     Node,
     Predicate,
@@ -26,7 +27,7 @@ from millihenry.ir.values import (
     cast,
     const,
     index_value,
-    walk,
+    postorder,
     where,
 )
 
@@ -135,7 +136,11 @@ def value(root: Node, scope: Scope) -> Any:
     def is_done(node: Node) -> bool:
         return node in scope.hoisted(node.axes).known or (node is not root and isinstance(node, Const | IndexValue))
 
-    for node in walk([root], is_done, into_folds=False):
+    def needs(node: Node) -> Sequence[Node]:
+        shortcut = scope.shortcut(node)
+        return shortcut[1:] if shortcut else () if isinstance(node, Fold) else node.inputs
+
+    for node in postorder([root], is_done, needs):
         outer = scope.hoisted(node.axes)
         if node not in outer.known:  # a loop may compute several folds at once
             outer.known[node] = _lowered(node, outer)
@@ -146,7 +151,18 @@ def blocks(values: Sequence[Value], axes: frozenset[Axis], scope: Scope) -> list
     return [K.broadcast(value(each, scope), scope.shape(axes)) for each in values]
 
 
+def _by_shortcut(node: Node, unless: K.Expr | None, usually: Value, scope: Scope) -> K.Expr:
+    if unless is None:
+        return value(usually, scope)
+    result, branch = scope.assign(blocks([usually], node.axes, scope)[0]), scope.branch()
+    branch.add(K.Assign((result,), (K.broadcast(value(node, branch), result.shape),)))
+    scope.add(K.If(unless, tuple(branch.statements)))
+    return result
+
+
 def _lowered(node: Node, scope: Scope) -> Any:
+    if shortcut := scope.shortcut(node):
+        return _by_shortcut(node, *shortcut, scope)
     match node:
         case Register():
             return scope.hoisted(()).known[node]

@@ -30,6 +30,7 @@ class Context:
     sizes: dict[Size, K.Var] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # in the order of their slots in `faults`
     descriptors: dict[K.Var, tuple[Buffer, Descriptor]] = field(default_factory=dict)
+    carried: dict[Fold, K.Var] = field(default_factory=dict)  # dots that add to the total of a sum around them
     scratch: Index = 0  # how many zeroed 64-bit words the kernel needs
 
 
@@ -63,6 +64,8 @@ class Scope:
     frames: dict[tuple[Axis, ...], Scope] = field(default_factory=dict)
     firsts: dict[Axis, K.Expr] = field(default_factory=dict)  # where the block starts along an axis
     evictions: dict[Load, str] = field(default_factory=dict)
+    # Each gives the operand that a node equals, except in the iterations in which the scalar, if there is one, is true.
+    shortcuts: list[tuple[K.Expr | None, Callable[[Node], Value | None]]] = field(default_factory=list)
     numbers: dict[str, Iterator[int]] = field(default_factory=lambda: collections.defaultdict(itertools.count))
 
     def loop(self, axis: Axis) -> Scope:
@@ -75,6 +78,14 @@ class Scope:
         if frame not in self.frames:
             self.frames[frame] = replace(self, frame=frame, parent=self.parent and self.parent.framed(frame), known={})
         return self.frames[frame]
+
+    def branch(self) -> Scope:
+        """For the body of an `if`, which sees what has been computed so far."""
+        return replace(self, statements=[], known=dict(self.known), frames={}, shortcuts=[])
+
+    def shortcut(self, node: Node) -> tuple[K.Expr | None, Value] | None:
+        found = ((unless, equal(node)) for unless, equal in self.hoisted(node.axes).shortcuts)
+        return next(((unless, x) for unless, x in found if x is not None), None)
 
     def hoisted(self, axes: Collection[Axis]) -> Scope:
         """The outermost scope in which these axes are bound."""

@@ -74,8 +74,9 @@ def as_dot(fold: Fold) -> Contraction | None:
 def dequantises(fold: Fold) -> bool:
     """Whether it multiplies a matrix that is computed from integer codes."""
     found = contraction(fold)
-    matrices = [] if found is None else [x for x, own in ((found.left, found.m), (found.right, found.n)) if own]
-    return any(isinstance(x, Load) and kind(x.dtype) == "i" and fold.axis in x.axes for x in walk(matrices))
+    sides = [] if found is None else [(found.left, found.m), (found.right, found.n)]
+    loads = (x for factor, own in sides for x in walk([factor]) if isinstance(x, Load) and own & x.axes)
+    return any(kind(x.dtype) == "i" and fold.axis in x.axes for x in loads)
 
 
 def dots_in(nest: Nest) -> list[Fold]:

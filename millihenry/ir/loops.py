@@ -3,11 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.folds import combined, reduce
-from millihenry.ir.index.arithmetic import exact_quotient, prod, unflatten
+from millihenry.ir.index.arithmetic import exact_quotient, extreme, guard, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, varies
+from millihenry.ir.index.ranges import within
 from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
 from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.values import Buffer, Combiner, Fold, Projection, Value, load
@@ -38,6 +40,20 @@ def split(nest: Nest, axis: Axis, unit: Index) -> Nest | None:
         return None
     high, low = Axis(axis.name, count), Axis(next(unused_names(nest)), unit)
     return moved(nest, {axis: high * unit + low}, {axis: (high, low)})
+
+
+def padded(nest: Nest) -> Nest | None:
+    """With a guard in place of a ragged extent, if what the nest reads is there for the padding too."""
+    ragged = [axis for axis in nest.axes if varies(axis.extent)]
+    if len(ragged) != 1 or len(nest.stores) < len(nest.effects) or (most := extreme(ragged[0].extent, True)) is None:
+        return None
+    whole = Axis(ragged[0].name, most)
+    inside = normal(ragged[0].extent - 1 - whole)
+    result = moved(nest, {ragged[0]: whole}, {ragged[0]: (whole,)})
+    if not all(all(map(within, x.index, x.buffer.shape)) for x in result.loads if whole in x.axes):
+        return None
+    stores = (replace(x, guard=guard(*x.guard, *[inside] * (whole in x.axes))) for x in result.stores)
+    return Nest(tuple(stores), nest.origins)
 
 
 def reindexed(fold: Fold, axis: Axis, position: Index) -> list[Value]:

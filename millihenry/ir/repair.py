@@ -40,11 +40,19 @@ def shift_of(x: Value, axis: Axis) -> Fold | None:
 @memoised
 def running_peak(fold: Fold) -> Fold | None:
     """The maximum that a sum can be taken beside. Both bind one axis, as they do in an outline."""
+    peak = peak_of(fold)
+    return peak if peak and peak.axis is fold.axis else None
+
+
+@memoised
+def peak_of(fold: Fold) -> Fold | None:
+    """The maximum m, if the fold is a sum that has the factor `exp(-m)`, and uses m in no other way."""
     if fold.at is not None or simple_op(fold.combine) != "add" or fold.operands[0].dtype != torch.float32:
         return None
 
     def earlier(x: Value) -> set[Fold]:
-        return {node for node in walk([x]) if isinstance(node, Fold) and node.axis is fold.axis}
+        folds = (node for node in walk([x]) if isinstance(node, Fold) and fold.axis not in node.axes)
+        return {each for each in folds if each.axis.extent == fold.axis.extent}
 
     term = fold.operands[0]
     while (peak := shift_of(term, fold.axis)) is None:
@@ -57,7 +65,7 @@ def running_peak(fold: Fold) -> Fold | None:
                 term = a
             case _:
                 return None
-    return peak if peak.axis is fold.axis else None
+    return peak
 
 
 def level(fold: Fold) -> int:

@@ -54,7 +54,8 @@ def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] =
     least, most = sorted([count * busy, waves * alone])
     on_chip, memory = most + least / 100, c["memory"] * work.memory_bytes / target.bandwidth  # the lesser breaks ties
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
-    return launch + _overlapped([on_chip, memory], c["overlap"])
+    tail = work.is_uneven * alone  # the longest programs are left running
+    return launch + _overlapped([on_chip, memory], c["overlap"]) + tail
 
 
 def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = COEFFICIENTS) -> float:
@@ -130,9 +131,11 @@ def _candidates(counter: Counter, target: Target, descriptors: bool) -> Iterator
         if work is None or work.registers > MOST_TILE_REGISTERS or (by_tma and not work.descriptors):
             continue
         loops = [axis for axis, mode in zip(counter.extents, shape.modes, strict=True) if mode == "loop"]
-        if persistent and (work.programs <= target.processors or loops and not can_flatten(counter.factors, loops)):
+        if persistent and (
+            work.is_uneven or work.programs <= target.processors or loops and not can_flatten(counter.factors, loops)
+        ):
             continue
-        most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * persistent, 1)
+        most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * (persistent or work.is_uneven), 1)
         for stages in (n for n in (1, 2, 3, 4, 6) if min(most, 2) <= n <= most):
             if shared_bytes(work, staged := replace(tiling, stages=stages)) + 512 <= target.shared_bytes:
                 yield staged, work

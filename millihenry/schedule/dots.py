@@ -7,7 +7,8 @@ import torch
 
 from millihenry.ir.access import Access, affine
 from millihenry.ir.contraction import as_dot, dots_in
-from millihenry.ir.index.atoms import Axis, Index, varies
+from millihenry.ir.index.arithmetic import ceildiv, exact_quotient, normal
+from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.index.ranges import at_most, factor
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest, Store
@@ -37,6 +38,7 @@ class Descriptor(NamedTuple):
     axes: tuple[Axis, ...]
     strides: tuple[Index, ...]
     offset: Index
+    matrix: Index | None  # where the block lies along the first of three dimensions
 
 
 def tiled_dots(nest: Nest, blocks: Mapping[Axis, int]) -> dict[Fold, Dot]:
@@ -87,23 +89,23 @@ def least_depth(factor: Value) -> int:
 
 def descriptor(access: Access, blocks: Mapping[Axis, int]) -> Descriptor | None:
     """If TMA can copy the access's block, given a buffer that is aligned."""
-    (strides, offset), size = affine(access.index[0]), access.buffer.dtype.itemsize
-    is_store = isinstance(access, Store)
-    axes = sorted(strides, key=lambda axis: (blocks[axis] > 1, strides[axis] == 1))
-    if access.guard or varies(offset) or {*axes} != {*access.axes} or getattr(access, "combine", None):
+    (address,), size, is_store = access.index, access.buffer.dtype.itemsize, isinstance(access, Store)
+    strides = {axis: stride for axis, stride in affine(address)[0].items() if blocks[axis] > 1}
+    axes = sorted(strides, key=lambda axis: strides[axis] == 1)
+    rest = normal(address - sum(axis * stride for axis, stride in strides.items()))
+    if access.guard or getattr(access, "combine", None) or access.buffer.dtype == torch.bool or size not in (1, 2, 4):
         return None
-    if sum(blocks[axis] > 1 for axis in axes) != 2 or len(axes) > 5 or strides[axes[-1]] != 1 or size not in (1, 2, 4):
+    if len(axes) != 2 or strides[axes[1]] != 1 or {*axes} != {axis for axis in access.axes if blocks[axis] > 1}:
         return None
-    aligned = [offset, blocks[axes[-1]], *(strides[axis] for axis in axes[:-1]), *[axes[-1].extent] * is_store]
+    aligned = [rest, blocks[axes[1]], strides[axes[0]], *[axes[1].extent] * is_store]
     fits = all(not varies(a.extent) and at_most(1, a.extent) and at_most(1, strides[a]) for a in axes)
-    if (
-        not fits
-        or any(factor(each) * size % VECTOR_BYTES for each in aligned)
-        or max(blocks[a] for a in axes) > LARGEST_BOX
-    ):
+    if not fits or any(factor(each) * size % VECTOR_BYTES for each in aligned) or axes_of(rest) & {*axes}:
         return None
-    return (
-        Descriptor(tuple(axes), tuple(strides[axis] for axis in axes), offset)
-        if access.buffer.dtype != torch.bool
-        else None
-    )
+    if max(blocks[axis] for axis in axes) > LARGEST_BOX:
+        return None
+    if not varies(rest):
+        return Descriptor(tuple(axes), (strides[axes[0]], 1), rest, None)
+    # However the batch is laid out, one more dimension can count through it.
+    step, reach = factor(rest), sum((axis.extent - 1) * strides[axis] for axis in axes)
+    batch = Axis("batch", ceildiv(access.buffer.numel - reach, step))
+    return Descriptor((batch, *axes), (step, strides[axes[0]], 1), 0, exact_quotient(rest, step))

@@ -1,15 +1,19 @@
 """Finds where a mask leaves a loop nothing to do: the conditions on indices outside which no term counts."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
 
 import torch
 
 from millihenry.ir.folds import simple_op
-from millihenry.ir.index.arithmetic import guard, linear, normal
-from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
+from millihenry.ir.index.arithmetic import ceildiv, extreme, guard, linear, normal
+from millihenry.ir.index.atoms import Axis, Index, axes_of
+from millihenry.ir.index.ranges import nonnegative
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import HALVES
+from millihenry.ir.program import Nest
 from millihenry.ir.repair import running_peak, unrounded
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import (
@@ -31,63 +35,95 @@ from millihenry.ir.values import (
     walk,
 )
 
-_LEAST = {torch.finfo(dtype).min for dtype in (*HALVES, torch.float32)}
+# Of each dtype. float16's stands for False in some of PyTorch's masks, also once it has been rounded to bfloat16.
+LEAST = {*(torch.finfo(dtype).min for dtype in (*HALVES, torch.float32)), -65536.0}
 
 
 @memoised
 def live_conditions(*folds: Fold) -> tuple[Index, ...]:
-    """For the reductions of one loop. Each condition has their axis once, with the coefficient 1 or -1."""
-    return _live(folds, least_hides=True) or _live(folds, least_hides=False)
+    """For the reductions of one loop: where any of these fails, each of them has a term that changes nothing."""
+    outright = hiding(folds, least_hides=False, shifts=False)
+    return tuple(dict.fromkeys([*outright, *(_live(folds, least_hides=True) or _live(folds, least_hides=False))]))
 
 
-def _live(folds: Sequence[Fold], least_hides: bool) -> tuple[Index, ...]:
+def hiding(folds: Sequence[Fold], least_hides: bool, shifts: bool) -> dict[Index, dict[Node, Const]]:
+    """Such conditions, each with what is constant where it fails. With `shifts`, -inf less anything counts as -inf."""
+    varying = list(walk((x for fold in folds for x in fold.operands), lambda x: folds[0].axis not in x.axes, False))
+    nodes = [*dict.fromkeys(x for node in varying for x in node.inputs if isinstance(x, Predicate)), *varying]
+    candidates = (
+        polarities(x) if isinstance(x, Predicate) else x.guard for x in nodes if isinstance(x, Predicate | Load)
+    )
+    identities = [pair for fold in folds for pair in zip(fold.operands, fold.combine.identity or (), strict=True)]
+    found = {each: where_false(each, nodes, least_hides, shifts) for each in dict.fromkeys(chain(*candidates))}
+    return {
+        condition: known
+        for condition, known in found.items()
+        if all(x in known and known[x].value == identity.value for x, identity in identities)
+    }
+
+
+def _live(folds: Sequence[Fold], least_hides: bool) -> list[Index]:
     """With `least_hides`, `finfo.min` counts as -inf. It acts so only in a row of which some element is not hidden."""
-    axis, candidates = folds[0].axis, dict[Index, None]()
-    varying = list(walk((x for fold in folds for x in fold.operands), lambda node: axis not in node.axes, False))
-    for node in (node for node in varying if isinstance(node, Predicate)):
-        candidates |= dict.fromkeys(_polarities(node))
-    found, rows = [], set[tuple[Value, Value]]()  # scores, and what is taken from all of a row
-    for condition in (each for each in candidates if any(bounds_from([each], axis))):
-        known = _where_false(condition, varying, least_hides)
-        identities = (pair for fold in folds for pair in zip(fold.operands, fold.combine.identity or (), strict=True))
-        if all(x in known and known[x].value == identity.value for x, identity in identities):
-            found.append(condition)
-            gaps = (x for x in known if isinstance(x, Apply) and x.op == "sub" and known[x].value == -math.inf)
-            rows |= {(x.operands[0], x.operands[1]) for x in gaps}
+    found = hiding(folds, least_hides, shifts=True)
+    gaps = (
+        x for known in found.values() for x in known if getattr(x, "op", "") == "sub" and known[x].value == -math.inf
+    )
+    rows: set[Any] = {x.operands for x in gaps if isinstance(x, Apply)}  # scores, and what is taken from all of a row
     if least_hides:
         rows |= {(fold.operands[0], Projection(fold, 0)) for fold in folds if simple_op(fold.combine) == "maximum"}
-        if not all(_has_no_other_mask(score, found) for score, _ in rows):
-            return ()
+        if not all(has_no_other_mask(score, [*found]) for score, _ in rows):
+            return []
     # A row that is wholly masked has a maximum of -inf, and its terms are NaN. A running maximum sees to that itself.
     running = {Projection(peak, 0) for peak in map(running_peak, folds) if peak and peak in folds and not least_hides}
     shifts = (shift for _, shift in rows if unrounded(shift) not in running and not isinstance(shift, Const))
-    return tuple(found) if all(_is_satisfiable(found, shift.axes) for shift in shifts) else ()
+    return [*found] if all(_is_satisfiable([*found], shift.axes) for shift in shifts) else []
 
 
-def _polarities(test: Predicate) -> list[Index]:
+def shared_guards(nest: Nest, parallel: Collection[Axis]) -> list[Index]:
+    """The conditions on these axes without which the nest does nothing."""
+    first, *others = (getattr(effect, "guard", ()) for effect in nest.effects)
+    return [each for each in first if all(each in other for other in others) and {*parallel} >= axes_of(each) != set()]
+
+
+def is_uniform(index: Index, blocks: Mapping[Axis, int]) -> bool:
+    """Whether it is the same throughout each tile."""
+    return all(_is_uniform_along(index, axis, blocks[axis]) for axis in axes_of(index) if blocks.get(axis, 1) > 1)
+
+
+@memoised
+def _is_uniform_along(index: Index, axis: Axis, block: int) -> bool:
+    tile, within = Axis("tile", ceildiv(axis.extent, block)), Axis("within", block)
+    return within not in axes_of(Substitution({axis: tile * block + within}).index(index))
+
+
+def polarities(test: Predicate) -> list[Index]:
     """A mask may select by where it holds, or by where it does not."""
     return [*test.guard, *[normal(-1 - test.guard[0])] * (len(test.guard) == 1)]
 
 
-def _has_no_other_mask(score: Value, conditions: Sequence[Index]) -> bool:
+def has_no_other_mask(score: Value, conditions: Sequence[Index]) -> bool:
     """A tensor that is added to it, or more arithmetic on indices, might hide the rest of a row."""
     nodes = list(walk([score], into_folds=False))
     tests = (x for x in nodes if isinstance(x, Predicate))
-    are_known = all(len({*_polarities(test)} & {*conditions}) == len(test.guard) for test in tests)
+    are_known = all(len({*polarities(test)} & {*conditions}) == len(test.guard) for test in tests)
     return are_known and not any(isinstance(x, Load | IndexValue) for x in nodes)
 
 
 def as_guard(x: Value) -> Value | None:
-    """Makes `j < length` a condition on indices, where the length is a loaded integer."""
+    """Makes `j < length` a condition on indices, for a loaded length. A guarded load needs no select."""
+    match x:
+        case Apply("where", (Predicate(conditions), Load() as loaded, Const("0.0" | "0"))):
+            return loaded if {*conditions} <= {*loaded.guard} else None
     if not isinstance(x, Apply) or x.op not in ("lt", "le", "gt", "ge"):
         return None
     for (position, limit), below in ((x.operands, ("lt", "le")), (x.operands[::-1], ("gt", "ge"))):
-        axis = position.index if isinstance(position, IndexValue) else None
-        if isinstance(axis, Axis) and axis not in limit.axes and not varies(axis.extent) and not limit.height:
+        at = position.index if isinstance(position, IndexValue) else -1
+        last = extreme(at, True) if nonnegative(at) and not position.axes <= limit.axes else None
+        if last is not None and not limit.height and not isinstance(limit, IndexValue):
             is_below = x.op in below
-            end = apply("minimum", limit, index_value(axis.extent)) + int(is_below == (x.op in ("le", "ge")))
-            edge = indirect(apply("maximum", end, 0), axis.extent + 2)
-            return holds((edge - 1 - axis if is_below else axis - edge,))
+            end = apply("minimum", limit, index_value(last + 1)) + int(is_below == (x.op in ("le", "ge")))
+            edge = indirect(apply("maximum", end, 0), last + 3)
+            return holds((edge - 1 - at if is_below else at - edge,))
     return None
 
 
@@ -109,16 +145,16 @@ def _is_satisfiable(conditions: Sequence[Index], fixed: Collection[Axis]) -> boo
     return any(not guard(*each) for each in positions)
 
 
-def _where_false(condition: Index, nodes: Sequence[Node], least_hides: bool) -> dict[Node, Const]:
+def where_false(condition: Index, nodes: Sequence[Node], least_hides: bool, shifts: bool) -> dict[Node, Const]:
     """The values that are constant where the condition fails. Zero and -inf absorb whatever they meet."""
     constants = (x for node in nodes for x in node.inputs if isinstance(x, Const) and x.dtype.is_floating_point)
-    known: dict[Node, Const] = {x: const(-math.inf, x.dtype) for x in constants if least_hides and x.value in _LEAST}
+    known: dict[Node, Const] = {x: const(-math.inf, x.dtype) for x in constants if least_hides and x.value in LEAST}
     for node in nodes:
         if isinstance(node, Predicate | Load) and condition in node.guard:
             known[node] = const(0, node.dtype)
-        elif isinstance(node, Predicate) and condition in _polarities(node):
+        elif isinstance(node, Predicate) and condition in polarities(node):
             known[node] = const(True, node.dtype)
-        elif isinstance(node, Apply):
+        elif isinstance(node, Apply) and (shifts or node.op != "sub" or node.operands[1] in known):
             result = _applied(node, [known.get(x, x) for x in node.operands])
             known |= {node: result} if isinstance(result, Const) else {}
     return known

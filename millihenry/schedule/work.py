@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from millihenry.ir.access import Access, points, stride_along
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.arithmetic import replace as with_atoms
-from millihenry.ir.index.atoms import Axis, FloorDiv, Index, atoms_of, axes_of, estimate, varies
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Store
 from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
 from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, tiled_dots
-from millihenry.schedule.masks import bounds_from, live_conditions
+from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, shared_guards
 from millihenry.schedule.space import VECTOR_BYTES, Outline
 from millihenry.schedule.sweeps import Place, Places, Sweep, places
 from millihenry.schedule.tiling import WARP, Tiling, longest
@@ -26,6 +26,7 @@ from millihenry.schedule.tiling import WARP, Tiling, longest
 SECTOR = 32  # bytes: the least that memory moves
 LINE = 128  # bytes of one request to the cache
 TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
+SHOWN = 0.6  # of the tiles of a mask that is known only at run time, as a guess
 LOOKUP_OPS = {False: 24, True: 160}  # as measured, by whether the results feed a warp group's dot
 
 Extents = Mapping[Axis, int]
@@ -46,6 +47,7 @@ class Work:
     late_bytes: float  # loaded bytes that no pipeline fetches ahead
     lines: float  # of the cache, which loads touch
     iterations: float
+    is_uneven: bool  # the lengths of loops depend on data
     registers: float  # of a thread, for tiles
     staged_bytes: int  # of shared memory, for each stage of the pipeline
     other_shared_bytes: int
@@ -78,10 +80,13 @@ class _Placed(NamedTuple):
     places: Places
     ops: dict[tuple[frozenset[Axis], Place], float]  # scalar instructions, for each shape of block in each place
     live: dict[Sweep, tuple[float, frozenset[Axis]]]  # how much of a loop masks leave, and along what that varies
+    conditions: dict[Sweep, tuple[Index, ...]]
+    uneven: dict[Axis, float]  # that share, for the loops whose bounds are loaded
 
 
 def _live_share(conditions: Sequence[Index], axis: Axis) -> float:
-    bounds, length = list(bounds_from(conditions, axis)), max(estimate(axis.extent), 1)
+    typical = (with_atoms(each, lambda x: estimate(x) if isinstance(x, Indirect) else x) for each in conditions)
+    bounds, length = list(bounds_from(typical, axis)), max(estimate(axis.extent), 1)
 
     def visited(position: float) -> int:
         first = max([0, *(estimate(bound, position) for is_first, bound in bounds if is_first)])
@@ -101,8 +106,7 @@ class Counter:
         self.scalars = [node for node in nest.nodes if node not in terms and node not in self.dots]
         accesses: list[Access] = [*nest.loads, *nest.stores]
         self.patterns = {each: pattern_of(each) for each in accesses}
-        touched = {(each.buffer, frozenset(each.axes)): self._touched(each) for each in accesses}
-        self.memory_bytes = sum(touched.values())
+        self.touched = {(each.buffer, frozenset(each.axes)): self._touched(each) for each in accesses}
         self.placed = functools.cache(self._placed)
 
     def _touched(self, access: Access) -> float:
@@ -123,8 +127,12 @@ class Counter:
         for sweep in (sweep for effect in self.outline.nest.effects for place in found[effect] for sweep in place):
             folds.pop(sweep, None)
         conditions = {sweep: live_conditions(*each) for sweep, each in folds.items()}
-        live = {at: (_live_share(each, at.axis), axes_of(*each) - {at.axis}) for at, each in conditions.items() if each}
-        return _Placed(found, ops, live)
+        bounds = {
+            at: [each for each in all_of if any(bounds_from([each], at.axis))] for at, all_of in conditions.items()
+        }
+        live = {at: (_live_share(each, at.axis), axes_of(*each) - {at.axis}) for at, each in bounds.items() if each}
+        loaded = (at for at in live if indirects_of(*bounds[at]))
+        return _Placed(found, ops, live, conditions, {at.axis: live[at][0] for at in loaded})
 
     def work(self, tiling: Tiling) -> Work | None:
         """None if some dot gets no tensor cores."""
@@ -147,7 +155,7 @@ class _Count:
         self.modes = dict(zip(counter.extents, tiling.modes, strict=True))
         self.tiles = {axis: -(-extent // self.blocks[axis]) for axis, extent in counter.extents.items()}
         self.loops = frozenset(axis for axis, mode in self.modes.items() if mode == "loop")
-        self.places, self.ops, self.live = counter.placed(self.loops)
+        self.places, self.ops, self.live, self.conditions, self.uneven = counter.placed(self.loops)
         self.dots: dict[Fold, Dot] = tiled_dots(counter.outline.nest, self.blocks)
 
     def add(self, **amounts: Any) -> None:
@@ -161,6 +169,11 @@ class _Count:
 
     def _steps(self, sweep: Sweep) -> float:
         """A tile goes as far as any of its rows, and in whole blocks."""
+        if any(is_uniform(each, self.blocks) for each in self.conditions.get(sweep, ())):
+            return SHOWN * self._bounded_steps(sweep)
+        return self._bounded_steps(sweep)
+
+    def _bounded_steps(self, sweep: Sweep) -> float:
         if sweep not in self.live:
             return self.tiles[sweep.axis]
         share, across = self.live[sweep]
@@ -219,8 +232,13 @@ class _Count:
     def finished(self) -> Work:
         self.add(scalar_ops=sum(n * self.size(axes) * self.iterations(at) for (axes, at), n in self.ops.items()))
         self.add(iterations=sum(map(self.iterations, {at for each in self.places.values() for at in each if at})))
-        self.add(programs=math.prod(count for axis, count in self.tiles.items() if self.modes[axis] == "grid"))
-        self.add(memory_bytes=self.counter.memory_bytes)
+        grid = {axis: count for axis, count in self.tiles.items() if self.modes[axis] == "grid"}
+        guards = shared_guards(self.counter.outline.nest, grid)
+        wanted = (min(n * _live_share(guards, axis) + 0.5, n) if guards else n for axis, n in grid.items())
+        self.add(programs=math.ceil(math.prod(wanted)))
+        self.add(is_uneven=bool(self.uneven))
+        for (_, axes), nbytes in self.counter.touched.items():
+            self.add(memory_bytes=nbytes * min([1, *(self.uneven[axis] for axis in axes if axis in self.uneven)]))
         counted: Any = {name: self.totals[name] for name in Work.__dataclass_fields__}
         return Work(**counted | {"registers": counted["registers"] / (WARP * self.tiling.warps)})
 

@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import millihenry
-from millihenry import Target
+from millihenry import Target, jagged
 from millihenry.codegen import kernel as K
-from millihenry.codegen import online, reductions
-from millihenry.compiler.frontend.autograd.large_products import recompute_large_products
+from millihenry.codegen import online
+from millihenry.codegen.skipping import Skipping
+from millihenry.compiler.frontend.products.recompute import recompute_large_products
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.atoms import estimate
 from millihenry.ir.program import Nest
-from tests.support import check, compiled, to_device
+from tests.support import DEVICE, check, compiled, to_device
 
 bf16, INF = torch.bfloat16, math.inf
 SMALL = Target(processors=2, block=128, row=4096, bandwidth=1e8)  # tiles of 16 and 32, and every byte is dear
@@ -167,23 +169,92 @@ def test_scores_that_are_not_finite():
     check(attention(WEIGHTS["plain"][0]), q, k, v, target=SMALL)
 
 
-def test_dropout_keeps_its_mask_for_the_backward():
-    q, k, v = (x.requires_grad_() for x in to_device(qkv()))
-    y = compiled(attention(lambda s: F.dropout(s.softmax(-1), 0.3)), target=SMALL)(q, k, v)
-    (gradient,) = torch.autograd.grad(y, v, y.detach())
-    torch.testing.assert_close((v.double() * gradient).sum(), y.double().square().sum(), rtol=0.02, atol=0)
+def test_dropout_draws_its_mask_again_in_the_backward():
+    q, k, v = (x.requires_grad_() for x in to_device(qkv(144)))
+    function = compiled(attention(lambda s: F.dropout(s.softmax(-1), 0.25)), target=SMALL)
+
+    def drawn(v):
+        torch.manual_seed(0)
+        return function(q, k, v)
+
+    columns = torch.eye(144, dtype=bf16, device=DEVICE)[None, None].split(16, -1)
+    is_kept = torch.cat([drawn(each.contiguous().requires_grad_()) for each in columns], -1) != 0
+    results = drawn(v), attention(lambda s: s.softmax(-1) * is_kept / 0.75)(q.double(), k.double(), v.double())
+    for got, want in zip(*([y, *torch.autograd.grad(y, (q, k, v), v.to(y))] for y in results), strict=True):
+        assert (got - want).norm() <= 0.01 * want.norm()
+    assert 0.7 < is_kept.float().mean() < 0.8 and largest(function.graphs.values()) < 144**2 / 4
 
 
-def test_a_page_table():
+@pytest.mark.parametrize("peak", ["softmax's own", "written out"])
+def test_sinks_also_where_they_take_all_the_weight(peak):
+    def fn(q, k, v, sinks):
+        s = q @ k.mT * 0.25
+        i, j = positions(s)
+        s = torch.cat([s.masked_fill(j > i - 3, -INF), sinks.view(1, -1, 1, 1).expand(*s.shape[:-1], 1)], -1)
+        return (s if peak == "softmax's own" else s - s.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+    assert largest(run(fn, *qkv(), torch.tensor([1.5], dtype=bf16), grad=True)) < LENGTH**2 / 4
+
+
+def test_one_softmax_over_two_sets_of_keys():
+    def fn(q, k, v, earlier_k, earlier_v):
+        weights = torch.cat([q @ earlier_k.mT, causal(q @ k.mT)], -1).softmax(-1)
+        return weights[..., : earlier_k.shape[2]] @ earlier_v + weights[..., earlier_k.shape[2] :] @ v
+
+    assert largest(run(fn, *qkv(), *qkv(140)[1:])) < LENGTH**2 / 4
+
+
+def test_scores_are_rounded_only_where_that_shows():
+    def roundings(weights):
+        (graph,) = run(attention(weights), *qkv())
+        return graph.artifact.kernels[-1].source.count("= to_bfloat16(")
+
+    assert roundings(lambda s: s.softmax(-1)) == 2  # the weights, and the result
+    assert roundings(lambda s: s.float().to(s.dtype).softmax(-1)) == 3
+    assert roundings(lambda s: torch.where(s > 0.5, s, -s).softmax(-1)) == 3
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_a_page_table(queries):
     def fn(q, keys, values, pages, lengths):
         k, v = keys[pages].flatten(1, 2), values[pages].flatten(1, 2)
         s = torch.einsum("bgd,bjd->bgj", q, k)
         return s.masked_fill(positions(s)[1] >= lengths[:, None, None], -INF).softmax(-1) @ v
 
-    q, (keys, values) = torch.randn(2, 4, 16).to(bf16), torch.randn(2, 40, 8, 16).to(bf16)
+    q, (keys, values) = torch.randn(2, queries, 16).to(bf16), torch.randn(2, 40, 8, 16).to(bf16)
     for lengths in [7, 150], [0, 2**63 - 1], [-5, 160]:
         (graph,) = run(fn, q, keys, values, torch.randperm(40).view(2, 20), torch.tensor(lengths))
-        assert largest([graph]) < 160 * 16 and all(map(is_bounded, loops(graph)))
+        cache = [x for nest in graph.optimised.nests for x in nest.loads if x.buffer.shape == keys.shape]
+        assert largest([graph]) < 160 * 16 and (all(x.guard for x in cache) or is_bounded(loops(graph)[0]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_decoding_splits_the_keys(dynamic):
+    def fn(q, k, v, length):
+        s = q @ k.mT
+        return s.masked_fill(positions(s)[1] >= length, -INF).softmax(-1) @ v
+
+    function = compiled(fn, None, target=Target(processors=8, block=128, row=4096))
+    for keys, length in [(300, 300), (300, 70), (300, 0), *[(37, 20)] * dynamic]:
+        args = to_device([*qkv(4, keys), torch.tensor(length)])
+        for x in args[1:3] * dynamic:
+            torch._dynamo.maybe_mark_dynamic(x, 2)
+        torch.testing.assert_close(function(*args), fn(*args), atol=0.02, rtol=0.02, equal_nan=True)
+    ((first, total),) = (graph.optimised.body for graph in function.graphs.values())
+    assert len(dots_in(first)) > 1 and not dots_in(total) and estimate(first.writes[0].shape[0]) > 1
+
+
+def test_a_jagged_batch_never_visits_its_padding():
+    offsets = torch.tensor([0, 3, 3, 140, 190])
+
+    def fn(q, k, v, offsets):
+        q, k, v = (jagged.to_padded(x, offsets, 160) for x in (q, k, v))
+        return jagged.from_padded(F.silu(q @ k.mT / 4).tril() @ v, offsets, 190)
+
+    graphs = run(fn, *(x[0, 0] for x in qkv(190)), offsets, grad=True)
+    kernels = [each.function.body for graph in graphs for each in graph.launches if "tl.dot" in each.kernel.source]
+    assert largest(graphs) == 190 * 16 and all(isinstance(body[-1], K.If) for body in kernels)
+    assert all(is_bounded(each) for each in K.walk(tuple(kernels)) if isinstance(each, K.For))
 
 
 def test_a_contrastive_loss_stores_no_logits():
@@ -200,14 +271,14 @@ def test_the_library_stores_the_scores():
 
 @pytest.mark.parametrize("fault", ["a lost rescale", "a loop one tile short"])
 def test_planted_faults_are_caught(fault, monkeypatch):
-    def short(folds, begin, stop, scope, whole=reductions._unmasked_range):
-        begin, stop = whole(folds, begin, stop, scope)
-        return begin, stop - scope.context.grid.blocks[folds[0].axis]
+    def short(self, begin, stop, whole=Skipping.range):
+        begin, stop = whole(self, begin, stop)
+        return begin, stop - self.block
 
     if fault == "a lost rescale":
         monkeypatch.setattr(online.Repairs, "repaired", lambda self, fold, total, scope: total)
     else:
-        monkeypatch.setattr(reductions, "_unmasked_range", short)
+        monkeypatch.setattr(Skipping, "range", short)
     with pytest.raises(AssertionError, match="off by|finite"):
         check(attention(WEIGHTS["causal"][0]), *qkv(), target=SMALL, tiling=lambda outline, default: default)
 

@@ -9,7 +9,6 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from millihenry.compiler.frontend import aot_private, decompositions, dynamo_private, torch_private
-from millihenry.compiler.frontend.autograd.large_products import recompute_large_products
 from millihenry.compiler.frontend.autograd.partition import split
 from millihenry.compiler.frontend.autograd.saved_tensors import Aliases, SavedTensors, Tangents
 from millihenry.compiler.frontend.autograd.wrapper import AutogradWrapper
@@ -19,7 +18,6 @@ from millihenry.compiler.frontend.fx.storage import return_views_of_inputs
 from millihenry.compiler.frontend.lowered import Compile, Lowered
 from millihenry.compiler.frontend.mutation.overlaps import guard_overlaps
 from millihenry.compiler.frontend.mutation.writes import Writes
-from millihenry.compiler.frontend.rewrites.flex import write_out_flex
 from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
 from millihenry.runtime.cuda_graphs import Runner
 
@@ -96,8 +94,7 @@ class _Tracing:
         self.backward: tuple[Any, ...] = ()
 
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
-        flex = [write_out_flex] * self.stages.settings.generates_products
-        module, writes = self.stages.rewritten(self.module, [*flex, *REWRITES]), self.writes
+        module, writes = self.stages.rewritten(self.module, REWRITES), self.writes
         writes.watch(module)
         with writes.blamed(), decompositions.before_autograd():
             traced = aot_private.aot_compile(
@@ -133,8 +130,6 @@ class _Tracing:
     def partition(self, joint: GraphModule, _: Any, *, num_fwd_outputs: int, **given: Any) -> tuple[GraphModule, ...]:
         self.visible = num_fwd_outputs  # nested regions come first
         self.rewritten(joint)
-        if self.stages.settings.generates_products:
-            self.stages.rewritten(joint, [recompute_large_products])
         with self.stages.stage("splitting off the backward", joint):
             return split(joint, num_fwd_outputs, given.get("static_lifetime_input_indices") or ())
 

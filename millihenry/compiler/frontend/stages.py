@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import GraphModule
 
-from millihenry.compiler.frontend import ops, torch_private  # noqa: F401  (`ops` registers the lowerings)
+from millihenry.compiler.frontend import ops, products, torch_private  # noqa: F401  (`ops` registers the lowerings)
 from millihenry.compiler.frontend.autograd.recomputation import recompute_padded
 from millihenry.compiler.frontend.lower.graph import lower
 from millihenry.compiler.frontend.lower.settings import Settings
 from millihenry.compiler.frontend.lower.symbols import bound_narrow_ranges
 from millihenry.compiler.frontend.mutation.writes import restore_scatters
+from millihenry.compiler.frontend.products.flex import write_out_flex
+from millihenry.compiler.frontend.products.masked_attention import chooses_a_kernel, write_out_masked_attention
+from millihenry.compiler.frontend.products.pieces import split_joined_products
+from millihenry.compiler.frontend.products.recompute import recompute_large_products
+from millihenry.compiler.frontend.products.rounding import mark_needless_roundings
 from millihenry.compiler.frontend.rewrites.attention import drop_plain_masks, move_row_masks
 from millihenry.compiler.frontend.rewrites.matmul_padding import pad_matmuls
 from millihenry.compiler.frontend.rewrites.rng import seed_recomputed_rng
@@ -22,9 +27,19 @@ from millihenry.ir.program import Program
 Rewrite = Callable[[GraphModule], None]
 
 # Of Dynamo's graph, before it is differentiated.
-REWRITES: list[Rewrite] = [keep_unused_checks, replace_scans, move_row_masks, bound_narrow_ranges]
+REWRITES: list[Rewrite] = [write_out_flex, keep_unused_checks, replace_scans, move_row_masks, bound_narrow_ranges]
 # Of the ATen graph, before it is split into a forward and a backward.
-JOINT_REWRITES: list[Rewrite] = [restore_scatters, drop_plain_masks, pad_matmuls, recompute_padded, seed_recomputed_rng]
+JOINT_REWRITES: list[Rewrite] = [
+    restore_scatters,
+    drop_plain_masks,
+    write_out_masked_attention,
+    split_joined_products,
+    recompute_large_products,
+    mark_needless_roundings,
+    pad_matmuls,
+    recompute_padded,
+    seed_recomputed_rng,
+]
 
 
 class Stages:
@@ -37,10 +52,15 @@ class Stages:
         return contextlib.nullcontext()
 
     def rewritten(self, module: GraphModule, rewrites: Sequence[Rewrite]) -> GraphModule:
-        for rewrite in rewrites:
+        for rewrite in filter(self._applies, rewrites):
             with self.stage(f"the rewrite {rewrite.__name__}", module):
                 rewrite(module)
         return module
+
+    def _applies(self, rewrite: Rewrite) -> bool:
+        if rewrite is write_out_masked_attention and chooses_a_kernel(self.original):
+            return False
+        return self.settings.generates_products or not rewrite.__module__.startswith(products.__name__)
 
     def lowered(self, module: GraphModule, inference: bool) -> tuple[Program, torch.device]:
         with torch_private.real_tensors():

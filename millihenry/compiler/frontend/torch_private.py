@@ -9,6 +9,7 @@ import sympy
 import torch
 import torch._dynamo
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd import descriptors
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._higher_order_ops.associative_scan import associative_scan_op
@@ -124,6 +125,13 @@ def hint(number: int | torch.SymInt) -> int:
 def real_tensors() -> Iterator[None]:
     """Switches off fake tensors and every other dispatch mode."""
     with unset_fake_temporarily(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def computing_with(fake: Any) -> Iterator[None]:
+    """In which operators take this fake tensor and its fellows, whatever sizes they have."""
+    with fake.fake_mode, enable_python_dispatcher():
         yield
 
 

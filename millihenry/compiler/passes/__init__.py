@@ -22,10 +22,12 @@ from millihenry.compiler.passes.propagate_indices import propagate_indices
 from millihenry.compiler.passes.prove_bounds import prove_bounds
 from millihenry.compiler.passes.prune import prune
 from millihenry.compiler.passes.skip_copies import skip_copies
+from millihenry.compiler.passes.skip_hidden_loads import skip_hidden_loads
 from millihenry.compiler.passes.split_axes import split_axes
 from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.compiler.passes.split_sorts import split_sorts
 from millihenry.compiler.passes.spread_scatters import spread_scatters
+from millihenry.compiler.passes.summarise_masks import summarise_masks
 from millihenry.compiler.passes.unroll_folds import unroll_folds
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
 from millihenry.ir.program import Call, Operand, Program
@@ -56,10 +58,12 @@ def default_passes() -> list[Pass]:
         prove_bounds,  # checks that now share a nest can merge
         chunk_products,
         fuse_contractions,
+        summarise_masks,
         skip_copies,
         merge_reductions,
         split_reductions,
         share_sweeps,
+        skip_hidden_loads,
         combine_runs,
         spread_scatters,
         unroll_pieces,

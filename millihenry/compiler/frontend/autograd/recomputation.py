@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils.checkpoint import CheckpointPolicy
 
 import millihenry.jagged  # noqa: F401  (defines the operators)
 from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.fx.editing import is_backward, recompute
 
 aten = torch.ops.aten
 
@@ -67,5 +67,5 @@ def recompute_padded(joint: GraphModule) -> None:
             if kept:
                 lengths[node] = kept
     for node in lengths:
-        if "recompute" not in node.meta and node.meta.get("partitioner_tag") != "is_backward":
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+        if not is_backward(node):
+            recompute(node)

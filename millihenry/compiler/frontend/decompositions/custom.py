@@ -46,6 +46,12 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return result.to(torch.float32 if half_to_float else x.dtype)
 
 
+@decomposes(aten._softmax_backward_data.default)
+def softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad, weights = widened(grad), widened(result)
+    return (weights * (grad - (grad * weights).sum(dim, keepdim=True))).to(dtype).contiguous()
+
+
 @decomposes(aten._log_softmax_backward_data.default)
 def log_softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     grad = widened(grad)

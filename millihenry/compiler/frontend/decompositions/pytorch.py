@@ -15,7 +15,7 @@ aten = torch.ops.aten
 STOCK = {
     "activations": """celu elu glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardtanh
         leaky_relu leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish mish_backward _prelu_kernel
-        _prelu_kernel_backward softplus softplus_backward softshrink _softmax_backward_data""",
+        _prelu_kernel_backward softplus softplus_backward softshrink""",
     "arithmetic": """deg2rad rad2deg frac heaviside logaddexp logaddexp2 mvlgamma nan_to_num sinc special_entr
         special_log_ndtr special_xlog1py xlogy isin""",
     "norms": """native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward native_group_norm_backward

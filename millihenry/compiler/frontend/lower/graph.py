@@ -30,6 +30,7 @@ from millihenry.compiler.frontend.lower.registry import lowering_for
 from millihenry.compiler.frontend.lower.settings import Settings
 from millihenry.compiler.frontend.lower.symbols import Symbols
 from millihenry.compiler.frontend.lower.tensor import Meta, Tensor, with_item
+from millihenry.compiler.frontend.lower.unrounded import UNROUNDED, unrounded
 from millihenry.compiler.frontend.rewrites import rng
 from millihenry.ir.index.arithmetic import dense_strides, equal, loops
 from millihenry.ir.index.atoms import Index
@@ -110,7 +111,10 @@ class Lowering:
         operands: Operand = tuple(x.buffer if isinstance(x, Tensor) else x for x in inputs)
         donated = frozenset(x for x, node in zip(operands, self.placeholders, strict=True) if DONATED in node.meta)
         body = tuple(build.body)
-        return Program(operands, body, results, build.strides, self.updates, build.constants, donated=donated)
+        program = Program(operands, body, results, build.strides, self.updates, build.constants, donated=donated)
+        marked = (x for node, x in self.values.items() if UNROUNDED in node.meta and node not in self.escaping)
+        buffers = {x.buffer for x in marked if isinstance(x, Tensor) and x.buffer}
+        return unrounded(program, buffers) if buffers else program
 
     @property
     def placeholders(self) -> list[Node]:

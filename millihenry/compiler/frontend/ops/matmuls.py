@@ -8,7 +8,7 @@ import torch
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Scalar, Tensor, scalar
-from millihenry.compiler.frontend.wide_bmm import wide_bmm
+from millihenry.compiler.frontend.products.wide_bmm import wide_bmm
 from millihenry.ir.contraction import as_dot, contracted
 from millihenry.ir.index.arithmetic import loops
 from millihenry.ir.index.atoms import Axis, Index

@@ -20,7 +20,7 @@ from millihenry.compiler.frontend.fx.storage import modules_in, tensors_in
 
 LARGEST_CONSTANT = 2**28  # elements
 CUDNN_FALSE = -65504.0  # the bias that some versions of PyTorch make of a False for cuDNN; for the others it is -inf
-_FUSED = {
+FUSED = {
     f"aten._scaled_dot_product_{kind}{direction}.default": mask
     for kind, mask in [
         ("cudnn_attention", "attn_bias"),
@@ -59,7 +59,7 @@ def attention_then_row_mask(query: Any, key: Any, value: Any, attn_mask: Any, *a
 
 def drop_plain_masks(module: GraphModule) -> None:
     """In the ATen graph. A mask that depends on no input is computed now, to see if it is empty or causal."""
-    calls = [node for node in module.graph.nodes if str(node.target) in _FUSED]
+    calls = [node for node in module.graph.nodes if str(node.target) in FUSED]
     if not calls:
         return
     constants = _constants(module)
@@ -79,9 +79,7 @@ def drop_plain_masks(module: GraphModule) -> None:
             return True if torch.where(seen, shown, hidden).all() else None
 
     for call in calls:
-        names = [argument.name for argument in call.target._schema.arguments]
-        given = dict(zip(names, call.args, strict=False)) | call.kwargs
-        name = _FUSED[str(call.target)]
+        names, given, name = torch_private.parameter_names(call.target), arguments_of(call), FUSED[str(call.target)]
         mask, lengths = given.get(name), [given[x].meta["val"].shape[-2] for x in ("query", "key")]
         if mask not in constants or {*map(type, lengths)} != {int}:
             continue
@@ -89,6 +87,10 @@ def drop_plain_masks(module: GraphModule) -> None:
             given |= {name: None, "is_causal": causal or given.get("is_causal", False)}
             call.args, call.kwargs = tuple(map(given.pop, names[: len(call.args)])), given
     module.graph.eliminate_dead_code(lambda node: node not in constants)
+
+
+def arguments_of(call: Any) -> dict[str, Any]:
+    return dict(zip(torch_private.parameter_names(call.target), call.args, strict=False)) | call.kwargs
 
 
 def _hides(bias: torch.Tensor, for_cudnn: bool) -> torch.Tensor:

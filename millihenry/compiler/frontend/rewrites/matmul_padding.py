@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils.checkpoint import CheckpointPolicy
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.fx.storage import STANDS_ALONE
+from millihenry.compiler.frontend.fx.editing import added, recompute, transposed
+from millihenry.compiler.frontend.fx.storage import STANDS_ALONE, owner
+from millihenry.compiler.frontend.lower.unrounded import UNROUNDED
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
@@ -36,21 +37,20 @@ def pad_matmuls(module: GraphModule) -> None:
     graph = module.graph
 
     def add(target: Any, *args: Any, **kwargs: Any) -> Node:
-        new = graph.call_function(target, args, kwargs)
-        with product.meta["val"].fake_mode:
-            eager = target(*map_arg(args, lambda node: node.meta["val"]), **kwargs)
-        new.meta = product.meta | {"val": eager, "original_aten": target}
+        new = added(product, target, *args, **kwargs)
+        new.meta["original_aten"] = target
         return new
 
     @functools.cache
     def padded(node: Node, extra: tuple[int, ...]) -> Node:
         if not any(extra):
             return node
-        if _is_transpose(node):
-            return add(aten.t.default, padded(node.all_input_nodes[0], extra[::-1]))
+        if len(extra) == 2 and (source := transposed(node)):
+            return add(aten.t.default, padded(source, extra[::-1]))
         copy = add(aten.constant_pad_nd.default, node, [side for more in reversed(extra) for side in (0, more)])
         if node.op == "placeholder":  # the backward pads a weight again, rather than have a second one kept
-            copy.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": copy.meta.get("ac_graph_id", 0)}
+            copy.meta.pop("recompute", None)
+            recompute(copy)
         return copy
 
     for product in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
@@ -60,14 +60,14 @@ def pad_matmuls(module: GraphModule) -> None:
         m = _shortfall(a.shape[0], [a.stride(0)])
         k = _shortfall(a.shape[1], [a.stride(1), b.stride(0)])
         n = _shortfall(b.shape[1], [1])
-        if not (m or k or n) or not is_worth_padding(a, b):
+        is_unstored = any(UNROUNDED in owner(node).meta for node in (product, left, right))  # as far as is planned
+        if not (m or k or n) or not is_worth_padding(a, b) or is_unstored:
             continue
-        with graph.inserting_before(product):
-            bias = [padded(node, _broadcast_padding(node.meta["val"].shape, (m, n))) for node in bias]
-            result = add(product.target, *bias, padded(left, (m, k)), padded(right, (k, n)), **product.kwargs)
-            for dim, extra in enumerate((m, n)):
-                if extra:
-                    result = add(aten.slice.Tensor, result, dim, 0, product.meta["val"].shape[dim])
+        bias = [padded(node, _broadcast_padding(node.meta["val"].shape, (m, n))) for node in bias]
+        result = add(product.target, *bias, padded(left, (m, k)), padded(right, (k, n)), **product.kwargs)
+        for dim, extra in enumerate((m, n)):
+            if extra:
+                result = add(aten.slice.Tensor, result, dim, 0, product.meta["val"].shape[dim])
         result.meta |= {"val": product.meta["val"], STANDS_ALONE: True}
         product.replace_all_uses_with(result)
         graph.erase_node(product)
@@ -81,9 +81,3 @@ def _shortfall(size: int | torch.SymInt, strides: Sequence[int | torch.SymInt]) 
 
 def _broadcast_padding(shape: Sequence[int], extra: tuple[int, int]) -> tuple[int, ...]:
     return tuple(more if more and size != 1 else 0 for size, more in zip(shape, extra[2 - len(shape) :], strict=True))
-
-
-def _is_transpose(node: Node) -> bool:
-    if node.target is aten.permute.default:
-        return bool(node.args[1] == [1, 0])
-    return node.target is aten.t.default or (node.target is aten.transpose.int and node.args[1:] in [(0, 1), (-2, -1)])

@@ -7,9 +7,12 @@ becomes
 The terms are rounded at another scale. That is as accurate in bfloat16, and in float16 for a term that is at most 1.
 """
 
+import math
+
 import torch
 
-from millihenry.ir.contraction import contracted, contraction
+from millihenry.ir.contraction import as_dot, contracted, contraction
+from millihenry.ir.folds import reduce_by, simple_op
 from millihenry.ir.index.atoms import Axis
 from millihenry.ir.program import Nest
 from millihenry.ir.repair import shift_of
@@ -18,23 +21,41 @@ from millihenry.ir.values import Apply, Const, Projection, Value, apply, cast, c
 
 
 def factored(nest: Nest) -> Nest:
-    return nest.rebuilt(Transform(_factored)) if any(fold.height > 2 for fold in nest.folds) else nest
+    return nest.rebuilt(Transform(_factored)) if any(fold.height > 1 for fold in nest.folds) else nest
 
 
 def _factored(x: Value) -> Value | None:
-    if not isinstance(x, Projection) or (found := contraction(x.fold)) is None or x.dtype != torch.float32:
+    if not isinstance(x, Projection) or x.dtype != torch.float32 or x.fold.at is not None:
         return None
+    if simple_op(x.fold.combine) != "add":
+        return None
+    if (found := contraction(x.fold)) is None:
+        match x.fold.operands[0]:
+            case Apply("mul" | "fast_div" as op, (Projection(inner) as dot, Const() as by)) if as_dot(inner):
+                return apply(op, reduce_by("add", x.fold.axis, dot), by) if _is_modest(by) else None
+        parts = _past_a_floor(x.fold.operands[0], x.fold.axis)
+        return parts and where(parts[2], 0, reduce_by("add", x.fold.axis, parts[0]) * parts[1])
     for factor, other in ((found.left, found.right), (found.right, found.left)):
+        match factor:
+            case Apply("cast", (Apply("mul" | "fast_div" as op, (unscaled, Const() as by)),), torch.bfloat16):
+                if unscaled.height and _is_modest(by):
+                    return apply(op, contracted(x.fold.axis, cast(unscaled, factor.dtype), other), by)
         if (parts := _parts(factor, x.fold.axis)) is not None and parts[0] is not factor:
             rest, scale, is_zero = parts
             return where(is_zero, 0, contracted(x.fold.axis, rest, other) * scale)
     return None
 
 
+def _is_modest(scale: Const) -> bool:
+    return bool(2**-16 < abs(scale.value) < 2**16)
+
+
 def _parts(x: Value, axis: Axis) -> tuple[Value, Value, Value] | None:
     """As `where(is_zero, 0, rest * scale)`, of which only `rest` varies along the axis, and holds an exponential."""
     if shift_of(x, axis):
         return x, const(1, torch.float32), const(False, torch.bool)
+    if parts := _past_a_floor(x, axis):
+        return parts
     if not isinstance(x, Apply) or not x.height or not x.dtype.is_floating_point or x.dtype == torch.float64:
         return None
     for place, operand in enumerate(x.operands):
@@ -52,4 +73,17 @@ def _parts(x: Value, axis: Axis) -> tuple[Value, Value, Value] | None:
             return (cast(rest, x.dtype), scale, is_zero) if x.dtype != torch.float16 or shift_of(rest, axis) else None
         if not is_masked:  # a zero that a mask chose would turn into NaN beside a scale that is not finite
             return reapply(x, [*others[:place], rest, *others[place:]]), scale, is_zero
+    return None
+
+
+def _past_a_floor(x: Value, axis: Axis) -> tuple[Value, Value, Value] | None:
+    """The parts of `exp(y - shift)`, where the shift is the largest of y's own maximum and some other values."""
+    match x:
+        case Apply("exp" | "fast_exp" as exp, (Apply("sub", (y, shift)),)) if axis not in shift.axes:
+            pending = [shift]
+            for each in pending:
+                pending += each.operands if isinstance(each, Apply) and each.op == "maximum" else ()
+                if each is not shift and shift_of(own := apply(exp, y - each), axis):
+                    is_hidden = apply("eq", each, -math.inf) & (shift > -math.inf)
+                    return own, apply(exp, each - shift), is_hidden
     return None

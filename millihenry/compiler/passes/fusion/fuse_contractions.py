@@ -20,13 +20,14 @@ from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
 from millihenry.compiler.passes.fusion.recompute_products import recompute_products
 from millihenry.compiler.passes.fusion.reduce_in_tiles import reduce_in_tiles
-from millihenry.ir.access import inverse
+from millihenry.ir.access import inverse, points
 from millihenry.ir.contraction import contraction, dots_in
-from millihenry.ir.index.atoms import varies
+from millihenry.ir.index.atoms import indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
-from millihenry.ir.loops import per_nest
-from millihenry.ir.program import Call, Nest, Program, Statement
+from millihenry.ir.loops import padded, per_nest
+from millihenry.ir.program import Call, Nest, Program, Statement, Store
 from millihenry.ir.values import Buffer
+from millihenry.schedule.space import grid_axes
 
 
 def fuse_contractions(
@@ -54,10 +55,10 @@ def fused(planner: Planner) -> Program:
         program = merge_nests(program, functools.partial(_if_faster, planner), score)
         return program if planner.mode == "library" else reduce_in_tiles(program, planner)
 
-    def is_faster(new: Program, old: Program) -> bool:
+    def is_faster(new: Program, old: Program, leeway: float) -> bool:
         new_times, old_times = ([planner.best(nest).times for nest in merged(each).nests] for each in (new, old))
         totals = (map(sum, zip(*times, strict=True)) for times in (new_times, old_times))
-        return all(after < before for after, before in zip(*totals, strict=True))
+        return all(after < leeway * before for after, before in zip(*totals, strict=True))
 
     return merged(planner.program if planner.mode == "library" else recompute_products(planner.program, is_faster))
 
@@ -78,9 +79,13 @@ def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buf
 def _merged(first: Nest, second: Nest, dead: Collection[Buffer], program: Program) -> Nest | None:
     """Its checks keep their own axes, until a plan takes them out."""
     buffers = {*first.reads, *second.reads, *first.writes, *second.writes}
-    if len(first.nodes) + len(second.nodes) > MOST_NODES or len(buffers) > MOST_BUFFERS or first.bases or second.bases:
+    if len(first.nodes) + len(second.nodes) > MOST_NODES or len(buffers) > MOST_BUFFERS:
+        return None
+    scatters = (store for store in (*first.stores, *second.stores) if store.base is not None)
+    if any(store.combine or store.base in first.writes or not _fills_rows(store) for store in scatters):
         return None
     (earlier, first), (later, second) = without_checks(first), without_checks(second)
+    second = padded(second) or second
     is_regular = not any(varies(axis.extent) for axis in (*first.axes, *second.axes))
     if not (first.stores and second.stores and is_regular) or any(
         f.at is not None for f in (*first.folds, *second.folds)
@@ -96,5 +101,17 @@ def _merged(first: Nest, second: Nest, dead: Collection[Buffer], program: Progra
         merged = join(*aligned(first, second, program))
     if merged is None:
         return None
+    if any(len(dots_in(each)) > 1 and _rows(merged) < _rows(each) for each in (first, second)):
+        return None  # its tiles would take turns in one program, in loops that masks could no longer bound
     checks = (check for nest in (*earlier, *later) for check in nest.effects)
     return Nest((*checks, *(s for s in merged.stores if s.buffer not in dead)), joined(first.origins, second.origins))
+
+
+def _rows(nest: Nest) -> int:
+    return points(grid_axes(nest))
+
+
+def _fills_rows(store: Store) -> bool:
+    """Whether it writes jagged rows, which do not overlap."""
+    lengths = indirects_of(*store.axes, *store.guard)
+    return any(varies(each.below) for each in lengths)

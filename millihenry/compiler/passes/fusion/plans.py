@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from millihenry.compiler.passes.fusion.library import library_call
+from millihenry.compiler.passes.fusion.split_sums import splits
 from millihenry.ir.access import address_of, stride_along
 from millihenry.ir.contraction import contraction, dequantises, dots_in
 from millihenry.ir.folds import combined
 from millihenry.ir.index.arithmetic import exact_quotient
-from millihenry.ir.index.atoms import Axis, Mod, atoms_of, varies
-from millihenry.ir.loops import fresh_names, reindexed, rfactor, stored, unused_names, with_results
+from millihenry.ir.index.atoms import Axis, Mod, atoms_of
+from millihenry.ir.loops import fresh_names, reindexed, stored, with_results
 from millihenry.ir.program import Call, Check, Nest, Program, Statement
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Fold, Load, indices_of, load, walk
 from millihenry.schedule import estimates
 from millihenry.schedule.estimates import Times
-from millihenry.schedule.reductions import Split
-from millihenry.schedule.tiling import power_of_two
 
 Mode = Literal["auto", "library", "generated"]
 Measure = Callable[[Nest, Sequence[Statement], Program], float | None]  # the seconds that a nest's plan takes, if known
 
 MOST_PACKED = 8  # values in one word of a quantised operand
-SHORTEST_CHUNK = 256  # of a split sum
 MARGIN = 1.1  # by which the estimate for a plain product must beat the library's, since it may be off
 SAVED_HOST_SECONDS = 1.5e-6  # a library call takes the host several microseconds more, but the GPU often hides that
 
@@ -76,7 +74,8 @@ class Planner:
             return self._measured(nest, self._timed([nest]))
         checks, stores = without_checks(nest) if dots_in(nest) else ([], nest)
         *copies, whole = self._unpacked(stores)
-        plans = (self._timed([*checks, *copies, *parts]) for parts in ([whole], *self._splits(whole)))
+        ways = [[whole], *(splits(whole, self.program, self.names) if self.split_k and dots_in(whole) else ())]
+        plans = (self._timed([*checks, *copies, *parts]) for parts in ways)
         return self._measured(nest, min(plans, key=lambda plan: math.prod(plan.times)))
 
     def _timed(self, nests: list[Nest]) -> Plan:
@@ -106,30 +105,6 @@ class Planner:
             with_results(nest, results).rebuilt(staged),
         ]
 
-    def _splits(self, nest: Nest) -> Iterator[list[Nest]]:
-        """Of the outermost sums, if there are too few tiles. Partial results are added up in a fixed order."""
-        if not dots_in(nest) or not self.split_k:
-            return
-        top = max(nest.folds, key=lambda fold: fold.height)
-        folds = [fold for fold in nest.folds if (fold.axis, fold.axes) == (top.axis, top.axes)]
-        length, wanted = top.axis.extent, power_of_two(4 / max(estimates.fills_the_gpu(top, self.program), 1e-9))
-        if type(length) is not int or not top.axes <= {*nest.axes} or any(varies(a.extent) for a in top.axes):
-            return
-        outermost = {x for x in walk((store.value for store in nest.stores), into_folds=False) if isinstance(x, Fold)}
-        if outermost - {*folds} or any({*store.axes} != {*nest.axes} for store in nest.stores):
-            return  # what would be left is no plain kernel over the results
-        most = max(length // SHORTEST_CHUNK, 1)
-        for count in {min(wanted, most), min(wanted, most) // 2, min(wanted, most) // 4} - {0, 1}:
-            split, unused = Split(-(-length // (count * 64)) * 64), unused_names(nest, *(f.axis for f in nest.folds))
-            outer = [Axis(next(unused), *split.counts(length))]
-            layout, (inner, position) = (
-                [*outer, *(a for a in nest.axes if a in top.axes)],
-                split.within(length, outer, next(unused)),
-            )
-            parts = {fold: rfactor(fold, outer, inner, position, layout, self.names) for fold in folds}
-            partials = Nest(tuple(store for stores, _ in parts.values() for store in stores), nest.origins)
-            yield [partials, with_results(nest, {fold: totals for fold, (_, totals) in parts.items()})]
-
 
 def margin(plan: Plan) -> float:
     """By which a rival must be faster."""
@@ -138,7 +113,10 @@ def margin(plan: Plan) -> float:
 
 def without_checks(nest: Nest) -> tuple[list[Nest], Nest]:
     """Beside a dot, every program would repeat a check. It can run apart, since a bad index is safe to use."""
-    checks = [Nest((effect,), nest.origins) for effect in nest.effects if isinstance(effect, Check)]
+    alike: dict[tuple[Axis, ...], list[Check]] = {}
+    for check in sorted((each for each in nest.effects if isinstance(each, Check)), key=lambda each: not each.axes):
+        alike.setdefault(check.axes or next(iter(alike), ()), []).append(check)
+    checks = [Nest(tuple(group), nest.origins) for group in alike.values()]
     return checks, Nest(nest.stores, nest.origins) if checks else nest
 
 

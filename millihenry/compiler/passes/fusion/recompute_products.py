@@ -16,19 +16,22 @@ import networkx as nx
 from millihenry.compiler.passes.fusion.factor_sums import factored
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES
 from millihenry.compiler.passes.prune import prune
-from millihenry.ir.access import buffer_bytes, footprints, inverse, points
-from millihenry.ir.contraction import LEAST_GROWTH, contraction, dots_in
-from millihenry.ir.folds import reduce
+from millihenry.ir.access import address_of, footprints, inverse, points, stride_along
+from millihenry.ir.contraction import LEAST_GROWTH, as_dot, contraction, dots_in
+from millihenry.ir.folds import reduce, simple_op
 from millihenry.ir.index.arithmetic import exact_quotient
-from millihenry.ir.index.atoms import Axis, Mod, atoms_of, estimate, varies
+from millihenry.ir.index.atoms import Axis, Mod, atoms_of, estimate, indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
 from millihenry.ir.program import Call, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Transform
-from millihenry.ir.values import Buffer, Projection, Sort, Value, indices_of, load, walk
+from millihenry.ir.values import Buffer, Load, Projection, Sort, Value, indices_of, load, walk
+from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK
+from millihenry.schedule.masks import as_guard
 from millihenry.schedule.target import target_of
 
-IsFaster = Callable[[Program, Program], bool]
+IsFaster = Callable[[Program, Program, float], bool]  # than the second program's time, times the number
+MOST_LEEWAY = 2.5
 
 
 def recompute_products(program: Program, is_faster: IsFaster) -> Program:
@@ -43,14 +46,36 @@ def recompute_products(program: Program, is_faster: IsFaster) -> Program:
         if any(isinstance(each, Call) and each.is_barrier for each in program.body[numbers[0] : numbers[-1]]):
             continue
         nests = [each for each in map(program.body.__getitem__, numbers) if isinstance(each, Nest)]
-        inlined = [_staged(nest, names, program) for nest in _inlined(nests, large)]
+        copies = _copies(program, numbers[-1])
+        sources = Inliner({buffer: store for buffer, store in copies.items() if buffer not in large})
+        inlined = [_staged(nest.rebuilt(sources), names, program) for nest in _inlined(nests, large)]
         results = tuple(buffer for nest in nests for buffer in nest.writes if buffer not in large)
         parts = (replace(program, body=tuple(each), outputs=results, updates={}) for each in (nests, chain(*inlined)))
         before, after = map(prune, parts)
-        if all(len(nest.nodes) <= MOST_NODES for nest in after.nests) and is_faster(after, before):
+        if all(len(nest.nodes) <= MOST_NODES for nest in after.nests) and is_faster(after, before, _leeway(nests)):
             changes |= dict(zip(numbers, inlined, strict=True))
     body = [new for number, old in enumerate(program.body) for new in changes.get(number, [old])]
     return prune(program.with_body(body)) if changes else program
+
+
+def _leeway(nests: list[Nest]) -> float:
+    """Memory is worth some time, and the more so the larger a product is beside its factors."""
+    growth = max((_growth(nest) for nest in nests if dots_in(nest)), default=0)
+    return min(1 + growth / (4 * LEAST_GROWTH), MOST_LEEWAY)
+
+
+def _growth(nest: Nest) -> float:
+    """As if its results were no wider than its factors."""
+    read = sum(size / buffer.dtype.itemsize for buffer, size in footprints(nest.loads).items())
+    return max(estimate(buffer.numel) for buffer in nest.writes) / max(read, 1)
+
+
+def _is_thin(nest: Nest) -> bool:
+    """Whether it has a few rows of short sums, as in decoding. No merge of just two nests leads to its best kernel."""
+    found = filter(None, map(as_dot, nest.folds))
+    sides = [sorted(map(points, (each.m, each.n))) for each in found]
+    is_short = all(estimate(fold.axis.extent) <= LARGEST_BOX for fold in nest.folds)
+    return is_short and all(few <= LEAST_BLOCK < many / LEAST_BLOCK for few, many in sides)
 
 
 def _large_buffers(program: Program) -> dict[Buffer, int]:
@@ -59,15 +84,48 @@ def _large_buffers(program: Program) -> dict[Buffer, int]:
     for statement in program.body:
         needed.update(statement.reads if isinstance(statement, Call) or not _is_regular(statement) else ())
     for nest in filter(_is_regular, program.nests):
-        read = sum(footprints(nest.loads).values())
         for store in nest.stores:
-            is_product = dots_in(nest) and buffer_bytes(store.buffer) >= LEAST_GROWTH * read
+            is_product = dots_in(nest) and (_growth(nest) >= LEAST_GROWTH or _is_thin(nest))
             is_derived = any(points(store.axes) >= large[buffer] for buffer in nest.reads if buffer in large)
             others = (buffer for buffer in nest.reads if buffer not in large and buffer.dtype.itemsize > 1)
             is_derived &= all(estimate(buffer.numel) < points(store.axes) for buffer in others)  # so no residual
-            if (is_product or is_derived) and store.buffer not in needed and inverse(store, store.index) is not None:
+            is_part = dots_in(nest) and large.keys() & {*nest.reads} and _is_only_summed(store.buffer, program)
+            if (
+                (is_product or is_derived or is_part)
+                and store.buffer not in needed
+                and inverse(store, store.index) is not None
+            ):
                 large[store.buffer] = points(store.axes)
     return large
+
+
+def _is_only_summed(buffer: Buffer, program: Program) -> bool:
+    """As the gradients of grouped heads are. The sums must leave enough results to fill the GPU."""
+    least = 8 * target_of(program).processors * target_of(program).block
+    match [each for each in program.body if buffer in each.reads]:
+        case [Nest([store]) as nest] if nest.reads == (buffer,) and len(nest.folds) == 1:
+            return simple_op(nest.folds[0].combine) == "add" and points(store.axes) >= least
+    return False
+
+
+def _copies(program: Program, end: int) -> dict[Buffer, Store]:
+    """Those before a statement that only repeat, reorder or pad whole rows, for a library's sake."""
+    found: dict[Buffer, Store] = {}
+    for statement in program.body[:end]:
+        match statement:
+            case Call(is_barrier=True):
+                found = {}
+            case Nest(stores=stores):
+                found |= {store.buffer: store for store in stores if _is_copy(store, program)}
+    return found
+
+
+def _is_copy(store: Store, program: Program) -> bool:
+    source = store.value if (guarded := as_guard(store.value)) is None else guarded
+    if not isinstance(source, Load) or store.axes != store.index or inverse(store, store.index) is None:
+        return False
+    is_gathered = any(x.source.axes & {*store.axes[-2:]} for x in indirects_of(*source.index))
+    return not is_gathered and 1 in (stride_along(address_of(source, program), axis) for axis in store.axes[-2:])
 
 
 def _is_regular(nest: Nest) -> bool:

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
-from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.storage import modules_in
-from millihenry.compiler.frontend.lower.tensor import stride_order
-from millihenry.compiler.frontend.wide_bmm import wide_bmm
+from millihenry.compiler.frontend.products.wide_bmm import by_head, laid_out_as, wide_bmm
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
@@ -45,7 +43,7 @@ def flex_attention(
     if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
         query, key, value = (x.to(torch.get_autocast_dtype(device.type)) for x in (query, key, value))
     with torch.autocast(device.type, enabled=False):
-        key, value = (x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(0, 2) for x in (key, value))
+        key, value = by_head(key, query), by_head(value, query)
         product = wide_bmm if query.dtype in HALVES else torch.bmm
         scores = product(query.flatten(0, 1), key.mT).unflatten(0, (batch, heads)) * scale
         positions = [torch.arange(size, device=device) for size in scores.shape]
@@ -54,13 +52,8 @@ def flex_attention(
         scores = _at_each(score_mod, [_HiddenGradient.apply(scores, visible)], positions, score_inputs)
         scores = torch.where(visible, scores.to(torch.promote_types(query.dtype, torch.float32)), -math.inf)
         weights = aten._safe_softmax(scores, -1).to(query.dtype)
-        result = _laid_out_as(query, weights.flatten(0, 1).bmm(value).unflatten(0, (batch, heads)))
+        result = laid_out_as(query, weights.flatten(0, 1).bmm(value).unflatten(0, (batch, heads)))
         return result, scores.logsumexp(-1) / math.log(2), scores.detach().amax(-1) / math.log(2)
-
-
-def _laid_out_as(query: Tensor, x: Tensor) -> Tensor:
-    order = [*stride_order([torch_private.hint(stride) for stride in query.stride()[:3]]), 3]
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
 
 class _HiddenGradient(torch.autograd.Function):

@@ -1,0 +1,37 @@
+"""What PyTorch's attention operators are written out with. Inside them, products are not rounded to half precision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.lower.tensor import stride_order
+
+
+@torch.library.custom_op("millihenry::wide_bmm", mutates_args=())
+def _wide_bmm(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bmm(a.float(), b.float())
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = ctx.saved_tensors
+    narrow = grad.to(a.dtype)
+    return narrow.bmm(b.mT), a.mT.bmm(narrow)
+
+
+_wide_bmm.register_fake(lambda a, b: a.new_empty((*a.shape[:2], b.shape[2]), dtype=torch.float32))
+_wide_bmm.register_autograd(_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+wide_bmm = torch.ops.millihenry.wide_bmm.default
+
+
+def by_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, with a matrix for each of the query's heads, in one batch."""
+    batch, heads = query.shape[:2]
+    return x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(0, 2)
+
+
+def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
+    """With the first three of its four dimensions in the other's order."""
+    order = [*stride_order([torch_private.hint(stride) for stride in like.stride()[:3]]), 3]
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

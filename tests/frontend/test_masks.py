@@ -1,0 +1,127 @@
+"""Masks that are tensors, in plain attention and in SDPA. Their summaries by tile let kernels skip what they hide."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from millihenry.codegen import kernel as K
+from millihenry.ir.contraction import dots_in
+from tests.frontend.test_attention import LENGTH, SMALL, largest, qkv, run
+from tests.support import DEVICE, compiled, to_device
+
+bf16 = torch.bfloat16
+LEAST = torch.finfo(bf16).min
+SPELLINGS = {
+    "selected": lambda s, keep: s.masked_fill(~keep, -math.inf).softmax(-1),
+    "least": lambda s, keep: torch.where(keep, s, LEAST).softmax(-1),
+    "added": lambda s, keep: (s + keep).softmax(-1),
+    "multiplied": lambda s, keep: s.sigmoid() * keep,
+}
+
+
+def sparse(length=LENGTH, hidden_rows=()):
+    """A window and the first few keys, so that empty tiles lie between live ones, and a square that is all live."""
+    i, j = torch.arange(length)[:, None], torch.arange(length)
+    keep = ((j <= i) & ((j < 4) | (i - j < 20))) | ((i >= 96) & (i < 128) & (j >= 96) & (j < 128))
+    keep[list(hidden_rows)] = False
+    return keep
+
+
+def walks_runs(graph):
+    kernels = (each.function for each in graph.launches if "tl.dot" in each.kernel.source)
+    return all(any(isinstance(x, K.While) for x in K.walk(kernel)) for kernel in kernels)
+
+
+def as_given(keep, spelling):
+    return torch.where(keep, 0, LEAST).to(bf16) if spelling == "added" else keep
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_tensor_mask_with_a_row_that_is_all_hidden(spelling):
+    mask = as_given(sparse(hidden_rows=[70] * (spelling != "selected")), spelling).to(DEVICE)
+    graphs = run(lambda q, k, v: SPELLINGS[spelling](q @ k.mT / 4, mask) @ v, *qkv(heads=2), grad=True)
+    assert largest(graphs) < LENGTH**2 / 4 and all(map(walks_runs, graphs))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_empty_tiles_are_not_read(spelling):
+    def fn(q, k, v, mask):
+        return SPELLINGS[spelling](q @ k.mT / 4, mask) @ v
+
+    keep = torch.ones(LENGTH, LENGTH, dtype=torch.bool)
+    keep[:, 32:96] = False
+    q, k, v, mask = to_device([*qkv(heads=2), as_given(keep, spelling)])
+    want = fn(q, k, v, mask)
+    v[:, :, 32:96] = math.nan
+    torch.testing.assert_close(compiled(fn, target=SMALL)(q, k, v, mask), want, atol=0.1, rtol=0.02)
+
+
+def test_a_hidden_row_spreads_its_nan_to_every_value_s_gradient():
+    keep = sparse(hidden_rows=[70]).to(DEVICE)
+    q, k, v = to_device(qkv())
+    y = compiled(lambda v: SPELLINGS["selected"](q @ k.mT, keep) @ v, target=SMALL)(v.requires_grad_())
+    assert y.isnan().any(-1).flatten().nonzero().tolist() == [[70]]
+    assert torch.autograd.grad(y, v, torch.ones_like(y))[0].isnan().all()
+
+
+def test_layers_share_one_summary():
+    def layers(count):
+        def fn(q, k, v, keep):
+            for _ in range(count):
+                q = SPELLINGS["selected"](q @ k.mT / 4, keep[:, None]) @ v
+            return q
+
+        (graph,) = run(
+            fn, *(x.repeat(2, 1, 1, 1) for x in qkv(140, heads=2)), torch.stack([sparse(140), sparse(140).T])
+        )
+        return [nest for nest in graph.optimised.nests if not dots_in(nest)]
+
+    summary = layers(1)
+    assert len(summary) == len(layers(2)) == 2 and summary[-1].writes[0].shape == (2, 5, 5)
+
+
+@pytest.mark.parametrize("mask", ["boolean", "least", "bias", "keys"])
+def test_sdpa_with_a_mask_is_generated(mask):
+    keep = sparse(152, hidden_rows=[70])
+    given = {
+        "boolean": keep,
+        "least": as_given(keep, "added"),
+        "bias": torch.randn(152, 152).to(bf16),
+        "keys": keep[-1:],
+    }
+    given, (q, k, v) = given[mask].to(DEVICE), qkv(152, heads=2)
+
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k,
+            v,
+            given.to(given.dtype if given.dtype == torch.bool else q.dtype),
+            enable_gqa=mask == "boolean",
+        )
+
+    heads = slice(1 if mask == "boolean" else 2)
+    graphs = run(fn, q.transpose(1, 2).contiguous(), k[:, heads], v[:, heads], grad=mask != "least")
+    assert not any("attention" in getattr(each, "callee", "") for graph in graphs for each in graph.optimised.body)
+    assert largest(graphs) < 152**2 / 4
+
+
+def test_sdpa_keeps_its_library_if_it_has_no_mask_or_the_user_chose():
+    backend = SDPBackend.EFFICIENT_ATTENTION if DEVICE.type == "cuda" else SDPBackend.FLASH_ATTENTION
+
+    def calls(fn):
+        function = compiled(fn, target=SMALL)
+        function(*to_device([*qkv(152), sparse(152)]))
+        return sum("attention" in each for each in function.report().externs)
+
+    def chosen(*args):
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*args)
+
+    assert calls(lambda *args: F.scaled_dot_product_attention(*args)) == 0
+    assert calls(chosen) == calls(lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True)) == 1
+    with sdpa_kernel(backend):
+        assert calls(lambda *args: F.scaled_dot_product_attention(*args)) == 1
