@@ -99,7 +99,7 @@ def _chain(tiling: PartialTiling, dim: Dim) -> LaunchConfig:
     """Looking back costs as much for a small tile as for a large one."""
     words = sum(-(-value.dtype.itemsize // 4) for scan in tiling.outline.scans(dim) for value in scan.operands)
     warps = 8 if tiling.columns is not None else 4 if dim.start == 0 else 2
-    return LaunchConfig(warps, max(64 // power_of_two(words), 4))
+    return LaunchConfig(warps, max(min(64 // power_of_two(words), 16 * tiling.vector), 4))
 
 
 def _jagged_rows(tiling: PartialTiling, dim: Dim) -> LaunchConfig:

@@ -19,6 +19,7 @@ from millihenry.compiler.frontend.products.recompute import recompute_large_prod
 from millihenry.compiler.frontend.products.rounding import mark_needless_roundings
 from millihenry.compiler.frontend.rewrites.attention import drop_plain_masks, move_row_masks
 from millihenry.compiler.frontend.rewrites.matmul_padding import pad_matmuls
+from millihenry.compiler.frontend.rewrites.permutations import gather_permuted_rows
 from millihenry.compiler.frontend.rewrites.rng import seed_recomputed_rng
 from millihenry.compiler.frontend.rewrites.unused_checks import keep_unused_checks
 from millihenry.compiler.frontend.scans.rewrites import replace_scans
@@ -32,6 +33,7 @@ REWRITES: list[Rewrite] = [write_out_flex, keep_unused_checks, replace_scans, mo
 JOINT_REWRITES: list[Rewrite] = [
     restore_scatters,
     drop_plain_masks,
+    gather_permuted_rows,
     write_out_masked_attention,
     split_joined_products,
     recompute_large_products,

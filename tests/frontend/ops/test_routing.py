@@ -1,6 +1,7 @@
 """What a mixture of experts and a sampler need: counting, sorting by expert, grouped products and draws."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -54,6 +55,27 @@ def test_keys_that_may_be_anything_go_to_the_library():
         return x.sort(dim=0, stable=True), x.argsort(dim=1, stable=True).argsort(dim=0, stable=True)
 
     assert len(check(fn, torch.randint(3, (2100, 2))).externs) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tokens_go_out_and_come_back_with_no_float_atomics(dynamic):
+    def fn(x, experts):
+        order = experts.flatten().argsort(stable=True)
+        y = x[order // 2] * order[:, None]
+        back = y[order.argsort()], y[order.argsort(descending=True)], torch.empty_like(y).index_copy(0, order, y)
+        return *back, x.index_add(0, order // 2, y)
+
+    args = torch.randn(9, 5), torch.randint(4, (9, 2))
+    report = check(fn, *args, grad=True, dynamic=dynamic)
+    assert dynamic or not re.search(r"\+= (?!index)", "".join(report.ir))
+
+
+def test_other_scatters_by_a_sort_stay_right():
+    def fn(x, y):
+        order = y[:, 0].argsort()
+        return x.index_add(0, order // 3, y), x.index_add(0, order // 2, y, alpha=2), y.index_put([order], x[0])
+
+    check(fn, torch.randn(4, 5), torch.randn(8, 5), grad=True)
 
 
 def frequencies(draws, count):
@@ -113,6 +135,11 @@ def test_grouped_products_with_empty_groups():
 
     x, w = halves(48, 16), halves(4, 24, 16)
     check(fn, x, w, offsets(0, 16, 16, 48), also=[(x, w, offsets(8, 40, 48, 48))], grad=True)
+
+
+def test_a_few_rows_among_many_groups_need_no_library():
+    args = halves(3, 16), halves(6, 24, 16), offsets(0, 2, 2, 2, 3, 3)
+    assert not check(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), *args, contractions="generated").externs
 
 
 @pytest.mark.parametrize("ends", [(16, 49), (-8, 48), (32, 16), (2**31 - 1, -(2**31))])

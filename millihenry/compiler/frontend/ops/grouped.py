@@ -4,11 +4,14 @@ import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
-from millihenry.compiler.frontend.lower.tensor import Tensor, scalar
+from millihenry.compiler.frontend.lower.tensor import At, Tensor, scalar
 from millihenry.compiler.frontend.ops.scans import running
+from millihenry.ir.contraction import contracted
+from millihenry.ir.folds import reduce_by
 from millihenry.ir.index.arithmetic import guard, loops
-from millihenry.ir.index.atoms import Index
-from millihenry.ir.values import apply
+from millihenry.ir.index.atoms import Axis, Index
+from millihenry.ir.index.ranges import at_most
+from millihenry.ir.values import Value, apply, cast, indirect
 
 aten = torch.ops.aten
 
@@ -20,7 +23,27 @@ def grouped_mm(
     if ends is None or ends.ndim != 1 or ends.dtype != torch.int32:
         return NotImplemented
     total = b.shape[1] if a.ndim == 3 else a.shape[0] if b.ndim == 3 else a.shape[1]
-    return build.call(aten._grouped_mm.default, a, b, _checked(build, ends, total), bias, dtype)
+    if (key := ((_checked, ends[loops(ends.shape)]), (total,))) not in build.copies:
+        build.copies[key] = build.buffer(_checked(build, ends, total))
+    ends, is_plain = Tensor.of(build.copies[key]), bias is None and dtype in (None, a.dtype)
+    if is_plain and build.settings.generates_products and (a.ndim, b.ndim) == (2, 3) and at_most(2 * total, b.shape[0]):
+        return _row_by_row(build, a, b, ends)
+    return build.call(aten._grouped_mm.default, a, b, ends, bias, dtype)
+
+
+def _row_by_row(build: Builder, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """With far fewer rows than groups, as in decoding, few share a matrix. So each is a matrix-vector product."""
+    each, k = Axis("r", ends.shape[0]), Axis("k", a.shape[1])
+
+    def group_of(at: At) -> Value:
+        return reduce_by("add", each, cast(ends[[each]] <= at[0], torch.int32))
+
+    groups = build.store(Tensor(a.shape[:1], torch.int32, group_of))
+
+    def element(at: At) -> Value:
+        return contracted(k, a[at[0], k], b[indirect(groups[at[:1]], b.shape[0]), k, at[1]])
+
+    return Tensor(build.result.shape, torch.float32, element)
 
 
 def _checked(build: Builder, ends: Tensor, total: Index) -> Tensor:
