@@ -65,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE", help="default: standard output")
     add("--list", action="store_true", help="name every pass")
 
+    add = command("cache", "carry the cache to another machine of the same kind").add_argument
+    add("action", choices=["save", "load"], help="write the cache to the file, or add the file's entries to the cache")
+    add("file")
+
     command("doctor", "show versions, the GPU and the cache, and try one small compile")
     return parser
 
