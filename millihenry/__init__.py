@@ -6,6 +6,7 @@ from typing import Any
 # Each public name, and the module that it is imported from when first used, so that running needs no compiler.
 _HOMES = {
     "explain": "millihenry.compiler.driver.explain",
+    "observe": "millihenry.compiler.driver.observation",
     "Report": "millihenry.compiler.driver.report.summary",
     "export": "millihenry.compiler.driver.export",
     "load": "millihenry.runtime.model",

@@ -2,9 +2,12 @@
 
 import html.parser
 import json
+import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +15,9 @@ from safetensors.torch import load_file, save_file
 
 import millihenry
 from millihenry.cli import main
+from millihenry.codegen import cache
 from millihenry.extend import parse, to_text
+from millihenry.runtime.artifact import Artifact
 from tests.driver.test_export import TARGETS
 from tests.support import DEVICE, ramp
 
@@ -155,7 +160,7 @@ def test_a_mistake_is_one_line(command, tmp_path):
         ("compile model.pt2 -o model.pt2", "is an input"),
         ("compile model.pt2 --import absent_module", "absent_module"),
         ("opt bad.ir", "bad.ir: line 4, column 29"),
-        ("opt program.ir --passes inlin", "one of prune, inline"),
+        ("opt program.ir --passes inlin", "one of prune, "),
         ("opt program.ir --machine 4", "three positive numbers"),
         ("opt", "needs a file"),
         ("run model.pt2 wide.safetensors", "not a millihenry artifact"),
@@ -218,3 +223,35 @@ def test_wrong_usage_is_one_line_and_imports_no_pytorch():
     )
     (error,) = (line for line in result.stderr.splitlines() if not line.startswith(b"import time"))
     assert result.returncode == 2 and b"invalid choice" in error and b"torch" not in result.stderr
+
+
+def test_a_cache_is_carried_whole_or_not_at_all(command, tmp_path, monkeypatch, caplog):
+    def compiles():
+        torch.compiler.reset()
+        with caplog.at_level("INFO", "millihenry"):
+            torch.compile(lambda x: x.sin(), backend="millihenry")(ramp(3).to(DEVICE))
+        return "came from the cache" not in next(line for line in caplog.messages[::-1] if line.startswith("graph"))
+
+    def refused(name, reason):
+        assert reason in command(f"cache load {name}", status=1).err
+        assert not [*tmp_path.glob("other/*.mh"), *tmp_path.glob("other/*.partial")]
+
+    assert "run the model first" in command("cache save warm", status=1).err
+    with mock.patch.object(cache, "_code", lambda code=cache._code(): code | {"torch": "1.0"}):  # noqa: B008
+        cache.store({cache.key("old"): (Artifact("", ()), None)})
+        command("cache save old")
+    assert compiles()
+    count = len([*cache.folder().glob("*.mh")]) - 1
+    assert f"saved {count} entries" in command("cache save warm").out
+    monkeypatch.setenv("MILLIHENRY_CACHE_DIR", str(tmp_path / "other"))
+    (tmp_path / "short").write_bytes((tmp_path / "warm").read_bytes()[:-100])
+    (tmp_path / "altered").write_bytes((tmp_path / "warm").read_bytes().replace(b"tl.store", b"tl.stork"))
+    refused("short", "altered")
+    refused("altered", "altered")
+    refused("old", "another version of torch")
+    refused(Path(__file__).parent / "stored/version_2.mh", "not a saved cache")
+    with mock.patch.dict(os.environ, MILLIHENRY_CACHE_MB="0.001"):
+        refused("warm", "set MILLIHENRY_CACHE_MB to at least 1")
+    with mock.patch.object(os, "replace", wraps=os.replace, side_effect=[mock.DEFAULT, OSError(28, "No space left")]):
+        refused("warm", "No space left")
+    assert f"loaded {count} entries" in command("cache load warm").out and not compiles()

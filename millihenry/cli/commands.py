@@ -96,6 +96,7 @@ def run(arguments: Namespace) -> None:
 
 def explain(arguments: Namespace) -> None:
     from millihenry.compiler.driver import export, timing
+    from millihenry.compiler.driver.report.summary import Graph, Report
 
     options = _options(arguments)
     page = arguments.html and _output(arguments.html)
@@ -103,8 +104,8 @@ def explain(arguments: Namespace) -> None:
     compiled, timings = export.compile_exported(exported, options), {}
     if page and exported.examples is not None and torch.cuda.is_available():
         compiled, args = export.on_gpu(exported, compiled)
-        timings = timing.time_kernels(compiled, args)
-    report = millihenry.Report.of([compiled], timings=timings)
+        timings = timing.time_graph(compiled, args)
+    report = Report([Graph(lambda: compiled, timings=timings)])
     if page:
         report.save_html(page)
     print(report.to_json() if arguments.json else report)
@@ -133,6 +134,22 @@ def opt(arguments: Namespace) -> None:
         sys.stdout.write(text)
 
 
+def carry_cache(arguments: Namespace) -> None:
+    from millihenry.codegen import cache
+
+    if arguments.action == "save":
+        output = _output(arguments.file)
+        data, count = cache.packed()
+        archive.write_atomically(output, data)
+        print(f"saved {count} entries of {cache.folder()} in {output} ({len(data):,} bytes)")
+        return
+    with open(arguments.file, "rb") as file:
+        try:
+            print(f"loaded {cache.unpack(file)} entries into {cache.folder()}")
+        except ValueError as error:
+            raise ValueError(f"nothing was loaded from {arguments.file}: {error}") from error
+
+
 def doctor(arguments: Namespace) -> None:
     from millihenry.codegen import cache
 
@@ -156,7 +173,14 @@ def doctor(arguments: Namespace) -> None:
     show("export", f"ok: built for {millihenry.export(example, (x,)).targets[0]}")
 
 
-COMMANDS = {"compile": compile_program, "run": run, "explain": explain, "opt": opt, "doctor": doctor}
+COMMANDS = {
+    "compile": compile_program,
+    "run": run,
+    "explain": explain,
+    "opt": opt,
+    "cache": carry_cache,
+    "doctor": doctor,
+}
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

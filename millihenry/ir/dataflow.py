@@ -5,7 +5,7 @@ import collections
 import networkx as nx
 
 from millihenry.ir.access import buffer_bytes
-from millihenry.ir.program import Call, Nest, Opaque, Program, buffers_in, operands_in, sizes_in
+from millihenry.ir.program import Call, Opaque, Program, buffers_in, operands_in, sizes_in
 from millihenry.ir.values import Buffer
 
 
@@ -51,7 +51,8 @@ def peak_bytes(program: Program) -> int:
     external = {*map(program.storage_of, buffers_in((program.inputs, program.outputs, tuple(program.constants))))}
     holders, live, peak = collections.defaultdict[Buffer, set[Buffer]](set), 0, 0
     for statement, dead in zip(program.body, dead_after(program), strict=True):
-        for buffer in statement.writes if isinstance(statement, Nest) or not statement.aliases else ():
+        is_view = isinstance(statement, Call) and statement.aliases and isinstance(statement.target, str)
+        for buffer in () if is_view else statement.writes:
             if (storage := program.storage_of(buffer)) not in external and not buffer.place:
                 live += buffer_bytes(storage) * (not holders[storage])
                 holders[storage].add(buffer)

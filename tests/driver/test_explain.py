@@ -1,5 +1,8 @@
 """millihenry.explain and its report."""
 
+import json
+
+import pytest
 import torch
 
 import millihenry
@@ -90,3 +93,45 @@ def test_it_finds_the_results_in_an_object_and_takes_a_dictionary_of_options():
     x = torch.randn(4, device=DEVICE, requires_grad=True)
     assert len(millihenry.explain(lambda x: Result(x.sin()), x).kernels) == 2
     assert len(millihenry.explain(lambda x: x.sin().cos(), x.detach(), options={"passes": []}).kernels) == 2
+
+
+def test_it_passes_on_the_functions_keywords_and_says_how():
+    model, x = torch.nn.Bilinear(2, 2, 1, device=DEVICE).requires_grad_(False), ramp(3, 2).to(DEVICE)
+    assert millihenry.explain(model, x, kwargs={"input2": x}).externs
+    report = millihenry.explain(lambda *, mode: mode.sin(), kwargs={"mode": x.requires_grad_()}, mode="default")
+    assert len(report.kernels) == 2 and x.grad is None
+    with pytest.raises(ValueError, match=r"unknown option 'input2'.*kwargs=\{'input2': "):
+        millihenry.explain(model, x, input2=x)
+
+
+def test_the_ranking_counts_flops_repeats_and_fallbacks():
+    def fn(x, w):
+        for _ in range(2):
+            x = (x @ w).tanh()
+        return x.mode().values.neg()
+
+    x, gpu = torch.randn(64, 64).to(DEVICE, torch.bfloat16), millihenry.Target(tensor_rate=1e10)
+    report = millihenry.explain(fn, x, x.T, contractions="generated", target=gpu, fusion_score=lambda a, b: 0)
+    fallback, *products, last = report.ranking
+    assert (fallback.name, fallback.time) == ("aten.mode.default", None)
+    assert fallback.bytes_moved == x.nbytes + 64 * 2 and "what the fallbacks allocate" in str(report)
+    assert sum(each.flops for each in products) == 2 * 2 * 64**3
+    assert sum(each.floor for each in products) > 1e6 * 2 * 2 * 64**3 / gpu.tensor_rate
+    assert (last.name, last.flops, last.lost) == ("fused_neg", 0, 0) and last.line.startswith("test_explain.py:")
+    assert sum(each.count for each in report.ranking) == len(report.kernels) + 1
+    assert [each["name"] for each in json.loads(report.to_json())["ranking"]] == [each.name for each in report.ranking]
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="it measures a GPU")
+def test_timing_covers_a_fallback_and_its_own_memory():
+    def fn(x):
+        return (2 * x).nanmedian().cos()
+
+    x = torch.randn(2**20, device=DEVICE)
+    estimated, measured = (millihenry.explain(fn, x, timed=timed) for timed in (False, True))
+    assert measured.fallbacks and all(each.time > 0 and each.floor > 0 for each in measured.ranking)
+    assert measured.temp_bytes > estimated.temp_bytes + x.nbytes // 2  # it sorts a copy
+    torch.compiler.reset()
+    with millihenry.observe(timed=True) as observed:
+        torch.testing.assert_close(torch.compile(fn, backend="millihenry")(x), fn(x))
+    assert observed.temp_bytes > estimated.temp_bytes and "measured" in str(observed)

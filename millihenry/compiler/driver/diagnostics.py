@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from millihenry.compiler.driver import progress
 from millihenry.ir.program import Call, Nest, Origin, Program
 from millihenry.ir.text.printer import to_text
 from millihenry.ir.verifier import IllFormed
@@ -24,6 +25,7 @@ class CompilerError(RuntimeError):
 @contextlib.contextmanager
 def diagnosing(stage: str, program: Program, command: str) -> Iterator[None]:
     """`command` repeats the stage on the program's text, for which "FILE" stands in it."""
+    progress.note(stage)
     try:
         yield
     except (CompilerError, MemoryError, torch.OutOfMemoryError):

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from millihenry.compiler.driver import compile_cache
+from millihenry.compiler.driver import compile_cache, progress
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled
-from millihenry.compiler.driver.report.summary import Report
+from millihenry.compiler.driver.report.summary import Graph, Report
 from millihenry.compiler.driver.reproducers import Diagnosed
-from millihenry.compiler.driver.timing import Timing, time_kernels
+from millihenry.compiler.driver.timing import time_graph
 from millihenry.compiler.frontend import dynamo_private, torch_private
 from millihenry.compiler.frontend.capture import capture
+from millihenry.compiler.frontend.fx.origins import entry_of
 from millihenry.compiler.frontend.lowered import Lowered
-from millihenry.runtime.artifact import Kernel
 from millihenry.runtime.cuda_graphs import GraphRunner, Runner
 
 
@@ -24,6 +24,7 @@ def explain(
     fn: Callable[..., Any],
     /,
     *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
     mode: str | None = None,
@@ -31,17 +32,21 @@ def explain(
     options: Options | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Report:
-    """Compiles `fn` and runs it once on `args`, and then its backward if an output requires a gradient.
+    """Compiles `fn`, runs `fn(*args, **kwargs)` once, and then its backward if an output requires a gradient.
 
     `dynamic`, `fullgraph`, `mode` and `options` are as for `torch.compile`; the other keywords are `Options` too. No
-    `.grad` changes, and neither does what `torch.compile` has cached. On a GPU, `timed` also measures each kernel for
-    the HTML report, by running its graph a few more times on copies of the arguments.
+    `.grad` changes, and neither does what `torch.compile` has cached. On a GPU, `timed` also measures each kernel and
+    fallback, by running its graph a few more times on copies of the arguments.
     """
-    recorder = Recorder(Options.parse(options, mode, **settings), timed)
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dictionary of the function's keywords, not {kwargs!r:.80}")
+    for name in settings:
+        Options.check_name(name, f". To pass it to the function, write explain(fn, kwargs={{{name!r}: ...}})")
+    recorder, kwargs = Recorder(Options.parse(options, mode, **settings), timed), dict(kwargs or {})
     with dynamo_private.private_dynamo() as graph_breaks:
-        result = torch.compile(_with_own_code(fn), backend=recorder, dynamic=dynamic, fullgraph=fullgraph)(*args)
-        _differentiate(result, args)
-    return recorder.report(graph_breaks)
+        function = torch.compile(_with_own_code(fn), backend=recorder, dynamic=dynamic, fullgraph=fullgraph)
+        _differentiate(function(*args, **kwargs), (args, kwargs))
+    return recorder.report(graph_breaks())
 
 
 class Recorder:
@@ -50,42 +55,42 @@ class Recorder:
     def __init__(self, options: Options, timed: bool = False) -> None:
         self.options, self.timed = options, timed
         self.graphs: dict[int, Compiled] = {}
-        self.graph_runners: dict[int, GraphRunner] = {}
-        self.timings: dict[Kernel, Timing] = {}
+        self.reported: list[Graph] = []
         self.left_to_eager: list[str] = []
 
     def __call__(self, gm: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        captured = capture(gm, example_inputs, Diagnosed(gm, example_inputs, self.options), self._compile)
+        with progress.shown(entry_of(gm)):
+            captured = capture(gm, example_inputs, Diagnosed(gm, example_inputs, self.options), self._compile)
         self.left_to_eager += [captured.left_to_eager] if captured.left_to_eager else []
         return captured.run
 
     def _compile(self, graph: Lowered) -> Runner:
-        with torch_private.real_tensors():
+        with progress.shown("a backward"), torch_private.real_tensors():
             compiled = compile_cache.compile_lowered(graph, self.options)
         served = compile_cache.with_modes(compiled, self.options)
 
         def run(args: list[Any]) -> Any:
-            is_first = id(compiled) not in self.graphs
+            if id(compiled) in self.graphs:
+                return served(args)
             self.graphs[id(compiled)] = compiled
-            if is_first and self.timed and graph.device.type == "cuda":
-                self.timings |= time_kernels(compiled, args)
-            if is_first and isinstance(served, GraphRunner):
-                self.graph_runners[id(compiled)] = served
-                return served.rehearse(args)
-            return served(args)
+            self.reported.append(reported := Graph(lambda: compiled))
+            if self.timed and graph.device.type == "cuda":
+                reported.timings = time_graph(compiled, args)
+            if not isinstance(served, GraphRunner):
+                return served(args)
+            reported.capture = lambda: f"not captured: {served.obstacle}" if served.obstacle else "captured"
+            return served.rehearse(args)
 
         return run
 
     def report(self, graph_breaks: Sequence[str] = ()) -> Report:
-        captures = [f"not captured: {s.obstacle}" if s.obstacle else "captured" for s in self.graph_runners.values()]
-        graphs, breaks = list(self.graphs.values()), [*graph_breaks, *self.left_to_eager]
-        return Report.of(graphs, graph_breaks=breaks, cuda_graphs=captures, timings=self.timings)
+        return Report([*self.reported], [*graph_breaks, *self.left_to_eager].copy)
 
 
 def _with_own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps what it compiles on the code object, so it is given a copy."""
     if not inspect.isfunction(fn) or vars(fn):
-        return _with_own_code(lambda *args: fn(*args))
+        return _with_own_code(lambda *args, **kwargs: fn(*args, **kwargs))
     copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__kwdefaults__ = fn.__kwdefaults__
     return copy

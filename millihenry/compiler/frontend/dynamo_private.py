@@ -79,9 +79,30 @@ def as_stream_method(target: Any, args: Sequence[Any]) -> tuple[str, tuple[Any, 
 
 
 @contextlib.contextmanager
-def private_dynamo() -> Iterator[list[str]]:
-    """Dynamo without its history, and leaving none. On exit the list holds where and why it broke the graph."""
-    breaks: list[str] = []
+def graph_breaks() -> Iterator[Callable[[], list[str]]]:
+    """Gives a function that says where and why Dynamo has broken graphs inside the block."""
+    earlier = {id(each): each for each in utils.graph_break_reasons}  # a reset empties the list
+    refusals, final = collections.Counter(utils.counters["unimplemented"]), list[list[str]]()
+
+    def so_far() -> list[str]:
+        reasons: dict[str, str] = {}
+        for each in (each for each in utils.graph_break_reasons if id(each) not in earlier):
+            where = f"{each.user_stack[-1].filename}:{each.user_stack[-1].lineno}: " if each.user_stack else ""
+            why = "Data-dependent branching" if "generic_jump" in each.reason else each.reason.partition("\n")[0]
+            reasons[where + why] = why
+        # A frame that Dynamo gives up on, as for a break inside a loop, leaves only a count.
+        others = (message.partition("\n")[0] for message in utils.counters["unimplemented"] - refusals)
+        return list(dict.fromkeys([*reasons, *(why for why in others if why not in reasons.values())]))
+
+    try:
+        yield lambda: [*final[0]] if final else so_far()
+    finally:
+        final.append(so_far())
+
+
+@contextlib.contextmanager
+def private_dynamo() -> Iterator[Callable[[], list[str]]]:
+    """Dynamo without its history, and leaving none. It gives what `graph_breaks` does."""
     new_codes: list[CodeType] = []
 
     def note(code: CodeType, new_code: CodeType) -> None:
@@ -97,21 +118,14 @@ def private_dynamo() -> Iterator[list[str]]:
     refusals = collections.Counter(utils.counters["unimplemented"])
     pgo._CODE_STATE = collections.defaultdict(pgo.CodeState)
     try:
-        with torch._dynamo.config.patch(settings), convert_frame.register_bytecode_hook(note):
+        with torch._dynamo.config.patch(settings), convert_frame.register_bytecode_hook(note), graph_breaks() as breaks:
             yield breaks
     finally:
         pgo._CODE_STATE = history
         for code in new_codes:
             eval_frame.reset_code(code)
-        reasons: dict[str, None] = {}
-        for each in utils.graph_break_reasons[earlier:]:
-            where = f"{each.user_stack[-1].filename}:{each.user_stack[-1].lineno}: " if each.user_stack else ""
-            reasons[where + each.reason.partition("\n")[0]] = None
-        # A frame that Dynamo gives up on, as for a break inside a loop, leaves only a count.
-        for message in utils.counters["unimplemented"] - refusals:
-            reasons[message.partition("\n")[0]] = None
         del utils.graph_break_reasons[earlier:]
-        breaks += reasons
+        utils.counters["unimplemented"] = refusals
 
 
 def has_plain_dispatch() -> bool:

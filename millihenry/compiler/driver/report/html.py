@@ -2,12 +2,13 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 
 from millihenry.codegen.build import Inspection, inspect, on_threads
 from millihenry.codegen.host import Launch
 from millihenry.compiler.driver.pipeline import Compiled, Step
+from millihenry.compiler.driver.report.ranking import HEADER, Entry, of_launch, table_rows
 from millihenry.compiler.driver.timing import Timing
 from millihenry.compiler.passes.fusion.fuse import why_apart
 from millihenry.ir.access import bytes_moved
@@ -21,6 +22,8 @@ ROW, ARCS, BOX, BAR = 26, 110, 470, 240  # pixels
 LONGEST_LABEL = 56
 LONGEST_DIFFERENCE = 400  # lines
 
+Timings = Mapping[Hashable, Timing]
+
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>millihenry report</title>
@@ -31,6 +34,7 @@ table { border-collapse: collapse; width: 100% } summary { cursor: pointer; colo
 th, td { text-align: left; vertical-align: top; padding: .25em .6em; border-bottom: 1px solid #dde2e8 }
 td { overflow-wrap: anywhere } .summary td { white-space: pre-line } th { white-space: nowrap }
 .passes td:not(:last-child) { white-space: nowrap } .passes td:last-child { width: 100%; max-width: 0 }
+.ranking td:not(:first-child) { white-space: nowrap }
 pre, code, svg text { font: 12.5px/1.4 ui-monospace, monospace }
 pre { background: #f4f6f8; padding: .7em; overflow: auto }
 article { border-left: 3px solid #1859b0; padding: 0 .9em; margin: .9em 0 } article p { margin: .15em 0 }
@@ -41,7 +45,9 @@ path { fill: none; stroke: #8794a5 } .kernel rect { fill: #d9e8fc } .kernel .bar
 <h1>millihenry report</h1>"""
 
 
-def page(graphs: Sequence[Compiled], notes: Mapping[str, str], timings: Mapping[Kernel, Timing]) -> str:
+def page(
+    graphs: Sequence[Compiled], notes: Mapping[str, str], ranking: Sequence[Entry], timings: Sequence[Timings]
+) -> str:
     launches = [launch for graph in graphs for launch in graph.launches]
     capability = next((versions.capability(graph.device) for graph in graphs if graph.device.type == "cuda"), 90)
     kernels = list(dict.fromkeys(launch.kernel for launch in launches))
@@ -49,21 +55,20 @@ def page(graphs: Sequence[Compiled], notes: Mapping[str, str], timings: Mapping[
     moved = sum(launch.bytes_moved for launch in launches)
     summary = {"kernels": f"{len(launches)} launches, which move {moved:,} bytes", **notes}
     rows = "".join(f"<tr><th>{name}</th><td>{escape(text)}</td></tr>" for name, text in summary.items())
-    untimed = "" if timings else " For times, make the report on a GPU with <code>timed=True</code>."
     parts = [
         _HEAD,
         f'<table class="summary">{rows}</table>',
-        f'<p class="note">Registers are for sm_{capability}.{untimed}</p>',
+        f'<p class="note">Registers are for sm_{capability}.</p>',
+        "<h2>Where time is lost</h2>",
+        _table(HEADER, ([*map(escape, row)] for row in table_rows(ranking)), "ranking"),
     ]
     for number, graph in enumerate(graphs, 1):
         parts += [f"<h2>Graph {number} of {len(graphs)}</h2>"]
-        parts += _graph(graph, f"g{number}", inspections, timings)
+        parts += _graph(graph, f"g{number}", inspections, timings[number - 1])
     return "\n".join([*parts, "</html>", ""])
 
 
-def _graph(
-    graph: Compiled, prefix: str, inspections: Mapping[Kernel, Inspection], timings: Mapping[Kernel, Timing]
-) -> Iterator[str]:
+def _graph(graph: Compiled, prefix: str, inspections: Mapping[Kernel, Inspection], timings: Timings) -> Iterator[str]:
     program, launches = graph.optimised, graph.launches
     edges = sorted(dependences(program).edges)
     labels, launch_of, after = [], {}, 0  # the host also launches copies, and the nests of nested programs
@@ -135,8 +140,10 @@ def _kernel(launch: Launch, number: int, prefix: str, built: Inspection, timing:
     ]
     facts += [f"{built.spill_bytes} bytes spilled"] * bool(built.spill_bytes)
     if timing:
-        ratio = timing.microseconds / max(timing.floor, 1e-3)
-        facts.append(f"{timing.microseconds:.1f} µs, {ratio:.2f} times the floor of {timing.floor:.1f} µs")
+        floor = max(of_launch(launch, timing).floor, 1e-3)
+        facts.append(
+            f"{timing.microseconds:.1f} µs, {timing.microseconds / floor:.2f} times the floor of {floor:.1f} µs"
+        )
     lines = "".join(
         f"<p><code>{escape(line)}</code></p>" for line in dict.fromkeys(o.line for o in launch.origins) if line
     )

@@ -5,7 +5,7 @@ import os
 import re
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.rewrites import rng
@@ -25,6 +25,14 @@ def origin_of(node: Node) -> Origin:
     if isinstance(target, torch_private.OpOverload) or target is rng.seeded:
         target = node.meta.get("original_aten") or target  # what it was decomposed from
     return Origin(name_of(target), _user_line(node.meta.get("stack_trace") or ""))
+
+
+def entry_of(module: GraphModule) -> str:
+    """The line at which a graph starts, in the outermost function: "model.py:41"."""
+    traces = (node.meta.get("stack_trace") for node in module.graph.nodes if node.op.startswith("call"))
+    frames = _FRAME.findall(next(filter(None, traces), ""))
+    frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    return f"{os.path.basename(frames[0][0])}:{frames[0][1]}" if frames else "no source"
 
 
 @functools.lru_cache(maxsize=4096)
