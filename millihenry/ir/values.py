@@ -6,6 +6,7 @@ bind an axis, which takes substitution: `ir.folds` builds those.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import sympy
 import torch
+from sympy.logic import boolalg
 
 from millihenry.ir.index.arithmetic import NEVER, Guard, guard, normal, prod
 from millihenry.ir.index.atoms import Axis, Index, Indirect, axes_of, indirects_of
@@ -21,6 +23,7 @@ from millihenry.ir.interning import Interning, memoised
 from millihenry.ir.ops import FLOAT8S, HALVES, OPS, kind
 
 Number = bool | int | float
+Comparison = sympy.Rel | boolalg.BooleanFunction | boolalg.BooleanAtom
 T = TypeVar("T")
 
 
@@ -83,6 +86,7 @@ class Value(Node):
     __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __and__, __or__, __xor__ = _operator("bit_and"), _operator("bit_or"), _operator("bit_xor")
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -190,6 +194,16 @@ class Fold(Node):
             self.axes |= axes_of(self.at)
             self.inputs = tuple(dict.fromkeys((*self.inputs, *sources_of([self.at]))))
 
+    @property
+    def op(self) -> str | None:
+        """The one scalar operation that it combines by, such as "add", if it has only one; or "sort"."""
+        if isinstance(self, Sort):
+            return "sort"
+        match self.combine.results:
+            case (Apply(op, (Param(0), Param(1))),):
+                return op
+        return None
+
 
 class Sort(Fold):
     """The tuple of integers that is at position `at` once they are all in order. `combine` gives the lesser of two.
@@ -279,6 +293,17 @@ def holds(conditions: Guard) -> Value:
     return const(not conditions, torch.bool) if conditions in ((), NEVER) else Predicate(conditions)
 
 
+def decided(comparison: Any) -> Value:
+    """The value of what sympy makes of `<`, `&`, `|` and `~` on indices, which a user's pass may write."""
+    if isinstance(comparison, sympy.Rel):
+        return holds((normal(comparison.gts - comparison.lts) - int(comparison.rel_op in ("<", ">")),))
+    if not comparison.args:
+        return const(bool(comparison), torch.bool)
+    first, *others = map(decided, comparison.args)
+    op = f"bit_{type(comparison).__name__.lower()}"
+    return functools.reduce(functools.partial(apply, op), others, first) if others else apply(op, first)
+
+
 def indirect(source: Value, below: Index, wrap: Index = 0) -> Index:
     """An integer value as an index in `range(below)`. Pair it with a `Check`, unless it cannot be out of range."""
     if kind(source.dtype) != "i":
@@ -334,6 +359,7 @@ def bitcast(value: Value, dtype: torch.dtype) -> Value:
 
 def _alike(op: str, operands: Sequence[Value | Number]) -> tuple[Value, ...]:
     """Python numbers and indices take the dtype of the values beside them."""
+    operands = [decided(x) if isinstance(x, Comparison) else x for x in operands]
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
     if len(dtypes) != 1:
         raise IRError(f"{op} takes operands of one dtype, not {sorted(map(str, dtypes))}")

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from millihenry.codegen.build import build_all, inspect
-from millihenry.compiler.driver import dumps, pipeline
+from millihenry.compiler.driver import dumps, pipeline, progress
+from millihenry.compiler.driver.constants import require_constants
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.reproducers import Diagnosed
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.export.trace import DEVICE, Exported, portable, trace
+from millihenry.compiler.frontend.export.trace import DEVICE, GPU, Exported, portable, trace
 from millihenry.compiler.passes import everywhere
 from millihenry.ir.binding import bindings
 from millihenry.ir.index.atoms import Index
@@ -46,13 +47,18 @@ def export(
 ) -> CompiledModel:
     """Compiles a module, a function or an FX graph with example arguments, or an `ExportedProgram`, for inference.
 
+    It also takes a `Program` of the IR, which needs no examples.
     `dynamic_shapes` is as for `torch.export.export`, and `options` as for `torch.compile`.
     """
     chosen, capabilities = Options.parse(options), capabilities_of(targets)
     if chosen.cuda_graphs or chosen.autotune:
         raise ValueError("cuda_graphs and autotune need a running GPU, so export does not take them")
-    exported = trace(model, args, kwargs, dynamic_shapes, functools.partial(Diagnosed, options=chosen))
-    return package(exported, compile_exported(exported, chosen, capabilities), capabilities)
+    with progress.shown("the export"):
+        stages = functools.partial(Diagnosed, options=chosen)
+        exported = as_exported(
+            model if isinstance(model, Program) else trace(model, args, kwargs, dynamic_shapes, stages)
+        )
+        return package(exported, compile_exported(exported, chosen, capabilities), capabilities)
 
 
 def capabilities_of(targets: Sequence[str]) -> list[int]:
@@ -63,16 +69,19 @@ def capabilities_of(targets: Sequence[str]) -> list[int]:
 
 
 def as_exported(program: Program | Exported) -> Exported:
-    """Parsed text gives its constants no values, so they become arguments."""
+    """Constants that have no values, as in parsed text, become arguments."""
     if isinstance(program, Exported):
         return program
-    cpu, unknown = torch.device("cpu"), [each for each in program.constants if each != DEVICE]
-    program = dataclasses.replace(program, inputs=(*program.inputs, *unknown), constants={DEVICE: cpu})
-    program = everywhere(lambda each: portable(each, cpu, {}), program)
+    # Only a program for a GPU says of a buffer that it is on the CPU.
+    device = GPU if any(buffer.place == "cpu" for buffer in program.strides) else torch.device("cpu")
+    known = {key: x for key, x in program.constants.items() if x is not None}
+    unknown = [key for key in program.constants if key not in known and key != DEVICE]
+    program = dataclasses.replace(program, inputs=(*program.inputs, *unknown), constants=known | {DEVICE: device})
+    program = everywhere(lambda each: portable(each, device, {}), program)
     names = [getattr(operand, "name", f"arg_{n}") for n, operand in enumerate(program.inputs)]
     shape = torch_private.flatten(0 if len(program.outputs) == 1 else (0,) * len(program.outputs))[1]
     result = trees.from_spec(shape, itertools.repeat(trees.LEAF))
-    return Exported(program, names, dict.fromkeys(names, trees.LEAF), result)
+    return Exported(program, names, dict.fromkeys(names, trees.LEAF), result, device=device)
 
 
 def compile_exported(exported: Exported, options: Options, capabilities: Sequence[int] = ()) -> Compiled:
@@ -81,6 +90,7 @@ def compile_exported(exported: Exported, options: Options, capabilities: Sequenc
     target = dataclasses.replace(machines[0], shared_bytes=min(each.shared_bytes for each in machines))
     asserts = options.bounds == "assert"
     compiled = pipeline.compile_to_source(exported.program, exported.device, target, options, asserts, capabilities)
+    require_constants(compiled.optimised)
     if options.verify and exported.examples is not None:
         pipeline.verify_steps(compiled, [*exported.examples, *exported.state.values()])
     artifact = compiled.artifact
@@ -91,7 +101,7 @@ def compile_exported(exported: Exported, options: Options, capabilities: Sequenc
 
 
 def package(
-    exported: Exported, compiled: Compiled, capabilities: Sequence[int], progress: Progress = lambda text: None
+    exported: Exported, compiled: Compiled, capabilities: Sequence[int], tell: Progress = progress.note
 ) -> CompiledModel:
     """With every binary that a call can need, since nothing can be built once it is loaded."""
     artifact, binaries = compiled.artifact, dict[Build, Binary]()
@@ -100,9 +110,9 @@ def package(
     for name, x in artifact.constants.items():
         archive.check_storable(name, x)
     for capability in capabilities:
-        progress(f"building {len(artifact.kernels)} kernels for sm_{capability}")
         wanted = [Build(kernel, capability, aligned) for kernel in artifact.kernels for aligned in (False, True)]
         with pipeline.generating(compiled.optimised):
+            tell(f"building {len(artifact.kernels)} kernels for sm_{capability}")
             built = build_all(map(_serving, wanted))
         binaries |= {each: built[_serving(each)] for each in wanted}
     constants = {name: x.detach().clone() for name, x in artifact.constants.items()}

@@ -37,6 +37,7 @@ class Options(Settings):
     split_k: whether their sums may be split. None follows PyTorch's flags.
     chunks: whether to save memory by computing large products in chunks. None follows PyTorch's memory budget.
     target: the machine that the cost models plan for. None means the one in use.
+    rewrites: functions that change the FX graph in place, before it is differentiated.
     passes: functions from program to program, to run in place of the default ones.
     fusion_score: a function of two nests that ranks their fusion; they stay apart unless it is positive.
     tiling: a function from a kernel's outline and its default tiling to the tiling to use.
@@ -49,6 +50,7 @@ class Options(Settings):
     bounds: Literal["assert", "raise"] = "assert"
     chunks: bool | None = None
     target: Target | None = None
+    rewrites: Sequence[Callable[[torch.fx.GraphModule], object]] | None = None
     passes: Sequence[Callable[[Program], Program]] | None = None
     fusion_score: Callable[[Nest, Nest], float] | None = None
     tiling: Callable[[Outline, Tiling], Tiling] | None = None
@@ -83,18 +85,25 @@ class Options(Settings):
         for name in ("fusion_score", "tiling"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 self._refuse(name, "a function or None")
-        if self.passes is not None:
-            if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
-                self._refuse("passes", "a list of functions from program to program, or None")
-            object.__setattr__(self, "passes", tuple(self.passes))
+        for name, kind in [("rewrites", "that change an FX graph"), ("passes", "from program to program")]:
+            if (functions := getattr(self, name)) is not None:
+                if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
+                    self._refuse(name, f"a list of functions {kind}, or None")
+                object.__setattr__(self, name, tuple(functions))
 
     @property
     def experimental(self) -> bool:
         """Whether the passes must really run, so that no cached result will do."""
-        return self.verify or any(each is not None for each in (self.passes, self.fusion_score, self.tiling, self.dump))
+        hooks = self.rewrites, self.passes, self.fusion_score, self.tiling, self.dump
+        return self.verify or any(each is not None for each in hooks)
 
     def _refuse(self, name: str, valid: str) -> NoReturn:
         raise ValueError(f"the option {name} cannot be {getattr(self, name)!r}: it takes {valid}")
+
+    @classmethod
+    def check_name(cls, name: str, advice: str = "") -> None:
+        if name not in (names := [field.name for field in dataclasses.fields(cls)]):
+            raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}{advice}")
 
     @classmethod
     def parse(cls, options: Options | Mapping[str, Any] | None = None, mode: str | None = None, **more: Any) -> Options:
@@ -106,10 +115,8 @@ class Options(Settings):
         options = {**(options or {}), **more}
         if mode not in (None, *MODES):
             raise ValueError(f"unknown mode {mode!r}: it must be {_one_of(list(MODES))}")
-        names = [field.name for field in dataclasses.fields(cls)]
         for name in options:
-            if name not in names:
-                raise ValueError(f"unknown option {name!r}: it must be {_one_of(names)}")
+            cls.check_name(name)
         defaults: dict[str, Any] = {"dump": os.environ.get("MILLIHENRY_DUMP") or None, **MODES[mode or "default"]}
         flags = (f"allow_{kind}_reduced_precision_reduction_split_k" for kind in ("fp16", "bf16"))
         if options.get("split_k") is None and not all(getattr(torch.backends.cuda.matmul, flag) for flag in flags):

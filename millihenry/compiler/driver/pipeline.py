@@ -6,7 +6,7 @@ import functools
 import inspect
 import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ import torch
 
 from millihenry.codegen.build import build, build_all
 from millihenry.codegen.host import Launch, generate
+from millihenry.compiler.driver import progress
+from millihenry.compiler.driver.constants import constants_of, require_constants, with_constants
 from millihenry.compiler.driver.diagnostics import diagnosing
 from millihenry.compiler.driver.dumps import dump_code, dumper
 from millihenry.compiler.driver.options import Options
@@ -59,7 +61,7 @@ class Compiled:
     unfit: frozenset[Kernel] = frozenset()  # kernels that gave way to smaller ones
 
 
-def name_of(step: Pass) -> str:
+def name_of(step: Callable[..., Any]) -> str:
     function = getattr(step, "func", step)
     return getattr(function, "__name__", type(function).__name__)
 
@@ -87,6 +89,17 @@ def _configured(options: Options, measure: Measure | None) -> list[tuple[Pass, P
     ]
 
 
+def _restoring(step: Pass) -> Pass:
+    """A user's pass may go through text, which holds neither the target nor the values of constants."""
+
+    def restored(program: Program) -> Program:
+        if not isinstance(result := step(program), Program) or result is program:
+            return result
+        return with_constants(dataclasses.replace(result, target=program.target), constants_of(program))
+
+    return restored
+
+
 def run_passes(program: Program, target: Target, options: Options, measure: Measure | None = None) -> Iterator[Step]:
     """The first step is the program as it was lowered."""
     dump, built_in = dumper(options, program), default_passes()
@@ -98,11 +111,13 @@ def run_passes(program: Program, target: Target, options: Options, measure: Meas
         name, start = name_of(step), time.perf_counter()
         spelling = name if step in built_in else shlex.quote(f"{_home_of(step)}:{name}")
         stage = (f"the pass {name}", spelling) if number else ("lowering", "")
+        if is_users := step not in (lowered, *built_in):
+            step = _restoring(step)
         step = next((configured for plain, configured in _configured(options, measure) if plain is step), step)
         with diagnosing(stage[0], program, f"millihenry opt FILE --passes={stage[1]}"):
             program = everywhere(step, program)
             seconds = time.perf_counter() - start
-            if options.verify:
+            if options.verify or is_users:
                 verify(program)
         dump(f"{number:02}_{name}.ir", functools.partial(to_text, program))
         yield Step(name, program, seconds, getattr(step, "keywords", {}))
@@ -161,6 +176,7 @@ def verify_steps(compiled: Compiled, args: Sequence[Any]) -> None:
 def add_binaries(artifact: Artifact, device: torch.device) -> None:
     """Those that a call will probably need. The others are built when they are first launched."""
     if device.type == "cuda":
+        progress.note(f"building {len(artifact.kernels)} kernels")
         capability = versions.capability(device)
         artifact.binaries |= build_all(Build(each, capability, True) for each in artifact.kernels if not each.generic)
 
@@ -171,6 +187,7 @@ def compile_program(
     asserts = device.type == "cuda" and options.bounds == "assert"
     gpus = [versions.capability(device)] if device.type == "cuda" else []
     compiled = compile_to_source(program, device, Target.of_device(device), options, asserts, gpus, measure)
+    require_constants(compiled.optimised, device)
     with generating(compiled.optimised):
         add_binaries(compiled.artifact, device)
     run = Executable(compiled.artifact, device, build)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from millihenry.compiler.driver import diagnostics, dumps
+from millihenry.compiler.driver import diagnostics, dumps, progress
 from millihenry.compiler.driver.options import Options
+from millihenry.compiler.driver.pipeline import name_of
+from millihenry.compiler.driver.user_rewrites import run_rewrite
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.fx.origins import origin_of
@@ -45,6 +47,7 @@ with {modes}:
 
 @contextlib.contextmanager
 def _diagnosing(stage: str, module: GraphModule, script: Callable[[], str]) -> Iterator[None]:
+    progress.note(stage)
     try:
         yield
     except (FallbackError, UntraceableError, MemoryError, torch.OutOfMemoryError):
@@ -53,10 +56,15 @@ def _diagnosing(stage: str, module: GraphModule, script: Callable[[], str]) -> I
         nodes = [each for each in diagnostics.suspects(error) if isinstance(each, Node) and each.op.startswith("call")]
         nodes = nodes[:1] or [node for node in module.graph.nodes if node.op.startswith("call")]
         raise diagnostics.fault(stage, error, list(map(origin_of, nodes)), script, ".py", "python FILE") from error
+    progress.note("tracing")
 
 
 class Diagnosed(Stages):
     def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+        for rewrite in options.rewrites or ():  # first, so that what is left to eager has them too
+            script = functools.partial(as_script, torch_private.copy_of(module), inputs)
+            with _diagnosing(f"the rewrite {name_of(rewrite)}", module, script):
+                run_rewrite(rewrite, module)
         super().__init__(module, options)
         self.options, self.script = options, functools.partial(as_script, self.original, inputs)
 

@@ -1,12 +1,10 @@
-"""What a user's pass, lowering, fusion score or tiling is written with. The manual describes each name."""
+"""What a user's pass, lowering, fusion score or schedule is written with. The manual describes each name."""
 
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from millihenry import symbolic
 from millihenry.compiler.frontend import ops  # noqa: F401  (ours are registered first, so that the user's win)
 from millihenry.compiler.frontend.export import export_private
 from millihenry.compiler.frontend.lower import registry
@@ -14,30 +12,45 @@ from millihenry.compiler.frontend.lower.registry import LOWERINGS
 from millihenry.compiler.frontend.lower.tensor import Meta
 from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.compiler.passes.fusion.merging import bytes_saved
-from millihenry.ir import interpreter
+from millihenry.extend import builder, symbolic
+from millihenry.extend.programs import interpret, parse
+from millihenry.extend.schedules import estimate, estimate_tiling, split_reduction, tilings
+from millihenry.extend.symbolic import (
+    Axis,
+    Tensor,
+    Transform,
+    apply,
+    cast,
+    const,
+    floordiv,
+    load,
+    mod,
+    reduce_by,
+    substitute,
+    where,
+)
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.program import Call, Nest, Program
-from millihenry.ir.rewrite import Transform
-from millihenry.ir.text.parser import parse
 from millihenry.ir.text.printer import to_text
 from millihenry.ir.text.syntax import ParseError
-from millihenry.ir.values import Apply, Const, IRError, Value
+from millihenry.ir.values import Apply, Const, Fold, IRError, Load, Projection, Value
 from millihenry.ir.verifier import verify
-from millihenry.runtime import host
 from millihenry.schedule.space import Outline
 from millihenry.schedule.tiling import Tiling
-from millihenry.symbolic import Axis, Tensor, apply, cast, const, floordiv, mod, reduce_by, where
 
 __all__ = [
     "Apply",
     "Axis",
     "Call",
     "Const",
+    "Fold",
     "IRError",
+    "Load",
     "Nest",
     "Outline",
     "ParseError",
     "Program",
+    "Projection",
     "Tensor",
     "Tiling",
     "Transform",
@@ -47,12 +60,18 @@ __all__ = [
     "bytes_saved",
     "cast",
     "const",
+    "estimate",
+    "estimate_tiling",
     "floordiv",
     "interpret",
+    "load",
     "lowers",
     "mod",
     "parse",
     "reduce_by",
+    "split_reduction",
+    "substitute",
+    "tilings",
     "to_text",
     "verify",
     "where",
@@ -69,16 +88,16 @@ def lowers(*operators: Any) -> Callable[[Any], Any]:
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def lowering(build: Any, *args: Any, **kwargs: Any) -> Any:
-            builder = SimpleNamespace(result=symbolic.wrap(build.result))
+            public = builder.Builder(build)
             try:
-                result = function(builder, *symbolic.wrap(args), **{k: symbolic.wrap(x) for k, x in kwargs.items()})
+                result = function(public, *symbolic.wrap(args), **{k: symbolic.wrap(x) for k, x in kwargs.items()})
                 for got, want in zip(pytree.tree_leaves(result), pytree.tree_leaves(build.result), strict=False):
                     if isinstance(want, Meta) and not isinstance(got, Tensor) and result is not NotImplemented:
                         raise TypeError(
                             f"a lowering returns a millihenry.extend.Tensor for each tensor, not {got!r:.80}"
                         )
                 return symbolic.finish(result)
-            except symbolic.SizeBranchError:  # neither branch is right for every size, and the operator itself is
+            except (symbolic.SizeBranchError, builder.UnorderedError):  # no kernel is right, and the operator is
                 return NotImplemented
 
         registry.lowers(*given, *overloads)(lowering)
@@ -87,8 +106,3 @@ def lowers(*operators: Any) -> Callable[[Any], Any]:
         return function
 
     return register
-
-
-def interpret(program: Program, args: Sequence[Any]) -> list[Any]:
-    """The program's outputs, from the reference interpreter."""
-    return interpreter.interpret(program, args, host.operator)

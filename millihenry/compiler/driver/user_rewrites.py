@@ -1,0 +1,42 @@
+"""Runs a user's rewrite of the FX graph, and repairs what the compiler needs of the graph afterwards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter
+
+from millihenry.compiler.frontend.fx.storage import modules_in, tensors_in
+
+EXAMPLE = "example_value"  # where Dynamo keeps a node's fake result
+
+
+def run_rewrite(rewrite: Callable[[GraphModule], Any], root: GraphModule) -> None:
+    """On the graph and on those nested in it, the innermost first."""
+    for module in reversed(modules_in(root)):
+        known = {node: (node.op, node.target, node.args, node.kwargs) for node in module.graph.nodes}
+        inputs = module.graph.find_nodes(op="placeholder")
+        if isinstance(result := rewrite(module), GraphModule) and result is not module:
+            raise TypeError("a rewrite changes the module that it is given, and does not return another")
+        if module.graph.find_nodes(op="placeholder") != inputs:
+            raise ValueError("a rewrite must keep the graph's placeholders, which are Dynamo's inputs")
+        module.graph.lint()
+        module.recompile()
+        changed = {n for n in module.graph.nodes if known.get(n) != (n.op, n.target, n.args, n.kwargs)}
+        _describe(module, changed)
+
+
+def _describe(module: GraphModule, changed: set[torch.fx.Node]) -> None:
+    """Gives each new or changed node its fake result. An exported graph has none, and needs none."""
+    interpreter = Interpreter(module, garbage_collect_values=False)
+    interpreter.env = {node: node.meta[EXAMPLE] for node in module.graph.nodes if EXAMPLE in node.meta}
+    modes = (getattr(x, "fake_mode", None) for value in interpreter.env.values() for x in tensors_in(value))
+    if (mode := next(filter(None, modes), None)) is None:
+        return
+    for node in (node for node in module.graph.nodes if node in changed and node.op != "output"):
+        if node.op == "get_attr":
+            value = interpreter.run_node(node)
+            interpreter.env[node] = mode.from_tensor(value, static_shapes=True) if torch.is_tensor(value) else value
+        elif all(source in interpreter.env for source in node.all_input_nodes):
+            with mode:
+                node.meta[EXAMPLE] = interpreter.env[node] = interpreter.run_node(node)
