@@ -20,7 +20,7 @@ from millihenry.ir.program import Nest
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, can_flatten, least_depth
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import WARP, Tiling, longest, power_of_two
+from millihenry.schedule.tiling import WARP, Tiling, can_loop, longest, power_of_two
 from millihenry.schedule.work import LINE, Counter, Work, domain, flops_of, instructions, pattern_of, slowness
 
 COEFFICIENTS: dict[str, float] = json.loads(resources.files(__package__).joinpath("calibration.json").read_text())
@@ -107,7 +107,9 @@ def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
         sizes = [n for n in (16, 32, 64, 128, 256) if least <= n <= max(min(whole, largest), least)]
         can_hold = not dim.spread and interval(longest(dim))[1] <= whole <= max(largest, 2 * least)
         if dim.spread:
-            options.append([(n, "grid") for n in (sizes[-4:] if axis in sides else [1])])
+            may_loop = axis in sides and sides & serial and len(counter.dots) == 1 and can_loop(counter.outline, dim)
+            modes = ["grid", "loop"] if may_loop else ["grid"]  # a loop loads the tile of the serial side just once
+            options.append([(n, mode) for n in (sizes[-4:] if axis in sides else [1]) for mode in modes])
         elif axis in batch:
             options.append([(1, "loop")])
         elif can_hold:

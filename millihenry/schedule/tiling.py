@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import extreme
 from millihenry.ir.index.atoms import Index, estimate, varies
 from millihenry.ir.index.ranges import at_most
@@ -16,6 +17,7 @@ from millihenry.schedule.target import Target
 WARP = 32
 MOST_WARPS = 32
 MOST_ROUNDS = 8
+LONGEST_HELD = 256  # of a dot's dimensions
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,14 @@ def by_rounds(fold: Sort) -> bool:
     return wanted(fold) <= MOST_ROUNDS
 
 
+def can_loop(outline: Outline, dim: Dim) -> bool:
+    """A parallel dimension may be looped over too, around a dot whose other dimensions are all held or parallel."""
+    if not dim.spread:
+        return not must_hold(outline, dim)
+    is_short = all(each.spread or at_most(each.axis.extent, LONGEST_HELD) for each in outline.dims)
+    return is_short and bool(dots_in(outline.nest)) and all(dim.axis in effect.axes for effect in outline.nest.effects)
+
+
 def can_chain(outline: Outline, dim: Dim) -> bool:
     nest = outline.nest
     return (
@@ -77,8 +87,8 @@ def assumptions(outline: Outline, tiling: Tiling) -> list[Index]:
         raise ValueError(f"{tiling}: a persistent program cannot wait for another")
     needed = []
     for dim, block, mode in zip(outline.dims, tiling.blocks, tiling.modes, strict=True):
-        allowed = ["grid"] if dim.spread else ["held"] + ["loop"] * (not must_hold(outline, dim))
-        allowed += ["chain"] * ("loop" in allowed and block > 1 and can_chain(outline, dim))
+        allowed = ["grid" if dim.spread else "held"] + ["loop"] * can_loop(outline, dim)
+        allowed += ["chain"] * ("loop" in allowed and not dim.spread and block > 1 and can_chain(outline, dim))
         if mode not in allowed or block != power_of_two(block):
             raise ValueError(f"{tiling}: {dim.axis} takes a power of two, and one of the modes {allowed}")
         if mode == "held" and not at_most(dim.axis.extent, block):

@@ -199,3 +199,17 @@ def test_dots_avoid_what_ptxas_assembles_wrongly():
     assert re.search(r"wgmma.mma_async\S* \{[^}]*\}, \{", ptx), "the left factor is not in registers"
     assert re.findall(r"wgmma.wait_group.sync.aligned (\d)", ptx)[-2:] == ["0", "0"]  # in the loop, and after it
     assert not re.search(r"add\.s64 .*, \d{19};", ptx)
+
+
+@pytest.mark.parametrize(("count", "instruction"), [(4, "redux.sync.min"), (16, "shfl.sync.bfly")])
+def test_a_short_row_is_sorted_within_a_warp(count, instruction):
+    (kernel,) = kernels(f"""
+        def program(x: i32[65536, 128]):
+            y = i64[65536, {count}]
+            for i, j in loops(65536, {count}):
+                key, position = sort([(x[i, t], index(t)) for t in range(128)], at=j)
+                y[i, j] = position
+            return y
+    """)
+    built = inspect(Build(kernel, 90, aligned=True))
+    assert kernel.warps == 1 and not built.spill_bytes and instruction in built.ptx

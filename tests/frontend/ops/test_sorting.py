@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -123,6 +124,20 @@ def test_the_scores_of_a_search_are_never_stored():
         lambda q, x: (q @ x.T).topk(3)[0], queries, items, contractions="generated", target=Target(bandwidth=1e9)
     )
     assert not report.externs and report.temp_bytes < 96 * 4200
+
+
+@pytest.mark.parametrize("others", ["held", "loop"])
+def test_a_program_may_loop_over_the_rows_of_a_product(others):
+    def looping(outline, usual):
+        modes = ["loop" if dim.spread else others for dim in outline.dims]
+        return replace(usual, blocks=tuple(32 if mode == "held" else 16 for mode in modes), modes=tuple(modes))
+
+    def fn(q, x):
+        scores = q @ x.T
+        return scores.amax(1), scores - scores.amax(1, keepdim=True)
+
+    queries, items = (torch.randint(-4, 5, shape).bfloat16() for shape in ((40, 24), (30, 24)))
+    assert len(check(fn, queries, items, contractions="generated", tiling=looping).kernels) == 1
 
 
 def test_long_sorts_are_left_to_the_library():
