@@ -265,8 +265,22 @@ def test_a_contrastive_loss_stores_no_logits():
     assert largest(run(loss, *torch.randn(2, LENGTH, 16).to(bf16).unbind(), grad=True)) < LENGTH**2 / 4
 
 
-def test_the_library_stores_the_scores():
-    assert largest(run(attention(WEIGHTS["causal"][0]), *qkv(), contractions="library")) == LENGTH**2
+@pytest.mark.parametrize(
+    ("reason", "fn", "args", "options"),
+    [
+        (None, attention(written_out), {}, {}),
+        ("the options", attention(written_out), {}, {"contractions": "library"}),
+        ("dtype", attention(written_out), {"dtype": torch.float32}, {}),
+        ("returned", lambda q, k, v: ((p := (q @ k.mT).softmax(-1)) @ v, p), {}, {}),
+        ("cholesky_solve", attention(lambda s: s.float().cholesky_solve(s.float().exp()).to(s.dtype) + s), {}, {}),
+    ],
+)
+def test_the_report_says_why_scores_are_stored(reason, fn, args, options):
+    function = compiled(fn, target=SMALL, fallback="allow", **options)
+    function(*to_device(qkv(**args)))
+    lines = [line for line in function.report().contractions if "are stored" in line]
+    assert (largest(function.graphs.values()) == LENGTH**2) == len(lines) == bool(reason)
+    assert all(reason in line and "test_attention.py" in line for line in lines)
 
 
 @pytest.mark.parametrize("fault", ["a lost rescale", "a loop one tile short"])

@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import millihenry
 from tests.frontend.test_attention import LENGTH, SMALL, is_bounded, largest, loops, qkv, run
 from tests.support import DEVICE, check, compiled, to_device
 
@@ -68,6 +69,22 @@ def test_other_dtypes_and_a_shared_batch(dtype):
     q, (_, k, v) = torch.randn(2, 2, 20, 16).to(dtype), qkv(30, heads=2, dtype=dtype)
     mask = create_block_mask(lambda b, h, i, j: j <= i + b, 2, None, 20, 30, device=DEVICE)
     check(lambda q, k, v: flex_attention(q, k, v, None, mask, scale=0.3), q, k, v, grad=True, target=SMALL)
+
+
+def test_it_exports():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = torch.nn.Parameter(torch.randn(LENGTH, device=DEVICE))
+            self.mask = blocks(lambda b, h, i, j: j <= i)
+
+        def forward(self, q, k, v):
+            return flex_attention(q, k, v, lambda s, b, h, i, j: s + self.bias[j], self.mask)
+
+    model, args = Model(), tuple(to_device(qkv()))
+    exported = millihenry.export(model, args, options={"fallback": "error", "target": SMALL})
+    assert len(exported.artifact.kernels) == 1
+    torch.testing.assert_close(exported(*args), model(*args), atol=0.02, rtol=0.02)
 
 
 def test_autocast():

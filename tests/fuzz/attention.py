@@ -26,11 +26,13 @@ TARGET = Target(bandwidth=1e9) if DEVICE.type == "cuda" else Target(processors=2
 LAYOUTS = [
     ("q @ k.mT", "p @ v"),
     ("torch.einsum('bhid,bhjd->bhij', q, k)", "torch.einsum('bhij,bhjd->bihd', p, v)"),
+    ("q.transpose(1, 2).contiguous().transpose(1, 2) @ k.mT", "(p @ v).transpose(1, 2).flatten(2)"),
     ("(k @ q.mT).mT", "(v.mT @ p.mT).mT"),
 ]
 CHANGES = ["s * 0.5", "s / 3", "s.tanh() * 4", "s - ((i - j).abs() / 32).to(s.dtype)", "s + bias", "s + bias[0]"]
 VISIBLE = ["j <= i", "j <= i + {n}", "j < i - {n}", "(j <= i) & (i - j < {n})", "j >= i - {n}", "j < {n}"]
 VISIBLE += ["j < lengths", "j <= lengths", "lengths < j", "i < lengths"]
+VISIBLE += ["keep", "keep[..., :1, :]", "keep & (j <= i)", "group[i] == group[j]"]
 VISIBLE += ["i // {n} == j // {n}", "(j <= i) | (j < {n})", "j * 2 <= i + {n}"]
 HIDDEN = ["-math.inf", "-math.inf", "torch.finfo(dtype).min", "-1e4"]
 MASKS = [
@@ -48,6 +50,8 @@ NORMALISERS = [
     "s.sigmoid() / 32",
     "s.relu().square().tril() / 64",
     "s.softmax(-1).triu(-20)",
+    "(s - s.max(-1, keepdim=True).values).softmax(-1)",
+    "torch.cat([s, bias[:, :1].expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]",
 ]
 
 
@@ -63,9 +67,19 @@ def generate(draw):
     lines += [f"p = {draw.choice(NORMALISERS)}", f"return {result}"]
     width = draw.choice([16, 32, 40, 64, 80, 128] if DEVICE.type == "cuda" else [8, 16, 16])
     lengths = [8 * width + draw.choice([0, 0, 1, 13, 32]) for _ in range(2)]
-    keys = (draw.choice([1, 1, 2]), 1 if DEVICE.type == "cpu" else 2, draw.choice(lengths), width)
+    if draw.random() < 0.15:  # decoding
+        lengths = [draw.choice([1, 3, 4, 16]), draw.choice([300, 512, 700])]
+    keys = (draw.choice([1, 1, 2]), 1 if DEVICE.type == "cpu" else 2, draw.choice([max(lengths), lengths[1]]), width)
     shapes = (keys[0], keys[1] * groups, lengths[0], width), keys, (*keys[:3], draw.choice([width, width, 16]))
-    return "\n    ".join(["def program(q, k, v, bias, lengths):", *lines]), shapes
+    return "\n    ".join(["def program(q, k, v, bias, lengths, keep, group):", *lines]), shapes
+
+
+def _blocky(shape, draw):
+    """A mask with blocks that are empty, full and mixed."""
+    side = draw.choice([32, 50, 128])
+    kinds = torch.randint(3, (*shape[:2], *(-(-n // side) for n in shape[2:])), device=DEVICE)
+    kinds = kinds.repeat_interleave(side, 2).repeat_interleave(side, 3)[..., : shape[2], : shape[3]]
+    return torch.rand(shape, device=DEVICE) * 2 < kinds
 
 
 def compare(seed):
@@ -75,6 +89,8 @@ def compare(seed):
     torch.manual_seed(seed)
     tensors = [torch.randn(shape, device=DEVICE).to(dtype) / 2 for shape in (*shapes, (shapes[0][2], shapes[1][2]))]
     lengths, fused = torch.randint(shapes[1][2], (shapes[0][0], 1, 1, 1), device=DEVICE), []
+    group = (torch.rand(max(shapes[0][2], shapes[1][2]), device=DEVICE) < 0.02).cumsum(0)
+    keep = _blocky((shapes[0][0], 1, shapes[0][2], shapes[1][2]), draw)
 
     def tiling(outline, usual):
         """One of the best that is no larger than the usual one, which is known to fit."""
@@ -85,7 +101,7 @@ def compare(seed):
 
     def results(function, dtype):
         args = [x.to(dtype, copy=True).requires_grad_(grad) for x in tensors]
-        y = function(*args, lengths)
+        y = function(*args, lengths, keep, group)
         weights = (torch.arange(y.numel(), device=DEVICE) * 7 % 13 / 8 - 0.5).view(y.shape).to(y)
         is_defined = grad and y.isfinite().all()
         return [y, *(torch.autograd.grad(y, args, weights, materialize_grads=True) if is_defined else ())]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from millihenry.compiler.driver.pipeline import Step
+from millihenry.compiler.driver.report.stored_scores import stored_scores
 from millihenry.compiler.passes import everywhere
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions, fused
 from millihenry.compiler.passes.fusion.plans import Planner
@@ -28,6 +29,9 @@ def decisions(steps: Sequence[Step]) -> list[str]:
 
         if step.name == fuse_contractions.__name__ and step.program is not before.program:
             everywhere(explain, before.program)
+        if step.name == fuse_contractions.__name__:
+            by_library = step.settings.get("mode") == "library"
+            lines += stored_scores(before.program, step.program, by_library)
     return lines
 
 

@@ -38,17 +38,17 @@ def chooses_a_kernel(module: GraphModule) -> bool:
 
 
 def write_out_masked_attention(module: GraphModule) -> None:
-    calls = [node for node in module.graph.nodes if str(node.target) in FUSED]
+    calls = [node for node in module.graph.nodes if str(node.target) in FUSED and node.target.namespace == "aten"]
     backwards = {_source(arguments_of(node)["out"]): node for node in calls if "backward" in str(node.target)}
     for call in [node for node in calls if "backward" not in str(node.target) and _is_worth_it(node)]:
         given, backward = arguments_of(call), backwards.get(call)
         if not _is_self_contained(call, backward):
             continue
         tensors = *(given[name] for name in ("query", "key", "value")), given[FUSED[str(call.target)]]
-        result, *statistics = traced(call, functools.partial(_forward, given, _values(call)[0]), *tensors)
+        result, *statistics = traced(call, functools.partial(_forward, given, call.meta["val"][0]), *tensors)
         if backward is not None:
             grad = next(iter(arguments_of(backward).values()))
-            formulas = functools.partial(_backward, given, _values(backward))
+            formulas = functools.partial(_backward, given, backward.meta["val"])
             _replace(backward, traced(backward, formulas, grad, result, *statistics, *tensors))
         _replace(call, [result])
     if calls:
@@ -67,11 +67,6 @@ def _is_worth_it(call: Node) -> bool:
     return is_narrow and is_regular and queries * keys >= LEAST_GROWTH * (queries + keys) * width
 
 
-def _values(call: Node) -> list[Any]:
-    value = call.meta["val"]
-    return [value] if isinstance(value, Tensor) else list(value)
-
-
 def _source(node: Any) -> Node:
     while node.target in (operator.getitem, aten.detach.default, aten.alias.default):
         node = node.args[0]
@@ -87,8 +82,6 @@ def _is_self_contained(call: Any, backward: Node | None) -> bool:
 
 
 def _replace(call: Any, results: list[Node]) -> None:
-    if isinstance(call.meta["val"], Tensor):
-        call.replace_all_uses_with(results[0])
     for user in [user for user in call.users if user.args[1] < len(results) and results[user.args[1]]]:
         user.replace_all_uses_with(results[user.args[1]])
         call.graph.erase_node(user)
@@ -120,7 +113,7 @@ def _forward(given: dict[str, Any], like: Tensor, query: Tensor, key: Tensor, va
     return laid_out_as(like, result.unflatten(0, query.shape[:2])), peak, share
 
 
-def _backward(given: dict[str, Any], like: list[Any], grad: Tensor, result: Tensor, *tensors: Tensor) -> Any:
+def _backward(given: dict[str, Any], like: tuple[Any, ...], grad: Tensor, result: Tensor, *tensors: Tensor) -> Any:
     peak, share, query, key, value, bias = tensors
     weights, heads = _weights(_scores(given, query, key, bias), peak, share), query.shape[:2]
     incoming = wide_bmm(grad.flatten(0, 1), by_head(value, query).mT).unflatten(0, heads)

@@ -16,16 +16,16 @@ import networkx as nx
 from millihenry.compiler.passes.fusion.factor_sums import factored
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES
 from millihenry.compiler.passes.prune import prune
-from millihenry.ir.access import address_of, footprints, inverse, points, stride_along
+from millihenry.ir.access import address_of, buffer_bytes, footprints, inverse, points, stride_along
 from millihenry.ir.contraction import LEAST_GROWTH, as_dot, contraction, dots_in
 from millihenry.ir.folds import reduce, simple_op
 from millihenry.ir.index.arithmetic import exact_quotient
 from millihenry.ir.index.atoms import Axis, Mod, atoms_of, estimate, indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
-from millihenry.ir.program import Call, Nest, Program, Store
+from millihenry.ir.program import Call, Nest, Program, Statement, Store
 from millihenry.ir.rewrite import Rewriter, Transform
-from millihenry.ir.values import Buffer, Load, Projection, Sort, Value, indices_of, load, walk
+from millihenry.ir.values import Buffer, Fold, Load, Projection, Sort, Value, indices_of, load, walk
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK
 from millihenry.schedule.masks import as_guard
 from millihenry.schedule.target import target_of
@@ -60,13 +60,14 @@ def recompute_products(program: Program, is_faster: IsFaster) -> Program:
 
 def _leeway(nests: list[Nest]) -> float:
     """Memory is worth some time, and the more so the larger a product is beside its factors."""
-    growth = max((_growth(nest) for nest in nests if dots_in(nest)), default=0)
+    growth = max((growth_of(nest) for nest in nests if dots_in(nest)), default=0)
     return min(1 + growth / (4 * LEAST_GROWTH), MOST_LEEWAY)
 
 
-def _growth(nest: Nest) -> float:
-    """As if its results were no wider than its factors."""
-    read = sum(size / buffer.dtype.itemsize for buffer, size in footprints(nest.loads).items())
+def growth_of(nest: Statement) -> float:
+    """From the elements that it reads to those of its result."""
+    sizes = footprints(nest.loads) if isinstance(nest, Nest) else {each: buffer_bytes(each) for each in nest.reads}
+    read = sum(size / buffer.dtype.itemsize for buffer, size in sizes.items())
     return max(estimate(buffer.numel) for buffer in nest.writes) / max(read, 1)
 
 
@@ -85,7 +86,7 @@ def _large_buffers(program: Program) -> dict[Buffer, int]:
         needed.update(statement.reads if isinstance(statement, Call) or not _is_regular(statement) else ())
     for nest in filter(_is_regular, program.nests):
         for store in nest.stores:
-            is_product = dots_in(nest) and (_growth(nest) >= LEAST_GROWTH or _is_thin(nest))
+            is_product = dots_in(nest) and (growth_of(nest) >= LEAST_GROWTH or _is_thin(nest))
             is_derived = any(points(store.axes) >= large[buffer] for buffer in nest.reads if buffer in large)
             others = (buffer for buffer in nest.reads if buffer not in large and buffer.dtype.itemsize > 1)
             is_derived &= all(estimate(buffer.numel) < points(store.axes) for buffer in others)  # so no residual
@@ -161,11 +162,18 @@ def _by_dimension(x: Value) -> Value | None:
 
 
 def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
-    """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out."""
-    outer = [fold for fold in nest.folds if not contraction(fold) and fold.axes <= {*nest.axes}]
-    starved = (fold for fold in outer if points(fold.axes) < target_of(program).processors or isinstance(fold, Sort))
-    inner = (x for fold in starved for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection))
-    varying = dict.fromkeys(x for x in inner if x.axes - {*nest.axes})
+    """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out, or
+    if each tile of an outer dot would repeat it.
+    """
+    outer = [fold for fold in nest.folds if fold.axes <= {*nest.axes}]
+    inner = [(fold, x) for fold in outer for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection)]
+
+    def is_wasteful(fold: Fold, x: Projection) -> bool:
+        if found := contraction(fold):
+            return x.axes.isdisjoint(found.m | found.n)
+        return points(fold.axes) < target_of(program).processors
+
+    varying = dict.fromkeys(x for fold, x in inner if x.axes - {*nest.axes} and is_wasteful(fold, x))
     stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in varying}
     reader = nest.rebuilt(Rewriter({x: load(store.buffer, store.axes) for x, store in stores.items()}))
     return [*(Nest((store,), nest.origins) for store in stores.values()), reader]
