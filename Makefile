@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 JOBS ?= 1
 RACE = $(BIN)/python benchmarks/race.py --jobs $(JOBS)
 FUZZ ?= --count 10000
-SANITIZED ?= $(addprefix ops/test_,indexing scans associative_scan jagged matmuls) test_attention
+SANITIZED ?= $(addprefix ops/test_,indexing scans associative_scan jagged matmuls) test_attention test_masks test_flex
 OLDEST ?= .venv-oldest
 ON_OLDEST = driver/test_cache $(addprefix frontend/test_,gradients writes mutation streams user_lowerings) \
 	$(addprefix frontend/ops/test_,edge_values eager_errors eager_strides determinism)
@@ -38,7 +38,9 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/workloads.py -k bert,decode --backends inductor-graphs,millihenry-graphs
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
 	$(RACE) benchmarks/matmuls.py --backends inductor,millihenry-library,millihenry
-	$(RACE) benchmarks/attention.py --backends expert,millihenry-library,millihenry
+	$(RACE) benchmarks/attention.py --backends expert,inductor,millihenry
+	$(BIN)/python benchmarks/attention_lengths.py measure build/attention_lengths.json
+	$(BIN)/python benchmarks/attention_lengths.py plot build/attention_lengths.json build/attention_lengths.png
 	$(RACE) benchmarks/selection.py --backends inductor,millihenry
 	$(RACE) benchmarks/matmul_sweep.py --backends millihenry-library,millihenry-generated,millihenry --json build/mm.json
 	$(BIN)/python benchmarks/charts.py heat build/matmul_sweep.png build/mm.json --over millihenry-library

@@ -31,7 +31,7 @@ def decisions(steps: Sequence[Step]) -> list[str]:
             everywhere(explain, before.program)
         if step.name == fuse_contractions.__name__:
             by_library = step.settings.get("mode") == "library"
-            lines += stored_scores(before.program, step.program, by_library)
+            lines.extend(stored_scores(before.program, step.program, by_library))
     return lines
 
 
