@@ -188,3 +188,15 @@ def test_a_pass_that_goes_through_text_keeps_the_constants_and_the_target():
 
     x, function = ramp(3).to(DEVICE), compiled(with_constants, passes=[edit, *millihenry.default_passes()], target=TINY)
     assert torch.equal(function(x), with_constants(x) - 0.25) and function.report().programs[0].target == TINY
+
+
+def test_a_rewrite_may_bring_a_tensor_of_its_own():
+    def shift(module):
+        module.register_buffer("shift", ramp(4).to(DEVICE))
+        (node,) = (node for node in module.graph.nodes if node.name == "neg")
+        with module.graph.inserting_before(node):
+            node.args = (module.graph.call_function(torch.add, (node.args[0], module.graph.get_attr("shift"))),)
+
+    x = torch.ones(4, device=DEVICE)
+    exported = millihenry.export(lambda x: x.neg(), (x,), targets=TARGETS, options={"rewrites": [shift]})
+    assert compiled(lambda x: x.neg(), rewrites=[shift])(x).tolist() == exported(x).tolist() == [-2, -3, -4, -5]

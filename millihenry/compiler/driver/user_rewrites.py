@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter, Node
 
 from millihenry.compiler.frontend.fx.storage import modules_in, tensors_in
 
@@ -20,13 +20,28 @@ def run_rewrite(rewrite: Callable[[GraphModule], Any], root: GraphModule) -> Non
             raise TypeError("a rewrite changes the module that it is given, and does not return another")
         if module.graph.find_nodes(op="placeholder") != inputs:
             raise ValueError("a rewrite must keep the graph's placeholders, which are Dynamo's inputs")
+        for node in [node for node in module.graph.find_nodes(op="get_attr") if node not in known]:
+            _as_constant(module, node)
         module.graph.lint()
         module.recompile()
         changed = {n for n in module.graph.nodes if known.get(n) != (n.op, n.target, n.args, n.kwargs)}
         _describe(module, changed)
 
 
-def _describe(module: GraphModule, changed: set[torch.fx.Node]) -> None:
+def _as_constant(module: GraphModule, node: Node) -> None:
+    """Tracing takes a real tensor only as it does the data of `torch.tensor`: as no buffer, and through a copy."""
+    path, _, name = str(node.target).rpartition(".")
+    if isinstance(x := getattr(owner := module.get_submodule(path), name), torch.Tensor):
+        if x.requires_grad:
+            raise ValueError(f"{node.target} requires a gradient, but a tensor that a rewrite adds is a constant")
+        delattr(owner, name)
+        setattr(owner, name, x.detach())
+        with module.graph.inserting_after(node):
+            copy = module.graph.call_function(torch.ops.aten.lift_fresh_copy.default, (node,))
+        node.replace_all_uses_with(copy, lambda user: user is not copy)
+
+
+def _describe(module: GraphModule, changed: set[Node]) -> None:
     """Gives each new or changed node its fake result. An exported graph has none, and needs none."""
     interpreter = Interpreter(module, garbage_collect_values=False)
     interpreter.env = {node: node.meta[EXAMPLE] for node in module.graph.nodes if EXAMPLE in node.meta}
@@ -34,9 +49,8 @@ def _describe(module: GraphModule, changed: set[torch.fx.Node]) -> None:
     if (mode := next(filter(None, modes), None)) is None:
         return
     for node in (node for node in module.graph.nodes if node in changed and node.op != "output"):
-        if node.op == "get_attr":
-            value = interpreter.run_node(node)
-            interpreter.env[node] = mode.from_tensor(value, static_shapes=True) if torch.is_tensor(value) else value
-        elif all(source in interpreter.env for source in node.all_input_nodes):
+        if all(source in interpreter.env for source in node.all_input_nodes):
             with mode:
-                node.meta[EXAMPLE] = interpreter.env[node] = interpreter.run_node(node)
+                interpreter.env[node] = interpreter.run_node(node)
+            if node.op != "get_attr":
+                node.meta[EXAMPLE] = interpreter.env[node]
