@@ -28,11 +28,9 @@ def origin_of(node: Node) -> Origin:
 
 
 def entry_of(module: GraphModule) -> str:
-    """The line at which a graph starts, in the outermost function: "model.py:41"."""
-    traces = (node.meta.get("stack_trace") for node in module.graph.nodes if node.op.startswith("call"))
-    frames = _FRAME.findall(next(filter(None, traces), ""))
-    frames = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
-    return f"{os.path.basename(frames[0][0])}:{frames[0][1]}" if frames else "no source"
+    """The user's line behind a graph's first operator: "model.py:41"."""
+    lines = (origin_of(node).line for node in module.graph.nodes if node.op.startswith("call"))
+    return next(filter(None, lines), "no source").partition(": ")[0]
 
 
 @functools.lru_cache(maxsize=4096)
