@@ -16,7 +16,7 @@ from millihenry.ir.index.atoms import Axis, Index, axes_of, indirects_of
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Check, Store
 from millihenry.ir.values import Buffer, Load, Value, cast, const, index_value
-from millihenry.schedule.dots import descriptor
+from millihenry.schedule.dots import descriptor, is_streamed
 from millihenry.schedule.space import VECTOR_BYTES
 
 FAULTS = K.Var("faults", torch.int64)
@@ -85,6 +85,9 @@ def _sometimes(test: K.Expr | None, statement: K.Statement) -> K.Statement:
 
 def load(node: Load, scope: Scope) -> K.Expr:
     grid, is_float = scope.context.grid, node.dtype.is_floating_point
+    is_tile = grid.dots and is_streamed(node, grid.modes) and {*grid.frame(node.axes)} == {*scope.frame}
+    if is_tile and (tile := load_tile(node, scope)):
+        return tile
     conditions = [*grid.inside(node.axes), *node.guard]
     wanted = mask(conditions, scope)
 

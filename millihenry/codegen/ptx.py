@@ -1,4 +1,4 @@
-"""Rewrites the PTX that Triton's copies of ptxas, 12.8 and 12.9, would assemble wrongly."""
+"""Rewrites the PTX that Triton's copies of ptxas, 12.8 and 12.9, would assemble wrongly, or into slow code."""
 
 import re
 
@@ -11,11 +11,13 @@ _HALF_BY_HALF = (
 _DOT = re.compile(r"wgmma\.mma_async\S* (?P<total>\{[^}]*\}), (?P<left>\{[^}]*\}|%rd\d+), (?P<right>%rd\d+)")
 _DOT_OR_WAIT = re.compile(rf"{_DOT.pattern}|(?P<wait>wgmma\.wait_group\.sync\.aligned) \d+|\bbra\b[^;]*\$L")
 _WIDE_SUM = re.compile(r"\badd\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
+_WAIT = "wgmma.wait_group.sync.aligned 0;"
+_BLOCK_THAT_WAITS = re.compile(rf"^(\$L\w+):(?:(?!^\$L|\bbra\b|wgmma).)*{re.escape(_WAIT)}", re.MULTILINE | re.DOTALL)
 
 
 def made_safe(ptx: str) -> str:
     # LLVM pairs up small index arithmetic, and ptxas can drop the constant of such a packed addition.
-    return _with_full_waits(_with_narrow_descriptors(_PACKED_INTEGERS.sub(_HALF_BY_HALF, ptx)))
+    return _with_early_waits(_with_full_waits(_with_narrow_descriptors(_PACKED_INTEGERS.sub(_HALF_BY_HALF, ptx))))
 
 
 def _with_narrow_descriptors(ptx: str) -> str:
@@ -48,3 +50,13 @@ def _with_full_waits(ptx: str) -> str:
             pieces += [ptx[done : step.start()], f"{step['wait']} 0"]
             done = step.end()
     return "".join([*pieces, ptx[done:]])
+
+
+def _with_early_waits(ptx: str) -> str:
+    """Waits for a loop's last dot as it leaves the loop.
+
+    If it first joined the path that skips the loop, and zeroes the total, ptxas would make all dots synchronous.
+    """
+    for label in _BLOCK_THAT_WAITS.findall(ptx) if _WAIT in ptx else ():
+        ptx = re.sub(rf"^\s*bra\.uni\s+{re.escape(label)};", rf"\t{_WAIT}\n\g<0>", ptx, flags=re.MULTILINE)
+    return ptx

@@ -24,7 +24,7 @@ from millihenry.schedule.tiling import WARP, Tiling, can_loop, longest, power_of
 from millihenry.schedule.work import LINE, Counter, Work, domain, flops_of, instructions, pattern_of, slowness
 
 COEFFICIENTS: dict[str, float] = json.loads(resources.files(__package__).joinpath("calibration.json").read_text())
-MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need the rest
+MOST_TILE_REGISTERS = 192  # of a thread's 255: addresses and the epilogue need the rest
 OTHER_REGISTERS = 32
 CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both go by the SMs' clock, and not by memory
 MOST_RESIDENT = 12  # programs on an SM

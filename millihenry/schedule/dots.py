@@ -43,9 +43,9 @@ class Descriptor(NamedTuple):
 
 def tiled_dots(nest: Nest, blocks: Mapping[Axis, int]) -> dict[Fold, Dot]:
     """A dot that feeds the left factor of another has that one's rows, so that its result stays in registers."""
-    dots, rows = {}, dict[Node, Axis]()
+    dots, rows, reduced = {}, dict[Node, Axis](), {fold.axis for fold in nest.folds}
     for fold in reversed(dots_in(nest)):
-        if dot := _tiled_dot(fold, blocks, rows.get(fold)):
+        if dot := _tiled_dot(fold, blocks, rows.get(fold), reduced):
             dots[fold] = dot
             rows = dict.fromkeys(_folds_in(dot.left, fold.axis), dot.row) | rows
     return dict(reversed(dots.items()))
@@ -56,7 +56,7 @@ def _folds_in(factor: Value, axis: Axis) -> list[Node]:
     return [node for node in walk([factor], lambda node: axis not in node.axes, False) if isinstance(node, Fold)]
 
 
-def _tiled_dot(fold: Fold, blocks: Mapping[Axis, int], row: Axis | None) -> Dot | None:
+def _tiled_dot(fold: Fold, blocks: Mapping[Axis, int], row: Axis | None, reduced: Collection[Axis]) -> Dot | None:
     """None unless the blocks give it one row dimension and one column dimension. It is then an ordinary reduction."""
     if (found := as_dot(fold)) is None or blocks[fold.axis] < least_depth(found.left):
         return None
@@ -67,8 +67,14 @@ def _tiled_dot(fold: Fold, blocks: Mapping[Axis, int], row: Axis | None) -> Dot 
         return None
 
     def suits_the_left(factor: Value, axis: Axis) -> tuple[bool, ...]:
-        """Only the left factor can come straight from registers."""
-        return blocks[axis] >= WARP_GROUP_ROWS, axis is row, factor.height > 0, not isinstance(factor, Load)
+        """Only the left factor can come straight from registers, and only along the columns is a reduction cheap."""
+        return (
+            blocks[axis] >= WARP_GROUP_ROWS,
+            axis is row,
+            factor.height > 0,
+            axis not in reduced,
+            not isinstance(factor, Load),
+        )
 
     if suits_the_left(found.right, n[0]) > suits_the_left(found.left, m[0]):
         return Dot(found.right, found.left, n[0], m[0], found.is_tf32)
@@ -85,6 +91,11 @@ def can_flatten(factors: Iterable[Value], loops: Collection[Axis]) -> bool:
 
 def least_depth(factor: Value) -> int:
     return LEAST_BLOCK * (2 if factor.dtype.itemsize == 1 else 1)
+
+
+def is_streamed(access: Access, modes: Mapping[Axis, str]) -> bool:
+    """Whether a loop loads a new block of it in each step, which is then worth a descriptor even if it is no factor."""
+    return isinstance(access, Load) and any(modes[axis] == "loop" for axis in access.axes)
 
 
 def descriptor(access: Access, blocks: Mapping[Axis, int]) -> Descriptor | None:

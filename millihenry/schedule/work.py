@@ -17,7 +17,7 @@ from millihenry.ir.ops import OPS
 from millihenry.ir.program import Store
 from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
-from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, tiled_dots
+from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, is_streamed, tiled_dots
 from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, shared_guards
 from millihenry.schedule.space import VECTOR_BYTES, Outline
 from millihenry.schedule.sweeps import Place, Places, Sweep, places
@@ -194,7 +194,7 @@ class _Count:
             if not isinstance(operand, Load):
                 # Its loads are fetched ahead. But one that comes from another dot takes the place of that one's result.
                 self.add(
-                    registers=nbytes / 4 * (0.5 if operand.height else 1 if self.loops.isdisjoint(operand.axes) else 2)
+                    registers=nbytes / 4 * (0 if operand.height else 1 if self.loops.isdisjoint(operand.axes) else 2)
                 )
                 if operand is dot.right or is_short:  # it goes through shared memory
                     self.add(scalar_ops=4 * side * depth * self.times(operand), other_shared_bytes=nbytes)
@@ -209,7 +209,8 @@ class _Count:
         if isinstance(access, Load) and access.inputs and _fits_l1(access):  # a table
             for_warp_group = any(self.blocks[dot.row] >= WARP_GROUP_ROWS for dot in self.dots.values())
             return self.add(scalar_ops=LOOKUP_OPS[for_warp_group] * elements * count, registers=elements)
-        by_tma = tiling.descriptors and (is_store or is_factor) and bool(descriptor(access, self.blocks))
+        suits_tma = is_store or is_factor or is_streamed(access, self.modes)
+        by_tma = tiling.descriptors and suits_tma and bool(descriptor(access, self.blocks))
         run = itemsize * (self.blocks[contiguous] if contiguous else 1)
         self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (not by_tma))
         if not is_vector or run < VECTOR_BYTES:

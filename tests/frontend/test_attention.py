@@ -106,6 +106,7 @@ def test_the_forward_is_one_loop_and_the_backward_two():
     target = Target(processors=8, block=128, row=4096, bandwidth=1e10)  # too many SMs for one program to do it all
     forward, backward = run(attention(WEIGHTS["causal"][0]), *qkv(160), grad=True, target=target)
     assert [[is_bounded(loop) for loop in loops(graph)] for graph in (forward, backward)] == [[True], [True, True]]
+    assert [each.kernel.source.count("= to_bfloat16(") for each in backward.launches] == [2, 4]  # factors and results
     assert not any(isinstance(each, K.Atomic) for launch in backward.launches for each in K.walk(launch.function))
 
 

@@ -121,7 +121,8 @@ def _backward(given: dict[str, Any], like: tuple[Any, ...], grad: Tensor, result
     of_products = (of_scores * _scale(given, query)).to(query.dtype).flatten(0, 1)
 
     def over_groups(x: Tensor, y: Tensor, shared: Tensor) -> Tensor:
-        return wide_bmm(x.mT, y.flatten(0, 1)).unflatten(0, (*shared.shape[:2], -1)).sum(2).to(shared.dtype)
+        each = x.mT.bmm(y.flatten(0, 1)).unflatten(0, (*shared.shape[:2], -1))
+        return each.squeeze(2) if statically_known_true(each.shape[2] == 1) else each.sum(2)
 
     gradients = [
         of_products.bmm(by_head(key, query)).unflatten(0, heads),

@@ -26,9 +26,10 @@ _COPIES = ("_to_copy", "clone", "tril", "triu")
 
 def mark_needless_roundings(module: GraphModule) -> None:
     large, exact = large_values(module.graph.nodes), set[Node]()  # those that must be just what they are in eager
-    products = (user for node in large for user in node.users if user.target in PRODUCTS)
-    for node in filter(_is_only_summed, products):  # as the gradient of grouped heads is
-        node.meta = node.meta | {UNROUNDED: True}
+    products = dict.fromkeys(user for node in large for user in node.users if user.target in PRODUCTS)
+    for node in (summed := list(filter(_is_only_summed, products))):  # as the gradient of grouped heads is
+        summed += filter(_moves, node.users)
+        node.meta = node.meta | ({} if is_alias(node) else {UNROUNDED: True})
     for node in reversed(large):
         if _absorbs(node) or not all(user.target in PRODUCTS or _tolerates(user, exact) for user in node.users):
             exact.add(node)
@@ -37,7 +38,11 @@ def mark_needless_roundings(module: GraphModule) -> None:
 
 
 def _is_only_summed(node: Node) -> bool:
-    return all(_name(user) == "sum" or (is_alias(user) and _is_only_summed(user)) for user in node.users)
+    return all(_name(user) == "sum" or (_moves(user) and _is_only_summed(user)) for user in node.users)
+
+
+def _moves(node: Node) -> bool:
+    return node.target is aten.clone.default or (is_alias(node) and node.target is not aten.view.dtype)
 
 
 def _name(node: Any) -> str:
@@ -59,8 +64,8 @@ def _is_users_cast(node: Any) -> bool:
     """Any but one that ends the decomposition of an operator."""
     if node.target is not aten._to_copy.default:
         return False
-    own, earlier = (each.meta.get("original_aten") for each in (node, node.args[0]))
-    return own is None or own is not earlier or node.args[0].target is aten._to_copy.default
+    own, earlier = (str(each.meta.get("original_aten", "")) for each in (node, node.args[0]))
+    return not own or own != earlier or node.args[0].target is aten._to_copy.default
 
 
 def _absorbs(node: Any) -> bool:

@@ -30,24 +30,29 @@ def _factored(x: Value) -> Value | None:
     if simple_op(x.fold.combine) != "add":
         return None
     if (found := contraction(x.fold)) is None:
-        match x.fold.operands[0]:
-            case Apply("mul" | "fast_div" as op, (Projection(inner) as dot, Const() as by)) if as_dot(inner):
-                return apply(op, reduce_by("add", x.fold.axis, dot), by) if _is_modest(by) else None
+        term, by = _unscaled(x.fold.operands[0])
+        if by != 1 and isinstance(term, Projection) and as_dot(term.fold):
+            return reduce_by("add", x.fold.axis, term) * by
         parts = _past_a_floor(x.fold.operands[0], x.fold.axis)
         return parts and where(parts[2], 0, reduce_by("add", x.fold.axis, parts[0]) * parts[1])
     for factor, other in ((found.left, found.right), (found.right, found.left)):
-        match factor:
-            case Apply("cast", (Apply("mul" | "fast_div" as op, (unscaled, Const() as by)),), torch.bfloat16):
-                if unscaled.height and _is_modest(by):
-                    return apply(op, contracted(x.fold.axis, cast(unscaled, factor.dtype), other), by)
+        if isinstance(factor, Apply) and (factor.op, factor.dtype) == ("cast", torch.bfloat16) and factor.height:
+            term, by = _unscaled(factor.operands[0])
+            if by != 1:
+                return contracted(x.fold.axis, cast(term, factor.dtype), other) * by
         if (parts := _parts(factor, x.fold.axis)) is not None and parts[0] is not factor:
             rest, scale, is_zero = parts
             return where(is_zero, 0, contracted(x.fold.axis, rest, other) * scale)
     return None
 
 
-def _is_modest(scale: Const) -> bool:
-    return bool(2**-16 < abs(scale.value) < 2**16)
+def _unscaled(x: Value) -> tuple[Value, float]:
+    """As a value times a constant of modest size."""
+    match x:
+        case Apply("mul" | "fast_div" as op, (rest, Const() as number)) if 2**-16 < abs(number.value) < 2**16:
+            rest, by = _unscaled(rest)
+            return rest, by * number.value if op == "mul" else by / number.value
+    return x, 1
 
 
 def _parts(x: Value, axis: Axis) -> tuple[Value, Value, Value] | None:
