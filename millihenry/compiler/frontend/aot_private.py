@@ -24,8 +24,7 @@ def aot_compile(
     if config.backward_pass_autocast == "same_as_forward":  # eager's backward runs outside the forward's autocast
         changes["backward_pass_autocast"] = "off"
     changes["view_replay_for_aliased_outputs"] = config.view_replay_for_aliased_outputs  # to be put back afterwards
-    if dense_tangents:
-        changes["guess_tangent_strides_as_outputs"] = False
+    changes["guess_tangent_strides_as_outputs"] = not dense_tangents  # off by default in 2.11
     with config.patch(changes):
         return aot_autograd(**settings)(module, example_inputs)
 
