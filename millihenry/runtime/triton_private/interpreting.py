@@ -105,7 +105,9 @@ class _Builder(interpreter.InterpreterBuilder):
         self._check("loads", pointers, mask)
         if other is None:  # a GPU leaves these lanes undefined, so make any use of them show
             dtype = pointers.get_element_ty()
-            other = _handle(np.full(mask.data.shape, np.nan if dtype.is_floating() else 0x5A5A5A5A), dtype)
+            poison = np.nan if dtype.is_floating() else 0x5A5A5A5A
+            # The interpreter takes a single zero for no value at all.
+            other = _handle(np.full(mask.data.shape, poison if mask.data.size > 1 else 0), dtype)
         return super().create_masked_load(pointers, mask, other, *hints)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *hints: Any) -> Any:
