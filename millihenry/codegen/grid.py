@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from millihenry.ir.access import points
+from millihenry.ir.access import points, windowed
 from millihenry.ir.contraction import dequantises
 from millihenry.ir.index.arithmetic import ceildiv, floordiv, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
@@ -111,7 +111,7 @@ class Grid:
 
     @cached_property
     def is_short_of_instructions(self) -> bool:
-        return bool(self.dots) or any(map(dequantises, self.nest.folds))
+        return bool(self.dots or windowed(self.nest)) or any(map(dequantises, self.nest.folds))
 
     @cached_property
     def gathers_again(self) -> bool:

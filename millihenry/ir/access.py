@@ -1,5 +1,6 @@
 """What a load or a store touches: its bytes, the strides of its address, and the inverse of its index."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,31 @@ def footprints(accesses: Iterable[Access]) -> dict[Buffer, int]:
 
 def bytes_moved(nest: Nest) -> int:
     return sum(footprints(nest.loads).values()) + sum(footprints(nest.stores).values())
+
+
+@memoised
+def windowed(nest: Nest) -> frozenset[Buffer]:
+    """The buffers that it reads through overlapping windows: at three shifts or more, of which two are a step apart."""
+    shifts: dict[tuple[Buffer, tuple[Index, ...]], list[list[int]]] = {}
+    for each in (each for each in nest.loads if len(nest.loads) > 2 and not each.inputs):
+        fixed = [linear(index).get((), 0) for index in each.index]
+        moving = tuple(normal(index - shift) for index, shift in zip(each.index, fixed, strict=True))
+        shifts.setdefault((each.buffer, moving), []).append([*map(estimate, fixed)])
+    return frozenset(
+        buffer
+        for (buffer, moving), found in shifts.items()
+        if len(found) > 2 and any(map(_overlaps, moving, zip(*found, strict=True)))
+    )
+
+
+def _overlaps(index: Index, shifts: Iterable[int]) -> bool:
+    """Whether the index, at two of these shifts, takes mostly the same values."""
+    gaps = {abs(one - other) for one, other in itertools.combinations({*shifts}, 2)}
+    for (atom, *others), weight in linear(index).items():
+        length, step = estimate(atom.right) if isinstance(atom, Mod) else estimate(atom, 1) + 1, abs(estimate(weight))
+        if not others and any(gap % (step or 1) == 0 and 2 * gap < step * length for gap in gaps):
+            return True
+    return False
 
 
 @memoised

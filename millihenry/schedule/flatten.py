@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from millihenry.ir.access import by_stride, points, stride_along
+from millihenry.ir.access import by_stride, points, stride_along, windowed
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.float8 import emulated
 from millihenry.ir.index.arithmetic import Guard, guard, linear, linearise, normal, prod, unflatten
@@ -93,7 +93,8 @@ def _parallel_groups(nest: Nest, rows: Sequence[Axis], addresses: list[Index], t
     own = [run for run in runs if any(stride_along(address, run[-1]) in (1, -1) for address in addresses)][-2:]
     if len(own) == 1 and not any(varies(axis.extent) for axis in (*nest.axes, *(fold.axis for fold in nest.folds))):
         width = prod(axis.extent for axis in own[0])
-        if (has_narrow_side or factor(width) % 32) and estimate(width) < 2 * target.block:
+        short = target.block // 6 if windowed(nest) else 2 * target.block  # windows share loads with the next rows
+        if (has_narrow_side or factor(width) % 32) and estimate(width) < short:
             own = []  # short rows of an awkward length would leave much of each block masked
     rest = [axis for run in runs if run not in own for axis in run]
     return [group for group in (rest, *own) if group]

@@ -13,6 +13,7 @@ from millihenry.schedule.partial import MEASURED_BLOCK, PartialTiling, is_jagged
 from millihenry.schedule.space import Dim, Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Tiling, can_chain, longest, must_hold, power_of_two
+from millihenry.schedule.windows import tiling_for_windows
 
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight, so that two programs still fit on an SM
 MOST_UNROLLED = 4096  # operations in one thread's code: building takes more than linear time in them
@@ -23,6 +24,8 @@ def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
     """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint."""
     if dots_in(outline.nest) and (found := ranked(outline, target, may_assume)):
         return found[0].tiling
+    if for_windows := tiling_for_windows(outline, target):
+        return for_windows
     tiling = PartialTiling(outline, target)
     _choose_modes(tiling, may_assume)
     config = launch_config(tiling)

@@ -55,7 +55,7 @@ def test_convolutions_equal_eager(gpu_rules, grad):
 def test_convolutions_run_channels_last_without_their_bias(gpu_rules):
     arguments = convolution_arguments(torch.bfloat16)
     check(convolutions, *arguments)
-    function = compiled(convolutions)
+    function = compiled(convolutions, contractions="library")
     function(*to_device(arguments))
     planar = [pair for pair in calls_of(function, "aten.convolution.default") if len(pair[0].results.shape) == 4]
     assert len(planar) == 2
@@ -74,7 +74,7 @@ def network(x, first, bias, second, gain):
 def test_training_in_half_precision_stays_channels_last_from_the_forward_to_the_backward(gpu_rules, dynamic):
     arguments = [*convolution_arguments(torch.float16), whole_numbers(4, 1, 1, dtype=torch.float16)]
     check(network, *(x / 4 for x in arguments), grad=True, dynamic=dynamic)
-    function = compiled(network, dynamic)
+    function = compiled(network, dynamic, contractions="library")
     function(*(x.requires_grad_() for x in to_device(arguments)))[0].sum().backward()
     (last, backward), _ = calls = calls_of(function, "aten.convolution_backward.default")
     assert all(backward.strides[each][1] == 1 for call, _ in calls for each in buffers_in((call.args, call.results)))

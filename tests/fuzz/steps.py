@@ -383,6 +383,21 @@ def window(d):
     d.let(f"F.{'avg' if average else 'max'}_pool{rank}d({x}, {shape})", rounded=average)
 
 
+@step(3)
+def small_convolution(d):
+    x = d.pick("f")
+    require(x.finite and x.ndim > 1 and all(x.shape))
+    rank = min(x.ndim - 1, 2)
+    window = [d.choice(1, 2, 3) for _ in range(rank)]
+    weight = d.fresh([x.shape[-rank - 1], d.fixed(1), *map(d.fixed, window)], x.dtype)
+    require(weight.finite)
+    settings = f"stride={d.choice(1, 1, 2)}, padding={d.choice(0, 1, 2)}, dilation={d.choice(1, 1, 2)}"
+    d.let(
+        f"F.conv{d.choice('', '', '_transpose')}{rank}d({x}, {weight}, {settings}, groups={weight}.size(0))",
+        rounded=True,
+    )
+
+
 @step(2)
 def library(d):
     x = d.pick("f")

@@ -12,6 +12,7 @@ from millihenry.compiler.frontend.lower.graph import lower
 from millihenry.compiler.frontend.lower.settings import Settings
 from millihenry.compiler.frontend.lower.symbols import bound_narrow_ranges
 from millihenry.compiler.frontend.mutation.writes import restore_scatters
+from millihenry.compiler.frontend.products.convolutions import mark_small_convolutions
 from millihenry.compiler.frontend.products.flex import write_out_flex
 from millihenry.compiler.frontend.products.masked_attention import chooses_a_kernel, write_out_masked_attention
 from millihenry.compiler.frontend.products.pieces import split_joined_products
@@ -38,6 +39,7 @@ JOINT_REWRITES: list[Rewrite] = [
     split_joined_products,
     recompute_large_products,
     mark_needless_roundings,
+    mark_small_convolutions,
     pad_matmuls,
     recompute_padded,
     seed_recomputed_rng,

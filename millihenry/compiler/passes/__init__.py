@@ -30,6 +30,7 @@ from millihenry.compiler.passes.spread_scatters import spread_scatters
 from millihenry.compiler.passes.summarise_masks import summarise_masks
 from millihenry.compiler.passes.unroll_folds import unroll_folds
 from millihenry.compiler.passes.unroll_pieces import unroll_pieces
+from millihenry.compiler.passes.unroll_windows import unroll_windows
 from millihenry.ir.program import Call, Operand, Program
 
 Pass = Callable[[Program], Program]
@@ -60,6 +61,7 @@ def default_passes() -> list[Pass]:
         fuse_contractions,
         summarise_masks,
         skip_copies,
+        unroll_windows,
         merge_reductions,
         split_reductions,
         share_sweeps,

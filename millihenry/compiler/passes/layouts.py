@@ -7,7 +7,7 @@ becomes
 
 from dataclasses import replace
 
-from millihenry.ir.access import access_bytes, address_of, by_stride, stride_along
+from millihenry.ir.access import access_bytes, address_of, by_stride, stride_along, windowed
 from millihenry.ir.index.arithmetic import dense_strides
 from millihenry.ir.index.atoms import axes_of, estimate
 from millihenry.ir.program import Program
@@ -28,7 +28,8 @@ def assign_layouts(program: Program) -> Program:
                 strides[store.buffer] = dense_strides(store.buffer.shape, order)
                 continue
             moving = [axis for axis in store.axes if axis.extent != 1]
-            for each in sorted(nest.loads, key=access_bytes, reverse=True):
+            shifted = windowed(nest)  # among equals, these are read the most
+            for each in sorted(nest.loads, key=lambda x: (access_bytes(x), x.buffer in shifted), reverse=True):
                 address = address_of(each, laid_out)
                 if all(stride_along(address, axis) not in (0, None) for axis in moving):
                     rank = {axis: n for n, axis in enumerate(by_stride(moving, [address]))}

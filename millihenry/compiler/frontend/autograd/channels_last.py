@@ -5,6 +5,7 @@ from torch.fx import GraphModule, Node
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.storage import is_alias, storage_keepers, tensors_in
+from millihenry.compiler.frontend.products.convolutions import TERMS
 from millihenry.ir.ops import HALVES
 
 # Marks a forward's output, and the backward's input for it, that is channels-last in memory whatever its `meta["val"]`.
@@ -18,11 +19,11 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def save_channels_last(forward: GraphModule, backward: GraphModule, private: set[str]) -> None:
-    """Marks those `private` saved tensors that are operands or results of convolutions, or are computed from them."""
+    """Marks those `private` saved tensors that are operands or results of cuDNN's convolutions, or come from them."""
     images: set[Node] = set()
     for node in forward.graph.nodes:
         results = [x for x in tensors_in(node.meta.get("val")) if x.ndim == 4]
-        if results and node.target is torch.ops.aten.convolution.default:
+        if results and node.target is torch.ops.aten.convolution.default and TERMS not in node.meta:
             if results[0].dtype in HALVES and is_gpu(results[0].device):
                 images.update((node, *node.all_input_nodes[:2]))
         elif results and not is_alias(node) and not images.isdisjoint(node.all_input_nodes):

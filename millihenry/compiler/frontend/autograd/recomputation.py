@@ -1,5 +1,6 @@
 """What the backward computes again, rather than have it saved. Only memory and time change here, never a value."""
 
+import math
 import operator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 import millihenry.jagged  # noqa: F401  (defines the operators)
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.editing import is_backward, recompute
+from millihenry.compiler.frontend.products.convolutions import TERMS
 
 aten = torch.ops.aten
 
@@ -20,6 +22,7 @@ _CHEAP = """_to_copy _unsafe_view all amax amin any arange argmax constant_pad_n
     nll_loss_backward nll_loss_forward ones ones_like repeat roll rsub scalar_tensor std sum tril triu var var_mean
     zeros zeros_like"""
 _CHEAP_OPERATORS = {getattr(aten, name) for name in _CHEAP.split()}
+MOST_CHEAP_TERMS = 4  # of a convolution that is ours
 _BUILT_IN = ("aten", "prims", "millihenry")
 _FUSED_DRAWS = (aten.native_dropout, aten.rand_like, aten.randn_like)
 _PADS = (aten._jagged_to_padded_dense_forward.default, torch.ops.millihenry.to_padded.default)
@@ -46,6 +49,7 @@ def is_cheap(node: Node) -> bool:
     if not isinstance(target, torch_private.OpOverload):  # Python's arithmetic on sizes, or a member of a tuple
         return getattr(target, "__module__", None) in ("_operator", "math", "torch")
     is_elementwise = torch.Tag.pointwise in target.tags or target.namespace == "prims"
+    is_elementwise |= node.meta.get(TERMS, math.inf) <= MOST_CHEAP_TERMS
     return (is_elementwise or target.is_view or target.overloadpacket in _CHEAP_OPERATORS) and not is_random(node)
 
 

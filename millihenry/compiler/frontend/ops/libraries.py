@@ -12,6 +12,8 @@ from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor
 from millihenry.compiler.frontend.ops.dtypes import working
 from millihenry.compiler.frontend.ops.matmuls import Factor, laid_out, product, stored
 from millihenry.compiler.frontend.ops.reductions import Rows
+from millihenry.compiler.frontend.ops.windows import Convolution
+from millihenry.compiler.frontend.products.convolutions import is_small
 from millihenry.ir.index.arithmetic import between, dense_strides, floordiv, guard, mod, prod, unflatten
 from millihenry.ir.index.atoms import Axis, Index, estimate
 from millihenry.ir.ops import HALVES
@@ -33,6 +35,11 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
     if x.ndim != weight.ndim:
         return NotImplemented
     rounds_twice = bias is not None and x.dtype in HALVES
+    if small := _small(build, x, meta.shape, weight, *settings):
+        sums = (small.transposed if settings[3] else small.forward)(x, weight)
+        if rounds_twice and build.device.type == "cuda" and _uses_cudnn(x, groups=settings[-1]):
+            sums = sums.to(x.dtype).to(sums.dtype)
+        return _with_bias(sums, bias)
     if rounds_twice and channels_last.is_gpu(build.device) and not _uses_cudnn(x, groups=settings[-1]):
         return NotImplemented
     if _is_matmul(build, x, weight, *settings) and (result := _mix_channels(build, x, weight, meta, settings[0], bias)):
@@ -45,7 +52,7 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
         operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in operands]
         meta = Meta.dense(meta.shape, meta.dtype, CHANNELS_LAST)
     result = build.call(aten.convolution.default, *operands, None, *settings, result=meta)
-    return result if bias is None else Tensor(meta.shape, meta.dtype, lambda at: result[at] + bias[at[1:2]])
+    return _with_bias(result, bias)
 
 
 @lowers(aten.convolution_backward.default)
@@ -55,7 +62,16 @@ def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor
     gradients: Any = [None, None]
     if not grad.ndim == x.ndim == weight.ndim:
         return NotImplemented
-    if _is_matmul(build, x, weight, *settings) and all(step == 1 for step in settings[0]):
+    if small := _small(build, x, grad.shape, weight, *settings):
+        back, images = (small.forward, (grad, x)) if settings[3] else (small.transposed, (x, grad))
+        gradients = [
+            back(grad, weight) if wanted[0] else None,
+            small.weight_gradient(build, *images) if wanted[1] else None,
+        ]
+        if not settings[3]:
+            return *gradients, small.bias_gradient(grad) if wants_bias else None
+        wanted = []
+    elif _is_matmul(build, x, weight, *settings) and all(step == 1 for step in settings[0]):
         gradients = _matmul_gradients(build, grad, x, weight, wanted)
         wanted = [on and gradient is None for on, gradient in zip(wanted, gradients, strict=True)]
     if any(wanted) and (not channels_last.is_gpu(build.device) or x.ndim != 4 or x.dtype not in HALVES):
@@ -71,6 +87,19 @@ def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor
     if not wants_bias:
         return *gradients, None
     return *gradients, Rows(grad, (0, *range(2, x.ndim)), keepdim=False).fold("add", working(grad.dtype))
+
+
+def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else Tensor(x.shape, x.dtype, lambda at: x[at] + cast(bias[at[1:2]], x.dtype))
+
+
+def _small(build: Builder, x: Tensor, result: At, weight: Tensor, *settings: Any) -> Convolution | None:
+    """The convolution, if its sums are short enough to spell out."""
+    *steps, transposed, _, groups = settings
+    is_ours = build.settings.generates_products and x.dtype.is_floating_point and x.dtype == weight.dtype
+    if not is_ours or not is_small(weight.shape, groups, *steps):
+        return None
+    return Convolution.of(*((result, x.shape) if transposed else (x.shape, result)), weight.shape, groups, *steps)
 
 
 def _is_matmul(
@@ -111,10 +140,7 @@ def _mix_channels(
         return None
     if channels_last.is_gpu(build.device) or bias is None:  # cuDNN rounds before the bias is added
         mixed = stored(build, mixed, flat)
-    result = mixed.reshape([batch, *image, channels]).permute([0, x.ndim - 1, *range(1, x.ndim - 1)])
-    return (
-        Tensor(meta.shape, result.dtype, lambda at: result[at] + cast(bias[at[1:2]], result.dtype)) if bias else result
-    )
+    return _with_bias(mixed.reshape([batch, *image, channels]).permute([0, x.ndim - 1, *range(1, x.ndim - 1)]), bias)
 
 
 def _matmul_gradients(build: Builder, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> list[Any]:

@@ -11,7 +11,7 @@ The rest of this file decides whether the result is a good kernel: nothing is co
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
-from millihenry.ir.access import bytes_moved, footprints, inverse, points
+from millihenry.ir.access import bytes_moved, footprints, inverse, points, windowed
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import prod
 from millihenry.ir.index.atoms import Axis, estimate, varies
@@ -55,6 +55,11 @@ def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
     siblings = first.stores and second.stores and set(first.writes).isdisjoint(second.reads)
     if siblings and 8 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
         return "they share too few bytes to be worth keeping buffers alive for longer"
+    is_looped = any(
+        windowed(one) and other.folds and not one.folds for one, other in ((first, second), (second, first))
+    )
+    if is_looped or not windowed(second).isdisjoint(first.writes):
+        return "overlapping windows are tiled for the loads that they share"
     first, second = _as_epilogue(first, second) or aligned(first, second, program)
     merged = join(first, second)
     if merged is None:

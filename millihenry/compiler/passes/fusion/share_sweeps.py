@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES, join
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
-from millihenry.ir.access import by_stride, bytes_moved, inverse, points
+from millihenry.ir.access import by_stride, bytes_moved, inverse, points, windowed
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import prod, unflatten
 from millihenry.ir.index.atoms import Axis, Mod, axes_of
@@ -29,6 +29,8 @@ from millihenry.ir.values import Buffer, Load, Projection
 from millihenry.schedule.reductions import Split, can_host_column_sums, main_address
 from millihenry.schedule.space import grid_axes, parallel_axes
 from millihenry.schedule.target import target_of
+
+MOST_LOADS = 24  # of a kernel that reads windows, beyond which it has no registers for more accumulators
 
 Partials = Mapping[Buffer, Sequence[int]]  # of split reductions: the dimensions that number the chunks
 
@@ -61,6 +63,8 @@ def _split_of(nest: Nest, partials: Partials) -> tuple[Split, tuple[Axis, ...]] 
 
 def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: object) -> Nest | None:
     if dots_in(first) or dots_in(second):
+        return None
+    if (windowed(first) or windowed(second)) and len(first.loads) + len(second.loads) > MOST_LOADS:
         return None
     partial, other = (second, first) if _split_of(second, partials) else (first, second)
     found = _split_of(partial, partials)

@@ -1,0 +1,157 @@
+"""Convolutions whose sums are too short for tensor cores, such as depthwise ones, with each term spelled out.
+
+A convolution takes a `fine` image to a `coarse` one, and its transpose goes back. Each is the other's input gradient.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from millihenry.compiler.frontend.lower.builder import Builder
+from millihenry.compiler.frontend.lower.tensor import At, Tensor
+from millihenry.compiler.frontend.ops.dtypes import working
+from millihenry.compiler.frontend.ops.pooling import Sliding
+from millihenry.ir.folds import reduce_by
+from millihenry.ir.index.arithmetic import (
+    Guard,
+    between,
+    ceildiv,
+    floordiv,
+    guard,
+    loops,
+    maximum,
+    mod,
+    normal,
+    prod,
+    unflatten,
+)
+from millihenry.ir.index.atoms import Axis, Index
+from millihenry.ir.index.ranges import at_most
+from millihenry.ir.program import Store
+from millihenry.ir.values import Load, Value, apply, cast, holds, where
+
+ROUNDED = 4  # a length that padding has made odd goes up to a multiple of this, so that its loop can be unrolled
+
+Tap = tuple[Index, Index, Guard]  # along one dimension: in the image, in the window, and whether there is such a tap
+
+
+@dataclass(frozen=True)
+class Convolution:
+    fine: At  # the shapes
+    coarse: At
+    weight: At
+    groups: int
+    windows: list[Sliding]
+
+    @staticmethod
+    def of(fine: At, coarse: At, weight: At, groups: int, *settings: At) -> Convolution:
+        """The settings are the stride, the padding and the dilation. A single number serves every dimension."""
+        full = (tuple(each) * ((len(fine) - 2) // len(each)) for each in settings)
+        windows = [Sliding(*each) for each in zip(fine[2:], coarse[2:], weight[2:], *full, strict=True)]
+        return Convolution(fine, coarse, weight, groups, windows)
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        def terms(number: Index, filter: Index, *pixel: Index) -> Iterator[tuple[Value, Value]]:
+            for member, (position, tap, inside) in itertools.product(range(self.weight[1]), self._under(pixel)):
+                channel = self._first_channel(filter) + member
+                yield _or_zero(x, (number, channel, *position), inside), weight[filter, member, *tap]
+
+        return Tensor(self.coarse, working(x.dtype), lambda at: _sum_of_products(terms(*at)))
+
+    def transposed(self, y: Tensor, weight: Tensor) -> Tensor:
+        filters, channels = self.weight[0] // self.groups, self.weight[1]
+
+        def terms(number: Index, channel: Index, *pixel: Index) -> Iterator[tuple[Value, Value]]:
+            for member, (position, tap, inside) in itertools.product(range(filters), self._over(pixel)):
+                filter = normal(floordiv(channel, channels) * filters + member)
+                is_tap = guard(*(n - 1 - k for k, n in zip(tap, self.weight[2:], strict=True)))
+                factor = _or_zero(weight, (filter, mod(channel, channels), *tap), is_tap)
+                yield _or_zero(y, (number, filter, *position), guard(*inside, *is_tap)), factor
+
+        return Tensor(self.fine, working(y.dtype), lambda at: _sum_of_products(terms(*at)))
+
+    def weight_gradient(self, build: Builder, x: Tensor, y: Tensor) -> Tensor:
+        """A sum for each tap, so that they share their loads.
+
+        Without strides they run over x. Only y is then read at shifts, as for x's gradient, so x need not be in memory.
+        """
+        (along, number, pixel), (filter, member), wide = self._pixels(), loops(self.weight[:2]), working(x.dtype)
+        result, stores = build.new_buffer(self.weight, x.dtype), []
+        channel = self._first_channel(filter) + member
+        for position, tap, _ in self._over(pixel) if self._is_unstrided else self._under(pixel):
+            in_x, in_y = (pixel, position) if self._is_unstrided else (position, pixel)
+            factors = _padded(x, number, channel, in_x), _padded(y, number, filter, in_y)
+            total = reduce_by("add", along, cast(factors[0], wide) * cast(factors[1], wide))
+            stores.append(Store(result, (filter, member), (filter, member, *tap), cast(total, x.dtype)))
+        build.nest(*stores)
+        return Tensor.of(result)
+
+    def bias_gradient(self, y: Tensor) -> Tensor:
+        """Along the same axis as the weights' gradient, whose kernel it can then share."""
+        (along, number, pixel), wide = self._pixels(), working(y.dtype)
+        return Tensor(
+            y.shape[1:2], wide, lambda at: reduce_by("add", along, cast(_padded(y, number, at[0], pixel), wide))
+        )
+
+    @property
+    def _is_unstrided(self) -> bool:
+        return all(window.stride == 1 for window in self.windows)
+
+    def _pixels(self) -> tuple[Axis, Index, At]:
+        """An axis through the coarse images, and without strides the fine ones too. With its image and its pixel."""
+        sizes = list(self.coarse[2:])
+        for dim, size in enumerate(self.fine[2:] if self._is_unstrided else ()):
+            sizes[dim] = size if at_most(sizes[dim], size) else ceildiv(maximum(sizes[dim], size), ROUNDED) * ROUNDED
+        along = Axis("r", prod([self.fine[0], *sizes]))
+        number, *pixel = unflatten(along, [self.fine[0], *sizes])
+        return along, number, tuple(pixel)
+
+    def _first_channel(self, filter: Index) -> Index:
+        return floordiv(filter, self.weight[0] // self.groups) * self.weight[1]
+
+    def _under(self, pixel: Sequence[Index]) -> list[tuple[At, At, Guard]]:
+        """The taps of one pixel's window."""
+        pairs = zip(self.windows, pixel, strict=True)
+        return _crossed([(w.tap(i, k)[0], k, w.tap(i, k)[1]) for k in range(w.taps)] for w, i in pairs)
+
+    def _over(self, pixel: Sequence[Index]) -> list[tuple[At, At, Guard]]:
+        """The taps that may lie on one pixel."""
+        return _crossed(_covering(window, i) for window, i in zip(self.windows, pixel, strict=True))
+
+
+def _covering(window: Sliding, i: Index) -> Iterator[Tap]:
+    """The windows that may have a tap at `i`. Without dilation, only every `stride`th tap can be there."""
+    padded, stride = i + window.padding, window.stride
+    if window.dilation == 1:
+        for step in range(-(-window.taps // stride)):
+            at = normal(floordiv(padded, stride) - step)
+            yield at, normal(mod(padded, stride) + step * stride), between(0, at, window.pooled)
+        return
+    for k in range(window.taps):
+        at = floordiv(start := padded - k * window.dilation, stride)
+        yield at, k, guard(*between(0, at, window.pooled), -mod(start, stride))
+
+
+def _crossed(dimensions: Iterable[Iterable[Tap]]) -> list[tuple[At, At, Guard]]:
+    each = (zip(*taps, strict=True) for taps in itertools.product(*dimensions))
+    return [(position, tap, guard(*itertools.chain(*guards))) for position, tap, guards in each]
+
+
+def _padded(x: Tensor, number: Index, channel: Index, pixel: At) -> Value:
+    inside = (condition for i, size in zip(pixel, x.shape[2:], strict=True) for condition in between(0, i, size))
+    return _or_zero(x, (number, channel, *pixel), guard(*inside))
+
+
+def _or_zero(x: Tensor, at: At, inside: Guard) -> Value:
+    value = x.guarded(at, inside)
+    return value if isinstance(value, Load) and {*inside} <= {*value.guard} else where(holds(inside), value, 0)
+
+
+def _sum_of_products(terms: Iterable[tuple[Value, Value]]) -> Value:
+    (a, b), *others = ([cast(x, working(x.dtype)) for x in pair] for pair in terms)
+    total = a * b
+    for a, b in others:
+        total = apply("fma", a, b, total)
+    return total
