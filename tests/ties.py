@@ -8,7 +8,8 @@ TIED = (aten.sort.default, aten.sort.stable, aten.topk.default, aten.kthvalue.de
 
 
 def _ranked(x, dim, descending, start, count, like):
-    pair = torch.atleast_1d(x).sort(dim=dim, descending=descending, stable=True)
+    """On the CPU, since CUDA's radix sort takes a NaN whose sign bit is set for the smallest value."""
+    pair = torch.atleast_1d(x).cpu().sort(dim=dim, descending=descending, stable=True)
     return tuple(y.copy_(z.narrow(dim, start, count).view(y.shape)) for y, z in zip(like, pair, strict=True))
 
 
