@@ -23,6 +23,7 @@ with mock.patch.object(torch.backends, "disable_global_flags"):  # or this impor
 
 USUAL = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "strided": torch.float32}
 VARIANTS = USUAL | {"dynamic": torch.float32, "fp16": torch.float16, "uint8": torch.uint8, "bool": torch.bool}
+VARIANTS |= {"complex": torch.complex64}
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 TIED = {"topk", "sort", "argsort", "msort", "kthvalue", "median", "quantile", "nanquantile"}
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}

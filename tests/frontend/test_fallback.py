@@ -22,11 +22,11 @@ def test_refusing_names_the_operator_and_the_line():
 
 def test_complex_tensors_and_their_views():
     def rotate(x, angle):
-        z = torch.view_as_complex((x * 2).view(3, -1, 2)) * torch.polar(torch.ones_like(angle), angle)
+        z = torch.view_as_complex((x * 2).view(3, -1, 2)) * torch.polar(torch.ones_like(angle), angle).sqrt()
         return torch.view_as_real(z).flatten(1) + 1, z.t(), z.conj().imag * 2
 
     report = check(rotate, torch.randn(3, 4), torch.randn(2), fallback="allow")
-    assert "aten.mul.Tensor" in report.fallbacks
+    assert "aten.sqrt.default" in report.fallbacks
 
 
 def test_a_dtype_that_the_ir_lacks():

@@ -261,7 +261,8 @@ class Lowering:
             result = self.attempt(lowering, *_by_schema(target, args, kwargs))
             if result is not NotImplemented:
                 return result
-        return calls.call_operator(build, target, args, kwargs, "host" if _is_arithmetic(target) else "fallback")
+        is_free = _is_arithmetic(target) or (is_view(target) and any(dtype.is_complex for dtype in dtypes))
+        return calls.call_operator(build, target, args, kwargs, "host" if is_free else "fallback")
 
     def attempt(self, lowering: Any, args: Any, kwargs: Any) -> Any:
         if lowering is None:
