@@ -32,6 +32,8 @@ from millihenry.compiler.frontend import decompositions
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
 from millihenry.compiler.frontend.products.rounding import mark_needless_roundings
 from millihenry.compiler.frontend.stages import Stages
+from millihenry.compiler.passes import default_passes
+from millihenry.compiler.passes.summarise_masks import summarise_masks
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.program import Program
 from millihenry.runtime.artifact import Build
@@ -46,6 +48,7 @@ from millihenry.schedule.work import Counter
 TARGET = Target()
 BEST, OTHERS = 10, 8  # tilings a case: those that the cost function likes best, and a sample of the next
 LIBRARY = "library"
+PASSES = [each for each in default_passes() if each is not summarise_masks]  # a random summary would hide every tile
 
 
 def half(*shape):
@@ -216,7 +219,7 @@ def kernel_of(name):
     """A program of just the case's nest with dots, and that nest's outline."""
     fn, *args = NAMED[name]()
     module = make_fx(lambda *xs: fn(*xs), decompositions.table(), tracing_mode="fake")(*args)
-    options = Options(contractions="generated", split_k=False)
+    options = Options(contractions="generated", split_k=False, passes=PASSES)
     stages = Stages(module, options)
     lowered = stages.lowered(stages.rewritten(module, [mark_needless_roundings]), inference=True)[0]
     # If every kernel takes as long, all that can fuse does, whatever the coefficients are.

@@ -24,7 +24,8 @@ from millihenry.schedule.tiling import WARP, Tiling, can_loop, longest, power_of
 from millihenry.schedule.work import LINE, Counter, Work, domain, flops_of, instructions, pattern_of, slowness
 
 COEFFICIENTS: dict[str, float] = json.loads(resources.files(__package__).joinpath("calibration.json").read_text())
-MOST_TILE_REGISTERS = 192  # of a thread's 255: addresses and the epilogue need the rest
+MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need the rest
+REUSED_REGISTERS = 12  # for each dot past the second, since the results of those inside a loop are not all live at once
 OTHER_REGISTERS = 32
 CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both go by the SMs' clock, and not by memory
 MOST_RESIDENT = 12  # programs on an SM
@@ -54,8 +55,8 @@ def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] =
     least, most = sorted([count * busy, waves * alone])
     on_chip, memory = most + least / 100, c["memory"] * work.memory_bytes / target.bandwidth  # the lesser breaks ties
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
-    tail = work.is_uneven * alone  # the longest programs are left running
-    return launch + _overlapped([on_chip, memory], c["overlap"]) + tail
+    tail = 1 + work.is_uneven / (3 * waves)  # the longest programs are left running
+    return launch + _overlapped([on_chip, memory], c["overlap"]) * tail
 
 
 def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = COEFFICIENTS) -> float:
@@ -125,12 +126,13 @@ def _candidates(counter: Counter, target: Target, descriptors: bool) -> Iterator
     on_tensor_cores = not any(found.is_float32 for found in filter(None, map(as_dot, counter.dots)))
     has_tma = descriptors and target.capability == 90 and on_tensor_cores  # the others do not wait for their loads
     flavours = [(False, False), (True, False), (True, True)][: 3 if has_tma else 1]
+    most_registers = MOST_TILE_REGISTERS + REUSED_REGISTERS * min(max(len(counter.dots) - 2, 0), 2)
     for shape, warps, (by_tma, persistent) in itertools.product(_shapes(counter, target), (4, 8), flavours):
         tiling = replace(shape, warps=warps, descriptors=by_tma, persistent=persistent)
         if warps == 8 and math.prod(sorted(shape.blocks)[-2:]) < 128 * 64:
             continue
         work = counter.work(tiling)
-        if work is None or work.registers > MOST_TILE_REGISTERS or (by_tma and not work.descriptors):
+        if work is None or work.registers > most_registers or (by_tma and not work.descriptors):
             continue
         loops = [axis for axis, mode in zip(counter.extents, shape.modes, strict=True) if mode == "loop"]
         if persistent and (

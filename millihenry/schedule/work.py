@@ -194,7 +194,7 @@ class _Count:
             if not isinstance(operand, Load):
                 # Its loads are fetched ahead. But one that comes from another dot takes the place of that one's result.
                 self.add(
-                    registers=nbytes / 4 * (0 if operand.height else 1 if self.loops.isdisjoint(operand.axes) else 2)
+                    registers=nbytes / 4 * (0.5 if operand.height else 1 if self.loops.isdisjoint(operand.axes) else 2)
                 )
                 if operand is dot.right or is_short:  # it goes through shared memory
                     self.add(scalar_ops=4 * side * depth * self.times(operand), other_shared_bytes=nbytes)

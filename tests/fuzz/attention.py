@@ -65,7 +65,7 @@ def generate(draw):
         visible = draw.choice(VISIBLE).format(n=draw.choice([1, 16, 37, 64]))
         lines.append("s = " + draw.choice(MASKS).format(visible=visible, hidden=draw.choice(HIDDEN)))
     lines += [f"p = {draw.choice(NORMALISERS)}", f"return {result}"]
-    width = draw.choice([16, 32, 40, 64, 80, 128] if DEVICE.type == "cuda" else [8, 16, 16])
+    width = draw.choice([16, 32, 40, 64, 64, 80, 96, 128, 256] if DEVICE.type == "cuda" else [8, 16, 16])
     lengths = [8 * width + draw.choice([0, 0, 1, 13, 32]) for _ in range(2)]
     if draw.random() < 0.15:  # decoding
         lengths = [draw.choice([1, 3, 4, 16]), draw.choice([300, 512, 700])]

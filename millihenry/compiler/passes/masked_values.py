@@ -28,6 +28,10 @@ class Mask(NamedTuple):
     is_finite: bool = False  # it hides only in a row with a live key
     is_added: bool = False  # a tensor that may as well be a bias, and so is always loaded, in the pipeline
 
+    @property
+    def changes(self) -> Value:
+        return apply("ne", self.value, self.neutral) if self.is_added else self.hides
+
 
 class Masked(NamedTuple):
     value: Value
@@ -165,8 +169,10 @@ def _adding(x: Value, least_hides: bool) -> Iterator[Mask]:
     zero = const(0, x.dtype)
     match x:
         case Apply("where", (_, Const() as one, Const() as other)) if _is_fixed(x):
-            if (lowest := min(one.value, other.value)) == -math.inf or (least_hides and lowest in LEAST):
-                yield Mask(x, zero, x <= lowest, x <= lowest, lowest > -math.inf)
+            lowest, test = min(one.value, other.value), x.operands[0]
+            hides, is_plain = test if one.value == lowest else ~test, 0 in (one.value, other.value)
+            if is_plain and (lowest == -math.inf or (least_hides and lowest in LEAST)):
+                yield Mask(x, zero, hides, hides, lowest > -math.inf)
         case Load() if _is_fixed(x):
             lowest = torch.finfo(x.dtype).min if least_hides else -math.inf
             yield Mask(x, zero, x <= lowest, ~(x > lowest / 2), least_hides, is_added=True)

@@ -10,6 +10,7 @@ Substitution is always sound, whatever it computes twice. Only the estimates dec
 """
 
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -71,7 +72,7 @@ def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buf
     parts = [planner.best(nest) for nest in (first, second)]
     if planner.mode == "library" and any(plan.is_library for plan in parts):
         return None
-    needed = max(map(margin, parts))
+    needed = math.sqrt(max(map(margin, parts)))  # about half of the time at stake is the library's
     times = zip(planner.best(merged).times, *(plan.times for plan in parts), strict=True)
     return merged if all(needed * together < one + other for together, one, other in times) else None
 

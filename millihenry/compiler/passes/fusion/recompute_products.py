@@ -169,7 +169,7 @@ def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
     inner = [(fold, x) for fold in outer for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection)]
 
     def is_wasteful(fold: Fold, x: Projection) -> bool:
-        if found := contraction(fold):
+        if found := as_dot(fold):
             return x.axes.isdisjoint(found.m | found.n)
         return points(fold.axes) < target_of(program).processors
 
