@@ -12,7 +12,7 @@ from millihenry.codegen.scope import Scope
 from millihenry.ir.index.arithmetic import normal
 from millihenry.ir.index.atoms import Index, axes_of
 from millihenry.ir.values import Apply, Const, Fold, Node, Predicate, Value, const, reapply, walk
-from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions
+from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, shared_guards, wanted_rows
 
 
 class Skipping:
@@ -21,6 +21,7 @@ class Skipping:
     def __init__(self, folds: Sequence[Fold], outer: Scope, inner: Scope) -> None:
         grid, self.axis, self.outer, self.inner = outer.context.grid, folds[0].axis, outer, inner
         self.block, self.live = grid.blocks[self.axis], live_conditions(*folds)
+        self.has_dots = all(not grid.dots.keys().isdisjoint(walk([fold])) for fold in folds)
         self.by_tile = [each for each in self.live if is_uniform(each, grid.blocks)]
         edges = [each for each in (*self.live, *grid.inside([self.axis])) if each not in self.by_tile]
         edges = [each for each in edges if any(bounds_from([each], self.axis))]
@@ -41,7 +42,7 @@ class Skipping:
 
     def range(self, begin: K.Expr, stop: K.Expr) -> tuple[K.Expr, K.Expr]:
         """The blocks in which any element of the tile has a term that counts."""
-        scope = self.outer
+        scope, grid = self.outer, self.outer.context.grid
         for is_first, bound in bounds_from(self.live, self.axis):
             if is_first:
                 begin = scope.assign(K.op("maximum", begin, 0 - _most(-bound, scope)) // self.block * self.block, "j")
@@ -49,6 +50,9 @@ class Skipping:
                 stop = scope.assign(K.op("minimum", stop, _most(bound, scope)), "j")
         if is_needed := mask([each for each in self.by_tile if self.axis not in axes_of(each)], scope.framed(())):
             stop = scope.assign(K.op("where", is_needed, stop, 0), "j")
+        rows = [each for each in wanted_rows(grid.nest) if each not in shared_guards(grid.nest, grid.tiles)]
+        if self.has_dots and (is_wanted := any_live(rows, scope.hoisted(()))):
+            stop = scope.assign(K.op("where", is_wanted, stop, 0), "j")
         return begin, stop
 
     def by_runs(self, loop: K.For) -> K.Statement:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.folds import combined, reduce
-from millihenry.ir.index.arithmetic import exact_quotient, extreme, guard, normal, prod, unflatten
-from millihenry.ir.index.atoms import Axis, Index, varies
+from millihenry.ir.index.arithmetic import exact_quotient, extreme, guard, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, Min, varies
 from millihenry.ir.index.ranges import within
 from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
 from millihenry.ir.rewrite import Rewriter, Substitution
@@ -48,11 +48,12 @@ def padded(nest: Nest) -> Nest | None:
     if len(ragged) != 1 or len(nest.stores) < len(nest.effects) or (most := extreme(ragged[0].extent, True)) is None:
         return None
     whole = Axis(ragged[0].name, most)
-    inside = normal(ragged[0].extent - 1 - whole)
+    ends = ragged[0].extent.operands if isinstance(ragged[0].extent, Min) else [ragged[0].extent]
+    inside = [end - 1 - whole for end in ends]
     result = moved(nest, {ragged[0]: whole}, {ragged[0]: (whole,)})
     if not all(all(map(within, x.index, x.buffer.shape)) for x in result.loads if whole in x.axes):
         return None
-    stores = (replace(x, guard=guard(*x.guard, *[inside] * (whole in x.axes))) for x in result.stores)
+    stores = (replace(x, guard=guard(*x.guard, *inside * (whole in x.axes))) for x in result.stores)
     return Nest(tuple(stores), nest.origins)
 
 

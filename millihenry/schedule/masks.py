@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from millihenry.ir.contraction import as_dot
 from millihenry.ir.folds import simple_op
 from millihenry.ir.index.arithmetic import ceildiv, extreme, guard, linear, normal
-from millihenry.ir.index.atoms import Axis, Index, axes_of
+from millihenry.ir.index.atoms import Axis, Index, axes_of, indirects_of
 from millihenry.ir.index.ranges import nonnegative
 from millihenry.ir.interning import memoised
 from millihenry.ir.ops import HALVES
-from millihenry.ir.program import Nest
+from millihenry.ir.program import Nest, Store, roots_of
 from millihenry.ir.repair import running_peak, unrounded
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import (
@@ -31,9 +32,11 @@ from millihenry.ir.values import (
     holds,
     index_value,
     indirect,
+    postorder,
     reapply,
     walk,
 )
+from millihenry.schedule.space import parallel_axes
 
 # Of each dtype. float16's stands for False in some of PyTorch's masks, also once it has been rounded to bfloat16.
 LEAST = {*(torch.finfo(dtype).min for dtype in (*HALVES, torch.float32)), -65536.0}
@@ -85,6 +88,29 @@ def shared_guards(nest: Nest, parallel: Collection[Axis]) -> list[Index]:
     return [each for each in first if all(each in other for other in others) and {*parallel} >= axes_of(each) != set()]
 
 
+@memoised
+def wanted_rows(nest: Nest) -> tuple[Index, ...]:
+    """The conditions on parallel axes without which it needs none of its dots, though it may still store constants."""
+    rows, tests = (
+        {*parallel_axes(nest)},
+        (x.guard for x in (*nest.stores, *nest.nodes) if isinstance(x, Store | Predicate)),
+    )
+
+    def needs_dots(condition: Index) -> bool:
+        known = where_false(condition, nest.nodes, least_hides=False, shifts=False)
+        effects = (effect for effect in nest.effects if condition not in getattr(effect, "guard", ()))
+        used = walk((root for effect in effects for root in roots_of(effect)), lambda x: is_selected_away(x, known))
+        return any(isinstance(x, Fold) and as_dot(x) for x in used)
+
+    candidates = dict.fromkeys(each for each in chain(*tests) if indirects_of(each) and rows >= axes_of(each))
+    return tuple(each for each in candidates if not needs_dots(each))
+
+
+def is_selected_away(node: Node, known: Collection[Node]) -> bool:
+    """Whether it is a constant by selection, and not by a zero that would let a NaN through."""
+    return node in known and isinstance(node, Apply) and node.op == "where"
+
+
 def is_uniform(index: Index, blocks: Mapping[Axis, int]) -> bool:
     """Whether it is the same throughout each tile."""
     return all(_is_uniform_along(index, axis, blocks[axis]) for axis in axes_of(index) if blocks.get(axis, 1) > 1)
@@ -103,7 +129,7 @@ def polarities(test: Predicate) -> list[Index]:
 
 def has_no_other_mask(score: Value, conditions: Sequence[Index]) -> bool:
     """A tensor that is added to it, or more arithmetic on indices, might hide the rest of a row."""
-    nodes = list(walk([score], into_folds=False))
+    nodes = list(postorder([score], lambda _: False, lambda x: () if isinstance(x, Fold | Predicate) else x.inputs))
     tests = (x for x in nodes if isinstance(x, Predicate))
     are_known = all(len({*polarities(test)} & {*conditions}) == len(test.guard) for test in tests)
     return are_known and not any(isinstance(x, Load | IndexValue) for x in nodes)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from millihenry.ir.access import Access, points, stride_along
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.arithmetic import replace as with_atoms
-from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, estimate, indirects_of, varies
+from millihenry.ir.index.atoms import Atom, Axis, FloorDiv, Index, atoms_of, axes_of, estimate, indirects_of, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Store
 from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
 from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, is_streamed, tiled_dots
-from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, shared_guards
+from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, wanted_rows
 from millihenry.schedule.space import VECTOR_BYTES, Outline
 from millihenry.schedule.sweeps import Place, Places, Sweep, places
 from millihenry.schedule.tiling import WARP, Tiling, longest
@@ -85,14 +85,18 @@ class _Placed(NamedTuple):
 
 
 def _live_share(conditions: Sequence[Index], axis: Axis) -> float:
-    typical = (with_atoms(each, lambda x: estimate(x) if isinstance(x, Indirect) else x) for each in conditions)
-    bounds, length = list(bounds_from(typical, axis)), max(estimate(axis.extent), 1)
+    """With the other axes at several places along their ranges, and loaded lengths at typical values."""
+    bounds, length = list(bounds_from(conditions, axis)), max(estimate(axis.extent), 1)
 
-    def visited(position: float) -> int:
-        first = max([0, *(estimate(bound, position) for is_first, bound in bounds if is_first)])
-        return max(min([length, *(estimate(bound, position) for is_first, bound in bounds if not is_first)]) - first, 0)
+    def visited(place: float) -> int:
+        def typical(atom: Atom) -> int:
+            return int(estimate(atom.extent) * place) if isinstance(atom, Axis) else estimate(atom)
 
-    return statistics.fmean(map(visited, (0.1, 0.3, 0.5, 0.7, 0.9))) / length
+        ends = [(is_first, estimate(with_atoms(bound, typical))) for is_first, bound in bounds]
+        first = max([0, *(at for is_first, at in ends if is_first)])
+        return max(min([length, *(at for is_first, at in ends if not is_first)]) - first, 0)
+
+    return statistics.fmean(visited((n + 0.5) / 8) for n in range(8)) / length
 
 
 class Counter:
@@ -234,7 +238,7 @@ class _Count:
         self.add(scalar_ops=sum(n * self.size(axes) * self.iterations(at) for (axes, at), n in self.ops.items()))
         self.add(iterations=sum(map(self.iterations, {at for each in self.places.values() for at in each if at})))
         grid = {axis: count for axis, count in self.tiles.items() if self.modes[axis] == "grid"}
-        guards = shared_guards(self.counter.outline.nest, grid)
+        guards = wanted_rows(self.counter.outline.nest)
         wanted = (min(n * _live_share(guards, axis) + 0.5, n) if guards else n for axis, n in grid.items())
         self.add(programs=math.ceil(math.prod(wanted)))
         self.add(is_uneven=bool(self.uneven))

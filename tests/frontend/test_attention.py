@@ -16,6 +16,8 @@ from millihenry.compiler.frontend.products.recompute import recompute_large_prod
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.atoms import estimate
 from millihenry.ir.program import Nest
+from millihenry.schedule.flatten import addressed, outline
+from millihenry.schedule.masks import wanted_rows
 from tests.support import DEVICE, check, compiled, to_device
 
 bf16, INF = torch.bfloat16, math.inf
@@ -245,17 +247,20 @@ def test_decoding_splits_the_keys(dynamic):
     assert len(dots_in(first)) > 1 and not dots_in(total) and estimate(first.writes[0].shape[0]) > 1
 
 
-def test_a_jagged_batch_never_visits_its_padding():
+@pytest.mark.parametrize("has_softmax", [False, True])
+def test_a_jagged_batch_never_visits_its_padding(has_softmax):
     offsets = torch.tensor([0, 3, 3, 140, 190])
 
     def fn(q, k, v, offsets):
         q, k, v = (jagged.to_padded(x, offsets, 160) for x in (q, k, v))
-        return jagged.from_padded(F.silu(q @ k.mT / 4).tril() @ v, offsets, 190)
+        s = q @ k.mT / 4
+        return jagged.from_padded((causal(alibi(s)).softmax(-1) if has_softmax else F.silu(s).tril()) @ v, offsets, 190)
 
     graphs = run(fn, *(x[0, 0] for x in qkv(190)), offsets, grad=True)
-    kernels = [each.function.body for graph in graphs for each in graph.launches if "tl.dot" in each.kernel.source]
-    assert largest(graphs) == 190 * 16 and all(isinstance(body[-1], K.If) for body in kernels)
-    assert all(is_bounded(each) for each in K.walk(tuple(kernels)) if isinstance(each, K.For))
+    launches = [each for graph in graphs for each in graph.launches if "tl.dot" in each.kernel.source]
+    outlines = (outline(Nest(addressed(each.nest, each.program)[0]), SMALL) for each in launches)
+    assert largest(graphs) == 190 * 16 and all(wanted_rows(each.nest) for each in outlines)
+    assert all(is_bounded(x) for each in launches for x in K.walk(each.function) if isinstance(x, K.For))
 
 
 def test_a_contrastive_loss_stores_no_logits():

@@ -16,8 +16,8 @@ from millihenry.ir.inlining import Inliner
 from millihenry.ir.loops import per_nest
 from millihenry.ir.program import Nest, Program, Statement, Store, roots_of
 from millihenry.ir.rewrite import Rewriter, Substitution, Transform
-from millihenry.ir.values import Buffer, Fold, Load, Node, Predicate, Value, load, walk
-from millihenry.schedule.masks import as_guard, hiding, polarities, where_false
+from millihenry.ir.values import Buffer, Fold, Load, Predicate, Value, load, walk
+from millihenry.schedule.masks import as_guard, hiding, is_selected_away, polarities, where_false
 
 
 def skip_hidden_loads(program: Program) -> Program:
@@ -78,6 +78,6 @@ def _wanted(store: Store, readers: list[Nest]) -> Guard:
 
 def _is_unused(x: Load, condition: Index, nest: Nest) -> bool:
     """Where the condition fails."""
-    known: dict[Node, object] = dict(where_false(condition, nest.nodes, least_hides=False, shifts=False))
+    known = where_false(condition, nest.nodes, least_hides=False, shifts=False)
     roots = (root for effect in nest.effects for root in roots_of(effect))
-    return x not in walk(roots, lambda node: node in known and getattr(node, "op", "") == "where")
+    return x not in walk(roots, lambda node: is_selected_away(node, known))

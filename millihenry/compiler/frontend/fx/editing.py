@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from millihenry.compiler.frontend import decompositions, torch_private
-from millihenry.compiler.frontend.fx.storage import tensors_in
+from millihenry.compiler.frontend.fx.storage import is_alias, tensors_in
 
 
 def added(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -49,6 +50,13 @@ def recompute(node: Node) -> None:
 
 def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def only_moves(node: Node) -> bool:
+    """Whether it has just the elements of its first argument, or some of them."""
+    return node.target is torch.ops.aten.clone.default or (
+        is_alias(node) and node.target is not torch.ops.aten.view.dtype
+    )
 
 
 def transposed(node: Any) -> Any:

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from millihenry.compiler.frontend.fx.editing import is_backward, recompute, traced, transposed
 from millihenry.compiler.frontend.fx.storage import is_alias, owner
 from millihenry.compiler.frontend.products.large import PRODUCTS, large_values, spread_values
+from millihenry.compiler.frontend.products.padded_rows import without_padding
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
@@ -77,6 +78,7 @@ def _exchange_sums(total: Any, large: dict[Node, int]) -> None:
                 has_same_rows = statically_known_true(sym_eq([own, own[-1]], [theirs, first[-1]]))
                 if result.args[1] is values and _elements(result.args[0]) is weights and has_same_rows:
                     rows = functools.partial(_row_products, total.meta["val"])
+                    result = without_padding(result, product.args[0], large)
                     return total.replace_all_uses_with(traced(total, rows, product.args[0], result, terms))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from millihenry.compiler.frontend.fx.editing import is_backward
+from millihenry.compiler.frontend.fx.editing import is_backward, only_moves
 from millihenry.compiler.frontend.fx.storage import is_alias
 from millihenry.compiler.frontend.lower.unrounded import UNROUNDED
 from millihenry.compiler.frontend.products.large import PRODUCTS, large_values
@@ -28,7 +28,7 @@ def mark_needless_roundings(module: GraphModule) -> None:
     large, exact = large_values(module.graph.nodes), set[Node]()  # those that must be just what they are in eager
     products = dict.fromkeys(user for node in large for user in node.users if user.target in PRODUCTS)
     for node in (summed := list(filter(_is_only_summed, products))):  # as the gradient of grouped heads is
-        summed += filter(_moves, node.users)
+        summed += filter(only_moves, node.users)
         node.meta = node.meta | ({} if is_alias(node) else {UNROUNDED: True})
     for node in reversed(large):
         if _absorbs(node) or not all(user.target in PRODUCTS or _tolerates(user, exact) for user in node.users):
@@ -38,11 +38,7 @@ def mark_needless_roundings(module: GraphModule) -> None:
 
 
 def _is_only_summed(node: Node) -> bool:
-    return all(_name(user) == "sum" or (_moves(user) and _is_only_summed(user)) for user in node.users)
-
-
-def _moves(node: Node) -> bool:
-    return node.target is aten.clone.default or (is_alias(node) and node.target is not aten.view.dtype)
+    return all(_name(user) == "sum" or (only_moves(user) and _is_only_summed(user)) for user in node.users)
 
 
 def _name(node: Any) -> str:
