@@ -129,7 +129,8 @@ def polarities(test: Predicate) -> list[Index]:
 
 def has_no_other_mask(score: Value, conditions: Sequence[Index]) -> bool:
     """A tensor that is added to it, or more arithmetic on indices, might hide the rest of a row."""
-    nodes = list(postorder([score], lambda _: False, lambda x: () if isinstance(x, Fold | Predicate) else x.inputs))
+    nodes: list[Node] = [score]
+    nodes = list(postorder(nodes, lambda _: False, lambda x: () if isinstance(x, Fold | Predicate) else x.inputs))
     tests = (x for x in nodes if isinstance(x, Predicate))
     are_known = all(len({*polarities(test)} & {*conditions}) == len(test.guard) for test in tests)
     return are_known and not any(isinstance(x, Load | IndexValue) for x in nodes)

@@ -11,7 +11,18 @@ from typing import Any, NamedTuple
 from millihenry.ir.access import Access, points, stride_along
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.arithmetic import replace as with_atoms
-from millihenry.ir.index.atoms import Atom, Axis, FloorDiv, Index, atoms_of, axes_of, estimate, indirects_of, varies
+from millihenry.ir.index.atoms import (
+    Atom,
+    Axis,
+    FloorDiv,
+    Index,
+    Indirect,
+    atoms_of,
+    axes_of,
+    estimate,
+    indirects_of,
+    varies,
+)
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Store
@@ -27,6 +38,7 @@ SECTOR = 32  # bytes: the least that memory moves
 LINE = 128  # bytes of one request to the cache
 TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
 SHOWN = 0.6  # of the tiles of a mask that is known only at run time, as a guess
+SKEW = 3  # times the mean length
 LOOKUP_OPS = {False: 24, True: 160}  # as measured, by whether the results feed a warp group's dot
 
 Extents = Mapping[Axis, int]
@@ -90,13 +102,15 @@ def _live_share(conditions: Sequence[Index], axis: Axis) -> float:
 
     def visited(place: float) -> int:
         def typical(atom: Atom) -> int:
+            if isinstance(atom, Indirect) and varies(atom.below):  # most of the work is in the longer jagged rows
+                return SKEW * estimate(atom)
             return int(estimate(atom.extent) * place) if isinstance(atom, Axis) else estimate(atom)
 
         ends = [(is_first, estimate(with_atoms(bound, typical))) for is_first, bound in bounds]
         first = max([0, *(at for is_first, at in ends if is_first)])
         return max(min([length, *(at for is_first, at in ends if not is_first)]) - first, 0)
 
-    return statistics.fmean(visited((n + 0.5) / 8) for n in range(8)) / length
+    return statistics.fmean(visited((n + 0.5) / 11) for n in range(11)) / length  # prime, to suit any digit of an axis
 
 
 class Counter:
