@@ -442,6 +442,17 @@ def matmul(d):
             d.let(f"{y}.tanh() @ {d.fresh([n, d.fixed(16)], dtype)}")
 
 
+@step(1)
+def grouped_matmul(d):
+    """The library takes rows and groups in multiples of 16 bytes. Many of the groups are empty."""
+    groups, eighths = d.choice(2, 3, 7, 17), d.choice(1, 2, 5, 9)
+    ends = d.input("offsets", groups, eighths, eighths, dtype=torch.int32)
+    k, n = (d.fixed(d.choice(8, 16, 24)) for _ in range(2))
+    x = d.input("data", [d.fixed(8 * eighths), k], torch.bfloat16)
+    w = d.input("data", [d.fixed(groups), n, k], torch.bfloat16)
+    d.let(f"torch._grouped_mm({x}, {w}.mT, {ends}[1:] * 8)", rounded=True)
+
+
 @step(9)
 def scan(d):
     x = d.pick("fffib")

@@ -129,12 +129,15 @@ def offsets(*ends):
     return torch.tensor(ends, dtype=torch.int32)
 
 
-def test_grouped_products_with_empty_groups():
+@pytest.mark.parametrize(("contractions", "dynamic"), [("library", False), ("generated", False), ("generated", True)])
+def test_grouped_products_with_empty_groups(contractions, dynamic):
     def fn(x, w, ends):
-        return torch._grouped_mm(x, w.mT, ends)
+        return torch._grouped_mm(x, w.mT, ends), torch._grouped_mm(w.detach(), x.detach().T, ends)
 
     x, w = halves(48, 16), halves(4, 24, 16)
-    check(fn, x, w, offsets(0, 16, 16, 48), also=[(x, w, offsets(8, 40, 48, 48))], grad=True)
+    calls = [(x, w, offsets(*ends)) for ends in ((0, 16, 16, 48), (8, 32, 48, 48), (0, 0, 40, 48))]
+    report = check(fn, *calls[0], also=calls[1:], grad=True, contractions=contractions, dynamic=dynamic)
+    assert bool(report.externs) == (contractions == "library")
 
 
 def test_a_few_rows_among_many_groups_need_no_library():
@@ -142,8 +145,9 @@ def test_a_few_rows_among_many_groups_need_no_library():
     assert not check(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), *args, contractions="generated").externs
 
 
-@pytest.mark.parametrize("ends", [(16, 49), (-8, 48), (32, 16), (2**31 - 1, -(2**31))])
-def test_a_bad_offset(ends):
-    function = compiled(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), bounds="raise")
-    with pytest.raises(IndexError, match="offset"):
-        function(halves(48, 16).to(DEVICE), halves(2, 24, 16).to(DEVICE), offsets(*ends).to(DEVICE))
+@pytest.mark.parametrize("contractions", ["library", "generated"])
+def test_a_bad_offset(contractions):
+    function = compiled(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), bounds="raise", contractions=contractions)
+    for ends in (16, 49), (-8, 48), (32, 16), (2**31 - 1, -(2**31)):
+        with pytest.raises(IndexError, match="offset"):
+            function(halves(48, 16).to(DEVICE), halves(2, 24, 16).to(DEVICE), offsets(*ends).to(DEVICE))

@@ -4,16 +4,21 @@ import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
-from millihenry.compiler.frontend.lower.tensor import At, Tensor, scalar
+from millihenry.compiler.frontend.lower.scatter import store_at
+from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor, scalar
 from millihenry.compiler.frontend.ops.scans import running
 from millihenry.ir.contraction import contracted
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.index.arithmetic import guard, loops
-from millihenry.ir.index.atoms import Axis, Index
+from millihenry.ir.index.arithmetic import floordiv, guard, loops, maximum
+from millihenry.ir.index.atoms import Axis, Index, estimate
 from millihenry.ir.index.ranges import at_most
-from millihenry.ir.values import Value, apply, cast, indirect
+from millihenry.ir.values import Value, apply, cast, indirect, where
+from millihenry.schedule.dots import LEAST_BLOCK
+from millihenry.schedule.tiling import power_of_two
 
 aten = torch.ops.aten
+
+LARGEST_TILE = 128  # rows
 
 
 @lowers(aten._grouped_mm.default)
@@ -26,19 +31,45 @@ def grouped_mm(
     if (key := ((_checked, ends[loops(ends.shape)]), (total,))) not in build.copies:
         build.copies[key] = build.buffer(_checked(build, ends, total))
     ends, is_plain = Tensor.of(build.copies[key]), bias is None and dtype in (None, a.dtype)
-    if is_plain and build.settings.generates_products and (a.ndim, b.ndim) == (2, 3) and at_most(2 * total, b.shape[0]):
+    if is_plain and build.settings.generates_products and b.ndim == 3 and at_most(2 * total, b.shape[0]):
         return _row_by_row(build, a, b, ends)
-    return build.call(aten._grouped_mm.default, a, b, ends, bias, dtype)
+    has_tiles = at_most(2, total) and at_most(1, ends.shape[0])  # an index into one row could not point nowhere
+    if not (is_plain and has_tiles and build.settings.contractions == "generated"):
+        return build.call(aten._grouped_mm.default, a, b, ends, bias, dtype)
+    if a.ndim == b.ndim:
+        return _over_terms(build, a, b, ends)
+    return _in_tiles(build, a, b, ends) if b.ndim == 3 else _in_tiles(build, _turned(b), _turned(a), ends, turns=True)
+
+
+def _turned(x: Tensor) -> Tensor:
+    return x.permute([*range(x.ndim - 2), -1, -2])
+
+
+def _start(ends: Tensor, group: Index) -> Value:
+    return ends.guarded([group - 1], guard(group - 1), 0)
+
+
+def _checked(build: Builder, ends: Tensor, total: Index) -> Tensor:
+    """The library trusts the ends of the groups. A failed check may stop nothing, so it gets ends that are safe."""
+    (group,) = groups = loops(ends.shape)
+    build.check(groups, ends[groups], total + 1, message="the offset {index} is not below {size}")
+    shortfall = apply("minimum", ends[groups] - _start(ends, group), 0)
+    build.check(groups, shortfall, 1, message="offsets must not decrease, but a group's size is {index}")
+    inside = ends.map(lambda end: apply("minimum", apply("maximum", end, 0), scalar(total, end.dtype)))
+    return build.store(running("maximum", inside, 0))
+
+
+def _groups(build: Builder, ends: Tensor, count: Index) -> Tensor:
+    """The group of each of the first few positions. Past the last end, it is the number of groups."""
+    each = Axis("r", ends.shape[0])
+    return build.store(
+        Tensor((count,), torch.int32, lambda at: reduce_by("add", each, cast(ends[[each]] <= at[0], torch.int32)))
+    )
 
 
 def _row_by_row(build: Builder, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """With far fewer rows than groups, as in decoding, few share a matrix. So each is a matrix-vector product."""
-    each, k = Axis("r", ends.shape[0]), Axis("k", a.shape[1])
-
-    def group_of(at: At) -> Value:
-        return reduce_by("add", each, cast(ends[[each]] <= at[0], torch.int32))
-
-    groups = build.store(Tensor(a.shape[:1], torch.int32, group_of))
+    groups, k = _groups(build, ends, a.shape[0]), Axis("k", a.shape[1])
 
     def element(at: At) -> Value:
         return contracted(k, a[at[0], k], b[indirect(groups[at[:1]], b.shape[0]), k, at[1]])
@@ -46,13 +77,41 @@ def _row_by_row(build: Builder, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return Tensor(build.result.shape, torch.float32, element)
 
 
-def _checked(build: Builder, ends: Tensor, total: Index) -> Tensor:
-    """The library trusts the ends of the groups. A failed check may stop nothing, so it gets ends that are safe."""
-    (group,) = groups = loops(ends.shape)
-    build.check(groups, ends[groups], total + 1, message="the offset {index} is not below {size}")
-    length = ends[groups] - ends.guarded([group - 1], guard(group - 1), 0)
-    build.check(
-        groups, apply("minimum", length, 0), 1, message="offsets must not decrease, but a group's size is {index}"
+def _in_tiles(build: Builder, a: Tensor, b: Tensor, ends: Tensor, turns: bool = False) -> Tensor:
+    """Each group's rows are cut into tiles. There is a bound on how many that makes, so the host need not count them.
+
+    A tile computes all of its rows, which needs no mask, and stores those of its own group.
+    """
+    (total, depth), (count, _, width) = a.shape, b.shape
+    side = min(max(power_of_two(estimate(total) / max(estimate(count), 1)), LEAST_BLOCK), LARGEST_TILE)
+    needed = Tensor(
+        ends.shape, ends.dtype, lambda at: apply("floordiv", ends[at] - _start(ends, at[0]) + side - 1, side)
     )
-    inside = ends.map(lambda end: apply("minimum", apply("maximum", end, 0), scalar(total, end.dtype)))
-    return build.store(running("maximum", inside, 0))
+    tile_ends = build.store(running("add", needed, 0))
+    groups = _groups(build, tile_ends, floordiv(total, side) + count)
+    tile, row, column = axes = loops((*groups.shape, side, width))
+
+    def group_of(tile: Index) -> Index:
+        return indirect(groups[[tile]], count)
+
+    def first_row(at: At) -> Value:
+        return _start(ends, group_of(at[0])) + (scalar(at[0], ends.dtype) - _start(tile_ends, group_of(at[0]))) * side
+
+    first, k = build.store(Tensor(groups.shape, ends.dtype, first_row))[[tile]], Axis("k", depth)
+    latest = maximum(total - side, 0)  # the last tiles move back, to end where the tensor does
+    position = indirect(apply("minimum", first, scalar(latest, ends.dtype)), latest + 1) + row
+    product = contracted(k, a.guarded([position, k], guard(total - 1 - position), 0), b[group_of(tile), k, column])
+    number = scalar(position, ends.dtype)
+    own = indirect(where((number >= first) & (number < ends[[group_of(tile)]]), number, -1), total)  # or nowhere
+    is_used = guard(indirect(tile_ends[[count - 1]], tile.extent + 1) - 1 - tile)
+    place = (column, own) if turns else (own, column)
+    return store_at(build, Meta.dense(build.result.shape, a.dtype), axes, place, product, is_used)
+
+
+def _over_terms(build: Builder, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    def element(at: At) -> Value:
+        start = indirect(_start(ends, at[0]), a.shape[1] + 1)
+        k = Axis("k", indirect(ends[at[:1]] - start, a.shape[1] - start + 1))
+        return contracted(k, a[at[1], start + k], b[start + k, at[2]])
+
+    return Tensor(build.result.shape, torch.float32, element)
