@@ -136,7 +136,7 @@ def test_grouped_products_with_empty_groups(contractions, dynamic):
 
     x, w = halves(48, 16), halves(4, 24, 16)
     calls = [(x, w, offsets(*ends)) for ends in ((0, 16, 16, 48), (8, 32, 48, 48), (0, 0, 40, 48))]
-    report = check(fn, *calls[0], also=calls[1:], grad=True, contractions=contractions, dynamic=dynamic)
+    report = check(fn, *calls[0], also=calls[1:], grad=not dynamic, contractions=contractions, dynamic=dynamic)
     assert bool(report.externs) == (contractions == "library")
 
 

@@ -120,9 +120,9 @@ def test_other_ways_to_read_a_sort():
 
 def test_the_scores_of_a_search_are_never_stored():
     queries, items = (torch.randint(-4, 5, shape).bfloat16() for shape in ((96, 16), (4200, 16)))
-    report = check(
-        lambda q, x: (q @ x.T).topk(3)[0], queries, items, contractions="generated", target=Target(bandwidth=1e9)
-    )
+    target = Target(processors=4, bandwidth=1e9)
+    report = check(lambda q, x: (q @ x.T).topk(3)[0], queries, items, contractions="generated", target=target)
+    assert not any("sort(" in nest and "reduce(add" in nest for nest in "".join(report.ir).split("with nest():"))
     assert not report.externs and report.temp_bytes < 96 * 4200
 
 

@@ -162,8 +162,8 @@ def _by_dimension(x: Value) -> Value | None:
 
 
 def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
-    """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out, or
-    if each tile of an outer dot would repeat it.
+    """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out, if
+    each tile of an outer dot would repeat it, or if a sort would hold all of its terms.
     """
     outer = [fold for fold in nest.folds if fold.axes <= {*nest.axes}]
     inner = [(fold, x) for fold in outer for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection)]
@@ -171,7 +171,7 @@ def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
     def is_wasteful(fold: Fold, x: Projection) -> bool:
         if found := as_dot(fold):
             return x.axes.isdisjoint(found.m | found.n)
-        return points(fold.axes) < target_of(program).processors
+        return isinstance(fold, Sort) or points(fold.axes) < target_of(program).processors
 
     varying = dict.fromkeys(x for fold, x in inner if x.axes - {*nest.axes} and is_wasteful(fold, x))
     stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in varying}
