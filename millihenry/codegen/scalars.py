@@ -11,6 +11,7 @@ from millihenry.codegen import kernel as K
 from millihenry.codegen.scope import Register, Scope
 from millihenry.ir.bounds import in_range, never_negative
 from millihenry.ir.index import atoms
+from millihenry.ir.index.arithmetic import normal
 from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, Size, axes_of, from_terms, ordered_terms, terms
 from millihenry.ir.index.ranges import nonnegative
 from millihenry.ir.ops import kind
@@ -104,15 +105,17 @@ def _definition(atom: Atom, scope: Scope) -> K.Expr:
     return K.op("floordiv" if isinstance(atom, atoms.FloorDiv) else "mod", left, right)
 
 
-def _comparison(condition: Index, scope: Scope) -> K.Expr:
+def _comparison(condition: Index, scope: Scope, is_equality: bool = False) -> K.Expr:
     """`condition >= 0`, with the block's last axis alone on the left: so Triton sees that a mask is uniform."""
     polynomial = terms(condition)
     last = next((axis for axis in reversed(scope.frame) if (axis,) in polynomial), None)
     left = {m: c for m, c in polynomial.items() if (m == (last,) if last else m)}
     rest = from_terms({m: c for m, c in polynomial.items() if m not in left})
     if not left:
-        return value(const(rest >= 0, torch.bool), scope)
-    if all(coefficient < 0 for coefficient in left.values()):
+        return value(const(rest == 0 if is_equality else rest >= 0, torch.bool), scope)
+    if is_equality:
+        test = K.op("eq", index(from_terms(left), scope), index(-rest, scope))
+    elif all(coefficient < 0 for coefficient in left.values()):
         test = index(-from_terms(left), scope) < index(rest + 1, scope)
     else:
         test = index(from_terms(left), scope) >= index(-rest, scope)
@@ -121,6 +124,8 @@ def _comparison(condition: Index, scope: Scope) -> K.Expr:
 
 def mask(conditions: Iterable[Index], scope: Scope) -> K.Expr | None:
     conditions = list(dict.fromkeys(conditions))
+    if len(conditions) == 2 and normal(sum(conditions)) == 0 and scope.context.grid.dots:
+        return _comparison(conditions[0], scope, is_equality=True)  # beside a tile, two would run out of predicates
     test = all_of(_comparison(condition, scope) for condition in conditions)
     return test and scope.let(test, axes_of(*conditions), "m")
 
