@@ -57,7 +57,10 @@ def fused(planner: Planner) -> Program:
         return program if planner.mode == "library" else reduce_in_tiles(program, planner)
 
     def is_faster(new: Program, old: Program, leeway: float) -> bool:
-        new_times, old_times = ([planner.best(nest).times for nest in merged(each).nests] for each in (new, old))
+        plans = [merged(each).nests for each in (new, old)]
+        spared = {b for nest in old.nests for b in nest.writes} - {b for nest in new.nests for b in nest.writes}
+        leeway = leeway if any(spared.intersection(nest.writes) for nest in plans[1]) else 1  # it is for the memory
+        new_times, old_times = ([planner.best(nest).times for nest in nests] for nests in plans)
         totals = (map(sum, zip(*times, strict=True)) for times in (new_times, old_times))
         return all(after < leeway * before for after, before in zip(*totals, strict=True))
 
