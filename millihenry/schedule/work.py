@@ -242,6 +242,8 @@ class _Count:
         if not self.loops.isdisjoint(access.axes):
             is_staged = is_vector or itemsize >= 4  # an asynchronous copy takes at least 4 bytes
             self.totals["staged_bytes" if is_staged else "other_shared_bytes"] += nbytes * copies
+            is_bias = any({dot.row, dot.column} <= {*access.axes} for dot in self.dots.values()) and not is_factor
+            self.add(registers=nbytes / 2 * is_bias)
         elif is_factor:
             self.totals["staged_bytes" if tiling.persistent and not self.loops else "other_shared_bytes"] += nbytes
         else:  # an epilogue's. One tile stays packed until it is used; with two, the values between them pile up

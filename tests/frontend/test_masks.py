@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from millihenry.codegen import kernel as K
+from millihenry.compiler.passes import masked_values
 from millihenry.ir.contraction import dots_in
 from tests.frontend.test_attention import LENGTH, SMALL, largest, qkv, run
 from tests.support import DEVICE, compiled, to_device
@@ -20,6 +21,11 @@ SPELLINGS = {
     "added": lambda s, keep: (s + keep).softmax(-1),
     "multiplied": lambda s, keep: s.sigmoid() * keep,
 }
+
+
+@pytest.fixture(autouse=True)
+def two_heads_will_do(monkeypatch):
+    monkeypatch.setattr(masked_values, "LEAST_SHARING", 2)
 
 
 def sparse(length=LENGTH, hidden_rows=()):

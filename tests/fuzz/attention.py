@@ -18,7 +18,8 @@ import torch.nn.functional as F
 
 from millihenry import Target
 from millihenry.ir.contraction import dots_in
-from millihenry.schedule.cost import ranked
+from millihenry.schedule.cost import ranked, shared_bytes
+from millihenry.schedule.work import Counter
 from tests.support import DEVICE, assert_as_accurate, compiled
 
 # Small tiles keep the interpreter quick, and dear bytes make small problems fuse as large ones do.
@@ -93,10 +94,11 @@ def compare(seed):
     keep = _blocky((shapes[0][0], 1, shapes[0][2], shapes[1][2]), draw)
 
     def tiling(outline, usual):
-        """One of the best that is no larger than the usual one, which is known to fit."""
+        """The usual one, or one of the best that is so much smaller that it is sure to fit."""
         fused.append(len(dots := dots_in(outline.nest)) > 1)
         choices = [each.tiling for each in ranked(outline, TARGET, True)[:30]] if dots else []
         smaller = [x for x in choices if x.stages <= usual.stages and all(map(operator.le, x.blocks, usual.blocks))]
+        smaller = [x for x in smaller if shared_bytes(Counter(outline).work(x), x) < TARGET.shared_bytes * 2 / 3]
         return random.Random(seed).choice([usual, *smaller]) if usual in choices else usual
 
     def results(function, dtype):

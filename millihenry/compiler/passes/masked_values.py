@@ -17,7 +17,7 @@ from millihenry.ir.rewrite import Transform, substitute
 from millihenry.ir.values import Apply, Const, Fold, Load, Node, Projection, Value, apply, cast, const, indices_of, walk
 from millihenry.schedule.masks import LEAST, as_guard, has_no_other_mask, live_conditions
 
-LEAST_SHARING = 2  # scores for each element of an added tensor, which is otherwise taken for a bias
+LEAST_SHARING = 8  # scores for each element of an added tensor, which is otherwise taken for a bias
 
 
 class Mask(NamedTuple):

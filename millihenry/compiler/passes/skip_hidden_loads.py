@@ -51,6 +51,7 @@ def _guarded(nest: Nest, fold: Fold, conditions: Guard) -> Iterator[tuple[Load, 
     """Its matrix, unless something else needs all of that. The vector is read as before, and so is any NaN in it."""
     found = contraction(fold)
     assert found is not None
+    conditions = Substitution({axis: 0 for axis in nest.axes if axis.extent == 1}).all(conditions)
     matrix = found.left if points(found.m) > 1 else found.right if points(found.n) > 1 else None
     roots = (root for effect in nest.effects for root in roots_of(effect))
     if not isinstance(matrix, Load) or not conditions or not axes_of(*conditions) <= matrix.axes:
