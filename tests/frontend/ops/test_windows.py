@@ -129,3 +129,12 @@ def test_at_full_size_nothing_spills_and_halves_are_loaded_in_vectors():
     assert len(large) == 2
     for built in (inspect(Build(kernel, 90, True)) for kernel in large):
         assert built.spill_bytes == 0 and "ld.global.b16" not in built.ptx
+
+
+def test_a_product_is_not_computed_again_for_each_tap():
+    def expand(x, wide, w):
+        return F.conv1d((x @ wide).relu().mT, w, stride=2, groups=len(w))
+
+    args = whole(1, 129, 16, dtype=bf16), whole(16, 160, dtype=bf16) / 4, whole(160, 1, 3, dtype=bf16)
+    (graph,) = check(expand, *args, target=Target(bandwidth=1e6)).graphs
+    assert sum(len(nest.folds) for nest in graph.optimised.nests) <= 1  # none, if the library takes it

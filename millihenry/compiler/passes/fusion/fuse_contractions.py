@@ -21,7 +21,7 @@ from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
 from millihenry.compiler.passes.fusion.recompute_products import recompute_products
 from millihenry.compiler.passes.fusion.reduce_in_tiles import reduce_in_tiles
-from millihenry.ir.access import inverse, points
+from millihenry.ir.access import inverse, points, windowed
 from millihenry.ir.contraction import contraction, dots_in
 from millihenry.ir.index.atoms import indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
@@ -68,6 +68,8 @@ def fused(planner: Planner) -> Program:
 
 
 def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buffer]) -> Nest | None:
+    if any(windowed(nest) and not dots_in(nest) for nest in (first, second)):
+        return None  # no estimate knows of the loads that windows share in a kernel of their own
     merged = _merged(first, second, dead, planner.program)
     if merged is None or not dots_in(merged):
         return None

@@ -16,7 +16,7 @@ import networkx as nx
 from millihenry.compiler.passes.fusion.factor_sums import factored
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES
 from millihenry.compiler.passes.prune import prune
-from millihenry.ir.access import address_of, buffer_bytes, footprints, inverse, points, stride_along
+from millihenry.ir.access import address_of, buffer_bytes, footprints, inverse, points, stride_along, windowed
 from millihenry.ir.contraction import LEAST_GROWTH, as_dot, contraction, dots_in
 from millihenry.ir.folds import reduce, simple_op
 from millihenry.ir.index.arithmetic import exact_quotient
@@ -84,6 +84,7 @@ def _large_buffers(program: Program) -> dict[Buffer, int]:
     needed, large = set(program.kept), dict[Buffer, int]()
     for statement in program.body:
         needed.update(statement.reads if isinstance(statement, Call) or not _is_regular(statement) else ())
+        needed.update(windowed(statement) if isinstance(statement, Nest) else ())  # each tap would be a dot
     for nest in filter(_is_regular, program.nests):
         for store in nest.stores:
             is_product = dots_in(nest) and (growth_of(nest) >= LEAST_GROWTH or _is_thin(nest))
