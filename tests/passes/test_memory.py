@@ -2,6 +2,7 @@
 
 import pytest
 
+from millihenry.compiler.passes.free_early import free_early
 from millihenry.compiler.passes.memory import plan_memory
 from millihenry.compiler.passes.postpone_calls import postpone_calls
 from tests.passes.harness import after, homes
@@ -88,3 +89,19 @@ def test_a_call_waits_for_a_neighbour_that_frees_a_large_temporary():
     assert [each.writes[0].name for each in after([postpone_calls], text).body] == ["twice", "small", "big"]
     still_needed = text.replace("return big, small", "return big, small, twice")
     assert after([postpone_calls], still_needed).body[0].writes[0].name == "big"
+
+
+def test_the_last_reader_of_a_large_buffer_runs_early_with_its_fill():
+    text = """
+        def program(saved: f32[4, 64](donated=True), x: f32[2, 4], k: i64[4]):
+            big: f32[2, 2] = call(aten.mm.default(x, view(x, (4, 2), (1, 4), 0)))
+            zeros = f32[2]
+            for i in loops(2):
+                zeros[i] = f32(0.0)
+            small = f32[2](base=zeros)
+            for i in loops(4):
+                small[indirect(k[i], below=2)] += reduce(add, [saved[i, r] for r in range(64)])
+            return big, small
+    """
+    assert [each.writes[0].name for each in after([free_early], text).body] == ["zeros", "small", "big"]
+    assert after([free_early], text.replace("(donated=True)", "")).body[0].writes[0].name == "big"

@@ -7,6 +7,7 @@ from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.chunk_products import chunk_products
 from millihenry.compiler.passes.combine_runs import combine_runs
 from millihenry.compiler.passes.compress_padding import compress_padding
+from millihenry.compiler.passes.free_early import free_early
 from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
 from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
@@ -70,6 +71,7 @@ def default_passes() -> list[Pass]:
         spread_scatters,
         unroll_pieces,
         batch_alike,
+        free_early,
         postpone_calls,
         plan_memory,
     ]
