@@ -40,8 +40,9 @@ def _divide(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Pair:
 
 
 def _exp(a: Tensor, b: Tensor) -> Pair:
-    root = (a / 2).exp()  # the modulus may overflow where a part does not
-    return root * b.cos() * root, torch.where(b == 0, b, root * b.sin() * root)
+    """The modulus may overflow where a part would not. Eager avoids that only on a CPU."""
+    first, second = (a.exp(), 1) if a.is_cuda else ((a / 2).exp(),) * 2
+    return first * b.cos() * second, torch.where(b == 0, b, first * b.sin() * second)
 
 
 def _sign(a: Tensor, b: Tensor) -> Pair:
