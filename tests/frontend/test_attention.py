@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import millihenry
 from millihenry import Target, jagged
@@ -303,8 +304,14 @@ def test_planted_faults_are_caught(fault, monkeypatch):
         check(attention(WEIGHTS["causal"][0]), *qkv(), target=SMALL, tiling=lambda outline, default: default)
 
 
+def test_in_a_checkpoint():
+    fn = attention(WEIGHTS["capped window"][0])
+    assert largest(run(lambda *args: checkpoint(fn, *args, use_reentrant=False), *qkv(), grad=True)) < LENGTH**2 / 4
+
+
 def test_the_passes_verify():
-    run(attention(WEIGHTS["causal"][0]), *qkv(), grad=True, verify=True)
+    keep = torch.rand(LENGTH, LENGTH, device=DEVICE) < torch.arange(LENGTH, device=DEVICE) / 64 - 1
+    run(attention(lambda s: s.masked_fill(~keep, -INF).softmax(-1)), *qkv(), grad=True, verify=True)
 
 
 def test_it_exports():

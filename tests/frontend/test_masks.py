@@ -1,11 +1,13 @@
 """Masks that are tensors, in plain attention and in SDPA. Their summaries by tile let kernels skip what they hide."""
 
+import functools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from millihenry.codegen import kernel as K
 from millihenry.compiler.passes import masked_values
@@ -131,3 +133,43 @@ def test_sdpa_keeps_its_library_if_it_has_no_mask_or_the_user_chose():
     assert calls(chosen) == calls(lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True)) == 1
     with sdpa_kernel(backend):
         assert calls(lambda *args: F.scaled_dot_product_attention(*args)) == 1
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="these kernels are CUDA's")
+@pytest.mark.parametrize("dtype", [bf16, torch.float16])
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+def test_hidden_rows_and_a_learned_bias_are_as_in_each_kernel(kernel, dtype):
+    attend, keep = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention"), sparse(152, hidden_rows=[70])
+    for hidden in -math.inf, torch.finfo(dtype).min, -1e4:
+        args = to_device([*qkv(152, heads=2, dtype=dtype), torch.where(keep, 0, hidden).to(dtype).repeat(1, 2, 1, 1)])
+        function = compiled(lambda *args: attend(*args, True)[0], target=SMALL)
+        torch.testing.assert_close(function(*args), attend(*args, True)[0], atol=0.03, rtol=0.03, equal_nan=True)
+        assert not function.report().externs
+    if kernel == "efficient":
+        args = [x.requires_grad_() for x in (*args[:3], torch.randn_like(args[3]))]
+        for got, want in zip(
+            *(torch.autograd.grad(y, args, args[2]) for y in (function(*args), attend(*args, True)[0])), strict=True
+        ):
+            assert (got - want).norm() <= 0.02 * want.norm()
+
+
+def test_sdpa_with_dynamic_lengths_in_a_checkpoint_that_saves_it():
+    def policy(context, operator, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if "attention" in str(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def attend(q, k, v, keep):
+        return F.scaled_dot_product_attention(q.sin(), k, v, keep).sin()
+
+    saving = functools.partial(create_selective_checkpoint_contexts, policy)
+    function = compiled(
+        lambda *args: checkpoint(attend, *args, use_reentrant=False, context_fn=saving), None, target=SMALL
+    )
+    for length in 152, 40:
+        *args, keep = to_device([*(x.requires_grad_() for x in qkv(length)), sparse(length)])
+        for x, dim in (*((x, 2) for x in args), (keep, 0), (keep, 1)):
+            torch._dynamo.maybe_mark_dynamic(x, dim)
+        results = function(*args, keep), attend(*args, keep)
+        for got, want in zip(*([y, *torch.autograd.grad(y, args, args[2])] for y in results), strict=True):
+            assert (got - want).norm() <= 0.02 * want.norm()
+    assert len(function.graphs) == 2 and not function.report().externs
+    assert largest(function.graphs.values()) < 152**2 / 4

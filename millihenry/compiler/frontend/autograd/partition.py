@@ -14,6 +14,7 @@ from millihenry.compiler.frontend.autograd.channels_last import save_channels_la
 from millihenry.compiler.frontend.autograd.min_cut import choose_saved
 from millihenry.compiler.frontend.autograd.recomputation import is_built_in, is_cheap, is_random
 from millihenry.compiler.frontend.fx.storage import DONATED, READ_STORAGE, escaping, is_alias, owner, written_inputs
+from millihenry.compiler.frontend.lower.unrounded import UNROUNDED
 from millihenry.runtime.torch_private import has_saved_tensor_hooks
 
 aten = torch.ops.aten
@@ -47,7 +48,7 @@ def _merge_equal_nodes(graph: Graph) -> None:
         if isinstance(target, torch_private.OpOverload) and target._schema.is_mutable:
             first.clear()  # what follows may see the write
         elif node.users and node not in outputs and _is_repeatable(node):
-            same = first.setdefault(f"{target}{node.args}{node.kwargs}", node)
+            same = first.setdefault(f"{target}{node.args}{node.kwargs}{UNROUNDED in node.meta}", node)
             if same is not node:
                 node.replace_all_uses_with(same)
                 graph.erase_node(node)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
@@ -26,6 +27,9 @@ from millihenry.ir.contraction import LEAST_GROWTH
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
+
+_SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+_OVERFLOWS = torch.finfo(torch.float32).min * math.log(2)  # below this, the memory-efficient kernel makes a score -inf
 
 
 def chooses_a_kernel(module: GraphModule) -> bool:
@@ -44,9 +48,15 @@ def write_out_masked_attention(module: GraphModule) -> None:
         given, backward = arguments_of(call), backwards.get(call)
         if not _is_self_contained(call, backward):
             continue
+        given["overflows"] = "efficient" in str(call.target)
+        is_saved = call.meta.get("recompute") in _SAVING
+        policy = {"recompute": call.meta.pop("recompute")} if is_saved else {}  # for its results, and not its scores
         tensors = *(given[name] for name in ("query", "key", "value")), given[FUSED[str(call.target)]]
         result, *statistics = traced(call, functools.partial(_forward, given, call.meta["val"][0]), *tensors)
+        for node in (result, *statistics):
+            node.meta |= policy
         if backward is not None:
+            backward.meta.pop("recompute", None)
             grad = next(iter(arguments_of(backward).values()))
             formulas = functools.partial(_backward, given, backward.meta["val"])
             _replace(backward, traced(backward, formulas, grad, result, *statistics, *tensors))
@@ -64,6 +74,7 @@ def _is_worth_it(call: Node) -> bool:
     queries, keys, width = map(torch_private.hint, (q.shape[2], k.shape[2], max(q.shape[3], v.shape[3])))
     is_narrow = all(statically_known_true(x.shape[3] <= LONGEST_SUM // 2) for x in (q, v))
     is_regular = all(statically_known_true(x.shape[0] == q.shape[0]) for x in (k, v))
+    is_regular &= not isinstance(given.get("scale"), Node)
     return is_narrow and is_regular and queries * keys >= LEAST_GROWTH * (queries + keys) * width
 
 
@@ -94,7 +105,9 @@ def _scale(given: dict[str, Any], query: Tensor) -> float:
 
 def _scores(given: dict[str, Any], query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
     products = wide_bmm(query.flatten(0, 1), by_head(key, query).mT).unflatten(0, query.shape[:2])
-    scores = products * _scale(given, query) + (bias if bias.dtype != torch.bool else torch.where(bias, 0, -math.inf))
+    scores = products * _scale(given, query) + bias
+    if given["overflows"] and bias.dtype == torch.bfloat16:
+        scores = scores.masked_fill(bias < _OVERFLOWS, -math.inf)
     if not given.get("is_causal"):
         return scores
     rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
