@@ -14,7 +14,21 @@ from millihenry.ir.index.atoms import Axis, FloorDiv, Index, atoms_of, estimate,
 from millihenry.ir.program import Nest, roots_of
 from millihenry.ir.repair import shift_of, unrounded
 from millihenry.ir.rewrite import Transform, substitute
-from millihenry.ir.values import Apply, Const, Fold, Load, Node, Projection, Value, apply, cast, const, indices_of, walk
+from millihenry.ir.values import (
+    Apply,
+    Const,
+    Fold,
+    IndexValue,
+    Load,
+    Node,
+    Projection,
+    Value,
+    apply,
+    cast,
+    const,
+    indices_of,
+    walk,
+)
 from millihenry.schedule.masks import LEAST, as_guard, has_no_other_mask, live_conditions
 
 LEAST_SHARING = 8  # scores for each element of an added tensor, which is otherwise taken for a bias
@@ -139,7 +153,9 @@ def _lowering(score: Value) -> list[Mask]:
         masks = _descend(score, least_hides=False)[0]
     values = [each.value for each in masks]
     count = math.prod(points([axis]) / estimate(step_along(axis, *values)) for axis in axes_in(values))
-    if LEAST_SHARING * count <= points(score.axes) or not any(each.is_added for each in masks):
+    # Beside another tensor, though not beside arithmetic on positions, an added one is more likely a bias.
+    is_the_mask = is_known or any(isinstance(node, IndexValue) for node in walk([score], into_folds=False))
+    if (is_the_mask and LEAST_SHARING * count <= points(score.axes)) or not any(each.is_added for each in masks):
         return masks
     return [each for each in masks if not each.is_added and not each.is_finite]
 
