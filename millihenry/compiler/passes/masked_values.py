@@ -8,7 +8,7 @@ import torch
 
 from millihenry.ir.access import points
 from millihenry.ir.contraction import as_dot, dots_in
-from millihenry.ir.folds import reduce_by
+from millihenry.ir.folds import reduce_by, simple_op
 from millihenry.ir.index.arithmetic import ceildiv
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, atoms_of, estimate, varies
 from millihenry.ir.program import Nest, roots_of
@@ -72,19 +72,41 @@ def _of_softmax(node: Node, nest: Nest) -> Iterator[Masked]:
             (score, shift), sides = gap.operands, _sides(gap.operands[0])
         case _:
             return
-    if len(keys := [axis for axis in sides if axis not in shift.axes]) != 1 or not (masks := _lowering(score)):
+    if len(keys := [axis for axis in sides if axis not in shift.axes]) != 1:
         return
-    peak, is_finite = shift_of(node, keys[0]), any(each.is_finite for each in masks)
+    peak = shift_of(node, keys[0])
+    least_hides = not peak or not any(_shows(x, nest) for x in (score, peak.operands[0]))
+    if not (masks := _lowering(score, least_hides)):
+        return
+    is_finite = any(each.is_finite for each in masks)
     if _is_bounded("maximum" if peak else "add", keys[0], score if peak else node, masks):
         return
     if peak:
         yield from _masked(score, -math.inf, masks, keys[0], is_finite)
-        yield from _masked(peak.operands[0], -math.inf, _lowering(peak.operands[0]), peak.axis, is_finite)
+        yield from _masked(peak.operands[0], -math.inf, _lowering(peak.operands[0], least_hides), peak.axis, is_finite)
     else:
         is_dead = apply("eq", shift, -math.inf)
         roots = (root for effect in nest.effects for root in roots_of(effect))
         shows = node in walk(roots, lambda x: isinstance(x, Apply) and x.operands[:2] == (is_dead, const(0, x.dtype)))
         yield from _masked(node, 0, masks, keys[0], is_finite or shows)
+
+
+def _shows(score: Value, nest: Nest) -> bool:
+    """Whether anything but a maximum or an exponential uses it, as an entropy does. That could tell -inf from finite."""
+    same = {score}
+    for node in nest.nodes:
+        if same.isdisjoint(node.inputs) or (isinstance(node, Fold) and simple_op(node.combine) == "maximum"):
+            continue
+        match node:
+            case Apply("cast") if node.dtype.is_floating_point:
+                same.add(node)
+            case Apply("sub", (_, shift)) if shift not in same:
+                same.add(node)
+            case Apply("exp" | "fast_exp"):
+                pass
+            case _:
+                return True
+    return any(root in same for effect in nest.effects for root in roots_of(effect))
 
 
 def _of_factor(factor: Value, fold: Fold) -> Iterator[Masked]:
@@ -146,9 +168,9 @@ def _zeroing(x: Value) -> Iterator[Mask]:
         yield from _zeroing(operand)
 
 
-def _lowering(score: Value) -> list[Mask]:
+def _lowering(score: Value, least_hides: bool) -> list[Mask]:
     """The masks that take a score down to -inf, or to the least of its dtype if nothing else could hide its row."""
-    masks, is_known = _descend(score, least_hides=True)
+    masks, is_known = _descend(score, least_hides)
     if not is_known:
         masks = _descend(score, least_hides=False)[0]
     values = [each.value for each in masks]

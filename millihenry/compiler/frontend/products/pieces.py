@@ -89,7 +89,10 @@ class _Pieces:
             return [node for _ in places]
         if _is_elementwise(node):
             given: Any = (map_arg((node.args, node.kwargs), lambda x, n=n: self.of(x)[n]) for n in places)  # type: ignore[misc]
-            return [added(node, node.target, *args, **kwargs) for args, kwargs in given]
+            pieces = [added(node, node.target, *args, **kwargs) for args, kwargs in given]
+            for piece in pieces if node < self.cat else ():  # its operands are cut only at the cat
+                self.cat.prepend(piece)
+            return pieces
         if node.target is aten.slice_backward.default and (place := self.place(node.args[2:])) >= 0:
             return [node.args[0] if n == place else traced(node, torch.zeros_like, self.first[n]) for n in places]
         return traced(max(node, self.cat), _split, node, *self.first)

@@ -13,7 +13,7 @@ from millihenry.ir.loops import rfactor, stored, unused_names, with_results
 from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.repair import peak_of
 from millihenry.ir.rewrite import Rewriter, substitute
-from millihenry.ir.values import Fold, Projection, Value, apply, holds, load, walk, where
+from millihenry.ir.values import Apply, Const, Fold, Load, Projection, Value, apply, holds, load, reapply, walk, where
 from millihenry.schedule import estimates
 from millihenry.schedule.reductions import Split
 from millihenry.schedule.target import target_of
@@ -77,9 +77,22 @@ def _repaired(
     results: Results = {peak: [whole]}
     for fold in (fold for fold in folds if fold is not peak):
         term = substitute(Rewriter({Projection(peak, 0): own}).value(fold.operands[0]), {fold.axis: position}, inside)
-        part = reduce_by("add", inner, Rewriter({score: masked, own: peaks.value}).value(term))
+        term = _zero_outside(term, own, holds(inside), Rewriter({score: masked, own: peaks.value}))
+        part = reduce_by("add", inner, term)
         stores.append(store := stored(next(names), _layout(nest, fold, outer), part))
         is_hidden = apply("eq", own, -math.inf) & (whole > -math.inf)
         repaired = where(is_hidden, 0, load(store.buffer, store.axes) * apply("fast_exp", own - whole))
         results[fold] = [reduce_by("add", outer, repaired)]
     return stores, results
+
+
+def _zero_outside(term: Value, peak: Value, inside: Value, masking: Rewriter) -> Value:
+    """Its exponential is masked through the score. Its other factors must then be finite, as a guarded load is."""
+    match term:
+        case Apply("exp" | "fast_exp") if peak in walk([term]):
+            return masking.value(term)
+        case Apply("div" | "fast_div", (above, below)) if peak in walk([above]):
+            return reapply(term, [_zero_outside(above, peak, inside, masking), where(inside, below, 1)])
+        case Apply(op, operands) if op in ("cast", "tf32") or peak in walk([term]):
+            return reapply(term, [_zero_outside(x, peak, inside, masking) for x in operands])
+    return term if isinstance(term, Const | Load) else where(inside, term, 0)
