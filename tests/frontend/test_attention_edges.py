@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from millihenry import Target
+from millihenry import Target, jagged
 from millihenry.ir.contraction import dots_in
-from tests.frontend.test_attention import INF, LENGTH, bf16, largest, qkv, run
+from tests.frontend.test_attention import INF, LENGTH, SMALL, bf16, largest, qkv, run
+from tests.support import check
 
 
 def test_a_mask_that_is_computed_before_the_cat_that_it_masks():
@@ -34,3 +35,26 @@ def test_split_keys_add_nothing_past_their_end(attend):
     args, target = (*qkv(4, 300), torch.rand(300).to(bf16) + 1), Target(processors=8, block=128, row=4096)
     (graph,) = run(lambda q, k, v, c: attend(q @ k.mT, v, c), *args, target=target)
     assert len(dots_in(graph.optimised.body[0])) > 1 and not dots_in(graph.optimised.body[-1])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda s, x: s[:, 1:].amax(-1),
+        lambda s, x: (s * 3)[:, 1:].argmax(-1),
+        lambda s, x: [half > 1 for half in s.chunk(2, -1)],
+        lambda s, x: s + x.neg() > 1,
+    ],
+)
+def test_a_score_is_rounded_before_a_slice_or_a_residual_is_compared(use):
+    q, k = torch.randint(-24, 25, (2, LENGTH, 16)).div(8).to(bf16).unbind()  # whose sums are exact in any order
+    check(lambda q, k, x: use(q @ k.T, x), q, k, torch.randn(LENGTH, LENGTH).to(bf16), grad=True, target=SMALL)
+
+
+def test_padded_queries_that_a_softmax_over_the_queries_mixes_in():
+    def fn(q, k, v, offsets):
+        weights = ((jagged.to_padded(q, offsets, 160) @ k.mT / 4).softmax(-2) * 30).softmax(-1)
+        return jagged.from_padded(weights @ v, offsets, 190)
+
+    q, (k, v) = torch.randn(190, 16).to(bf16), torch.randn(2, 2, 144, 16).to(bf16)
+    check(fn, q, k, v, torch.tensor([0, 50, 190]), grad=True, target=SMALL)

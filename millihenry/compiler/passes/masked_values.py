@@ -92,7 +92,7 @@ def _of_softmax(node: Node, nest: Nest) -> Iterator[Masked]:
 
 
 def _shows(score: Value, nest: Nest) -> bool:
-    """Whether anything but a maximum or an exponential uses it, as an entropy does. That could tell -inf from finite."""
+    """Whether anything but a maximum or an exponential uses it, as an entropy does, and so could tell -inf apart."""
     same = {score}
     for node in nest.nodes:
         if same.isdisjoint(node.inputs) or (isinstance(node, Fold) and simple_op(node.combine) == "maximum"):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -27,6 +28,8 @@ def without_padding(result: Node, grad: Any, large: dict[Node, int]) -> Node:
     while only_moves(grad):
         moves, grad = [grad, *moves], grad.args[0]
     if (grad.target, unpadded.target) != (jagged.to_padded.default, jagged.from_padded.default) or grad.args[3] != 0:
+        return result
+    if not is_backward(grad):  # padding that the forward did itself need not match
         return result
     first = [grad, *moves][-1].next
 
@@ -55,10 +58,18 @@ def _from_statistics(result: Node, large: dict[Node, int]) -> list[Node]:
     for node in behind:
         behind += (each for each in node.all_input_nodes if node in large and each not in behind)
     steps = {node for node in behind if node.target in _FOR_PADDING and "softmax" in origin_of(node).op}
+    rows = result.meta["val"].shape[:-1]
+    if len({node.target for node in steps}) < len(steps) or not all(_is_by_row(node, rows) for node in steps):
+        return []  # another softmax may mix the padded rows with the others
     for node in large:
         steps.update([node] * (not steps.isdisjoint(node.all_input_nodes)))
     users = (user for node in steps for user in node.users if node in large and user not in {*steps, result})
     return sorted(steps) if all(is_backward(user) or "softmax" in origin_of(user).op for user in users) else []
+
+
+def _is_by_row(statistic: Node, rows: torch.Size) -> bool:
+    shape = statistic.meta["val"].shape
+    return statically_known_true(sym_eq([math.prod(shape), shape[-1]], [math.prod(rows), 1]))
 
 
 def _copy_for_backward(steps: list[Any], ones: Node, first: Node, large: dict[Node, int]) -> None:

@@ -3,6 +3,7 @@
 It is decided here, before the backward is split off, so that a score and its recomputation are the same number.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 _CONTINUOUS = """abs add addcmul clone exp expm1 gelu gelu_backward getitem log log1p masked_fill mean mul
     native_dropout native_dropout_backward neg nll_loss_backward nll_loss_forward pow reciprocal relu rsqrt rsub sigmoid
     sigmoid_backward silu silu_backward softplus sqrt sub sum tanh tanh_backward tril triu where"""
+_SUMS = ("amax", "mean", "nll_loss_forward", "sum")
 _COPIES = ("_to_copy", "clone", "tril", "triu")
 
 
@@ -30,11 +32,21 @@ def mark_needless_roundings(module: GraphModule) -> None:
     for node in (summed := list(filter(_is_only_summed, products))):  # as the gradient of grouped heads is
         summed += filter(only_moves, node.users)
         node.meta = node.meta | ({} if is_alias(node) else {UNROUNDED: True})
-    for node in reversed(large):
+    for node in reversed(_before_sums(module, large)):
         if _absorbs(node) or not all(user.target in PRODUCTS or _tolerates(user, exact) for user in node.users):
             exact.add(node)
-        elif not _is_users_cast(node) and not is_alias(node):
+        elif node in large and not _is_users_cast(node) and not is_alias(node):
             node.meta = node.meta | {UNROUNDED: True}
+
+
+def _before_sums(module: GraphModule, large: Collection[Node]) -> list[Node]:
+    """The large values, and the others that have their elements one by one, as a slice or a residual stream does."""
+    found = dict[Node, None]()
+    for node in module.graph.nodes if large else ():
+        follows = any(source in found for source in node.all_input_nodes) and _tolerates(node, set())
+        if node in large or (follows and _name(node) not in _SUMS):
+            found[node] = None
+    return list(found)
 
 
 def _is_only_summed(node: Node) -> bool:
