@@ -90,7 +90,7 @@ def shared_guards(nest: Nest, parallel: Collection[Axis]) -> list[Index]:
 
 @memoised
 def wanted_rows(nest: Nest) -> tuple[Index, ...]:
-    """The conditions on parallel axes without which it needs none of its dots, though it may still store constants."""
+    """The conditions on parallel axes without which it needs no loop with a dot, though it may store constants."""
     rows, tests = (
         {*parallel_axes(nest)},
         (x.guard for x in (*nest.stores, *nest.nodes) if isinstance(x, Store | Predicate)),
@@ -100,7 +100,7 @@ def wanted_rows(nest: Nest) -> tuple[Index, ...]:
         known = where_false(condition, nest.nodes, least_hides=False, shifts=False)
         effects = (effect for effect in nest.effects if condition not in getattr(effect, "guard", ()))
         used = walk((root for effect in effects for root in roots_of(effect)), lambda x: is_selected_away(x, known))
-        return any(isinstance(x, Fold) and as_dot(x) for x in used)
+        return any(isinstance(x, Fold) and as_dot(x) for x in walk(x for x in used if isinstance(x, Fold)))
 
     candidates = dict.fromkeys(each for each in chain(*tests) if indirects_of(each) and rows >= axes_of(each))
     return tuple(each for each in candidates if not needs_dots(each))

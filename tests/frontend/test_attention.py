@@ -264,6 +264,14 @@ def test_a_jagged_batch_never_visits_its_padding(has_softmax):
     assert all(is_bounded(x) for each in launches for x in K.walk(each.function) if isinstance(x, K.For))
 
 
+def test_rows_of_padding_still_have_a_maximum():
+    def fn(q, k, v, length):
+        s = torch.where(positions(s := q @ k.mT)[0] < length, s, -1e4)
+        return (s - s.max(-1, keepdim=True).values).softmax(-1) @ v
+
+    run(fn, *qkv(), torch.tensor(70), grad=True)
+
+
 def test_a_contrastive_loss_stores_no_logits():
     def loss(a, b):
         logits, labels = (a @ b.T).float(), torch.arange(len(a), device=a.device)

@@ -108,8 +108,10 @@ def compare(seed):
         is_defined = grad and y.isfinite().all()
         return [y, *(torch.autograd.grad(y, args, weights, materialize_grads=True) if is_defined else ())]
 
-    want, exact = results(scope["program"], dtype), results(scope["program"], torch.float64)
-    got = results(compiled(scope["program"], target=TARGET, tiling=tiling), dtype)
+    # On some processors, oneDNN's bfloat16 product over an odd length lets a row of NaN into the row before it.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        want, exact = results(scope["program"], dtype), results(scope["program"], torch.float64)
+        got = results(compiled(scope["program"], target=TARGET, tiling=tiling), dtype)
     for number, (ours, eagers, best) in enumerate(zip(got, want, exact, strict=False)):
         name, finite = f"seed {seed}, result {number} of {dtype} {shapes}\n{text}\n", eagers.isfinite()
         assert torch.equal(ours.isfinite(), finite), f"{name}is finite in other places than eager's"

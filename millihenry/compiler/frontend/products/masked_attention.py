@@ -29,7 +29,7 @@ from millihenry.ir.ops import HALVES
 aten = torch.ops.aten
 
 _SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
-_OVERFLOWS = torch.finfo(torch.float32).min * math.log(2)  # below this, the memory-efficient kernel makes a score -inf
+_OVERFLOWS = torch.finfo(torch.float32).min * math.log(2)  # below this, the CUDA kernels make a score -inf
 
 
 def chooses_a_kernel(module: GraphModule) -> bool:
@@ -48,7 +48,7 @@ def write_out_masked_attention(module: GraphModule) -> None:
         given, backward = arguments_of(call), backwards.get(call)
         if not _is_self_contained(call, backward):
             continue
-        given["overflows"] = "efficient" in str(call.target)
+        given["overflows"] = "for_cpu" not in str(call.target)
         is_saved = call.meta.get("recompute") in _SAVING
         policy = {"recompute": call.meta.pop("recompute")} if is_saved else {}  # for its results, and not its scores
         tensors = *(given[name] for name in ("query", "key", "value")), given[FUSED[str(call.target)]]
