@@ -54,18 +54,21 @@ def peak_of(fold: Fold) -> Fold | None:
         folds = (node for node in walk([x]) if isinstance(node, Fold) and fold.axis not in node.axes)
         return {each for each in folds if each.axis.extent == fold.axis.extent}
 
-    term = fold.operands[0]
+    term, others = fold.operands[0], list[Value]()
     while (peak := shift_of(term, fold.axis)) is None:
         match term:
             case Apply("cast" | "tf32", (inner,), dtype) if dtype != torch.float16 and inner.dtype.is_floating_point:
                 term = inner  # before the maximum is known a term is larger, which float16 might not hold
             case Apply("mul", (a, b)) if not (earlier(a) and earlier(b)):
-                term = a if earlier(a) else b
+                term, other = (a, b) if earlier(a) else (b, a)
+                others.append(other)
             case Apply("div" | "fast_div", (a, b)) if not earlier(b):
                 term = a
             case _:
                 return None
-    return peak
+    # A score under a finite mask, as a factor, would overflow the total before a live key repairs it.
+    score = unrounded(substitute(peak.operands[0], {peak.axis: fold.axis}))
+    return peak if isinstance(score, Projection) or score not in walk(others, into_folds=False) else None
 
 
 def level(fold: Fold) -> int:

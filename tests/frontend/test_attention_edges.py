@@ -58,3 +58,12 @@ def test_padded_queries_that_a_softmax_over_the_queries_mixes_in():
 
     q, (k, v) = torch.randn(190, 16).to(bf16), torch.randn(2, 2, 144, 16).to(bf16)
     check(fn, q, k, v, torch.tensor([0, 50, 190]), grad=True, target=SMALL)
+
+
+def test_a_mean_of_scores_whose_first_keys_have_a_finite_mask():
+    def fn(q, k, keep):
+        s = (q @ k.mT).float().masked_fill(~keep, torch.finfo(torch.float32).min)
+        weights = (s - s.amax(-1, keepdim=True)).exp()
+        return (weights * s).sum(-1) / weights.sum(-1)
+
+    assert largest(run(fn, *qkv()[:2], torch.arange(LENGTH) > 70)) < LENGTH**2 / 4
