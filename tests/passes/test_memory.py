@@ -31,6 +31,20 @@ def test_an_input_is_overwritten_only_where_each_element_is_read_by_its_own_writ
     assert homes(after([plan_memory], text)) == ({"y": "x"} if in_place else {})
 
 
+@pytest.mark.parametrize(("second", "in_place"), [("2 * i", True), ("11 - 2 * i", False)])
+def test_a_thread_that_writes_several_elements_may_read_any_of_them(second, in_place):
+    text = f"""
+        def program(x: f32[12, 300]):
+            y = f32[12, 300]
+            for i, j in loops(6, 300):
+                y[2 * i, j] = x[2 * i, j] + x[2 * i + 1, j]
+                y[2 * i + 1, j] = x[{second}, j]
+            update(x, y)
+            return ()
+    """
+    assert homes(after([plan_memory], text)) == ({"y": "x"} if in_place else {})
+
+
 @pytest.mark.parametrize(("outputs", "expected"), [("y", {"y": "t"}), ("y, t", {})])
 def test_a_scatter_takes_its_base_unless_that_is_still_needed(outputs, expected):
     text = f"""

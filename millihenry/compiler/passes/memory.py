@@ -81,16 +81,17 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
     if not loads or dots_in(statement):
         return not loads
     store, *others = (each for each in statement.stores if each.buffer is new)
-    if others or not _is_injective(store):
+    are_unrolled = all(x.axes == store.axes and not x.guard and x.base is None for x in (store, *others))
+    if not _is_injective(store) or (others and (statement.folds or not are_unrolled)):
         return False
-    address = linearise(store.index, new_strides)
+    address, *beside = (linearise(each.index, new_strides) for each in (store, *others))
     before = {fold for fold in statement.folds if _reads_own_row(fold, store, address, old, statement, program)}
 
     def reached(roots: Iterable[Node]) -> set[Load]:
         return loads.intersection(walk(roots, before.__contains__))
 
     if any(
-        linearise(each.index, old_strides) != address
+        linearise(each.index, old_strides) not in (address, *beside)
         for each in reached(root for e in statement.effects for root in roots_of(e))
     ):
         return False
