@@ -6,7 +6,7 @@ import torch
 
 SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
 OLDEST_GPU = 80
-TARGETS = {f"sm_{capability}": capability for capability in (80, 86, 87, 89, 90, 100)}  # of an export
+TARGETS = {f"sm_{capability}": capability for capability in (80, 86, 87, 89, 90, 100, 120)}  # of an export
 
 
 def check(library: str, version: str) -> None:
