@@ -101,12 +101,28 @@ def test_text_of_version_2():
     assert product.tolist() == [6, 1 + 2**-10] and bits.view(torch.uint8).tolist() == [7, 10]
 
 
-def stored_layer(x, w):
-    """version_2.mh is its export for sm_90, with a generated product whose operands TMA copies."""
-    return (x @ w).relu()
+class StoredLayer(torch.nn.Module):
+    """version_2.mh has both methods for sm_90. TMA copies the product's operands, and `scale` is prepared."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor([-2.0, 3]))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, w):
+        self.calls += 1
+        return (x @ w).relu()
+
+    def count(self, x):
+        return x * self.scale.abs() + self.calls * torch.tensor([1.0, 2])
 
 
 def test_an_artifact_of_version_2():
     device = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
-    x, w = ((torch.arange(64 * 64, device=device).view(64, 64) % n - 2).bfloat16() for n in (5, 7))
-    assert millihenry.load(STORED / "version_2.mh")(x, w).equal(stored_layer(x, w))
+    model, eager = millihenry.load(STORED / "version_2.mh", cuda_graphs=True), StoredLayer()
+    x, w = ((torch.arange(64 * 64).view(64, 64) % n - 2).bfloat16() for n in (5, 7))
+    for _ in range(3):
+        assert model(x.to(device), w.to(device)).cpu().equal(eager(x, w))
+        assert model.count(torch.ones(2, device=device)).cpu().equal(eager.count(torch.ones(2)))
+        eager.scale *= 2
+        model.load_state_dict(eager.state_dict())

@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("inputs", help="a safetensors file, with a tensor named after each argument")
     add("-o", "--output", metavar="FILE", help="a safetensors file for the results (default: print them)")
     add("--device", help="default: cuda if there is a GPU, else cpu")
+    add("--method", default="forward", help="which of an artifact's methods to call")
 
     add = command("explain", "report on what a program compiles to", compiles=True).add_argument
     add("program", help=PROGRAM)

@@ -54,11 +54,14 @@ def compile_program(arguments: Namespace) -> None:
         Path(arguments.emit).mkdir(parents=True, exist_ok=True)
     exported = export.as_exported(_read(arguments.program, options))
     progress(f"optimising {len(exported.program.body)} statements")
-    model = export.package(exported, export.compile_exported(exported, options, capabilities), capabilities, progress)
+    model = export.package({"forward": exported}, options, capabilities, progress)
     model.save(output)
     progress(f"wrote {output} ({output.stat().st_size:,} bytes)")
     if arguments.emit:
-        export.emit(model.artifact, capabilities, Path(arguments.emit))
+        code = model.forward.code
+        export.emit(code.artifact, capabilities, Path(arguments.emit))
+        if code.preparation:
+            export.emit(code.preparation, capabilities, Path(arguments.emit, "preparation"))
         progress(f"wrote the kernels and their PTX in {arguments.emit}")
 
 
@@ -70,7 +73,10 @@ def run(arguments: Namespace) -> None:
     model, data = millihenry.load(arguments.artifact, device), Path(arguments.inputs).read_bytes()
     with archive.refusing(f"{arguments.inputs} is not a safetensors file"):
         tensors = archive.read_tensors(data)
-    interface = model.interface
+    if arguments.method not in model.methods:
+        raise ValueError(f"the artifact has no {arguments.method}: give --method one of {', '.join(model.methods)}")
+    method = model.methods[arguments.method]
+    interface = method.interface
     names = _distinct(wanted.name for wanted in interface.inputs)
     if len(names) == len(tensors) == 1:
         keys = list(tensors)
@@ -84,7 +90,7 @@ def run(arguments: Namespace) -> None:
     ]
     mutated = [position for position in interface.mutated if position < len(names)]
     labels = _distinct([*trees.paths(interface.result, "output"), *(names[position] for position in mutated)])
-    values = [*model.call_flat(given), *(given[position] for position in mutated)]
+    values = [*method.call_flat(given), *(given[position] for position in mutated)]
     results = {name: _as_saved(x) for name, x in zip(labels, values, strict=True) if x is not None}
     if output:
         with archive.refusing("safetensors cannot store the results"):

@@ -46,9 +46,27 @@ class ArtifactError(ValueError):
 
 def encode(artifact: Artifact, details: Any = None) -> bytes:
     """`details` is JSON data that `decode` gives back. The constants must be tensors. Equal input gives equal bytes."""
-    members, kernels = {HOST: artifact.host.encode()}, dict[Kernel, Any]()
+    members, tensors = dict[str, bytes](), dict[str, torch.Tensor]()
+    manifest = {"format": FORMAT, "version": VERSION, "details": details, **_entry(artifact, "", members, tensors)}
+    manifest["parts"] = [_entry(part, _folder(n), members, tensors) for n, part in enumerate(artifact.parts)]
+    members[MANIFEST] = json.dumps(manifest).encode()
+    with refusing("safetensors cannot store the weights"):
+        members[WEIGHTS] = safetensors.torch.save(tensors)
+    del tensors
+    _check_sizes({name: len(data) for name, data in members.items()})
+    _check_nesting(members[MANIFEST])
+    return pack(members)
+
+
+def _folder(part: int) -> str:
+    return f"parts/{part}/"
+
+
+def _entry(artifact: Artifact, folder: str, members: dict[str, bytes], tensors: dict[str, Any]) -> dict[str, Any]:
+    """Adds one program's files and tensors, and gives what the manifest says of them."""
+    members[folder + HOST], kernels = artifact.host.encode(), dict[Kernel, Any]()
     for number, kernel in enumerate(artifact.kernels):
-        file = f"kernels/{number}_{kernel.name}.py"
+        file = f"{folder}kernels/{number}_{kernel.name}.py"
         members[file] = kernel.source.encode()
         kernels[kernel] = dataclasses.asdict(kernel) | {"source": file, "binaries": []}
     for build, binary in sorted(artifact.binaries.items(), key=lambda item: (item[0].capability, item[0].aligned)):
@@ -57,20 +75,14 @@ def encode(artifact: Artifact, details: Any = None) -> bytes:
             members[file] = binary.cubin
             entry = {"capability": build.capability, "aligned": build.aligned, **vars(binary)}
             kernels[build.kernel]["binaries"].append(entry | {"cubin": file})
-    tensors, constants = {}, {}
+    constants = {}
     for name, x in artifact.constants.items():
         check_storable(name, x)
         constants[name] = {"strides": x.stride(), "complex": x.is_complex()}
         x = x.detach().cpu().resolve_conj().resolve_neg()
-        tensors[name] = (torch.view_as_real(x) if x.is_complex() else x).clone(memory_format=torch.contiguous_format)
-    manifest = {"format": FORMAT, "version": VERSION, "details": details, "constants": constants}
-    members[MANIFEST] = json.dumps(manifest | {"kernels": list(kernels.values())}).encode()
-    with refusing("safetensors cannot store the weights"):
-        members[WEIGHTS] = safetensors.torch.save(tensors)
-    del tensors
-    _check_sizes({name: len(data) for name, data in members.items()})
-    _check_nesting(members[MANIFEST])
-    return pack(members)
+        x = torch.view_as_real(x) if x.is_complex() else x
+        tensors[folder + name] = x.clone(memory_format=torch.contiguous_format)
+    return {"constants": constants, "kernels": list(kernels.values())}
 
 
 def check_storable(name: str, x: Any) -> None:
@@ -147,9 +159,17 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
     members = {name: archive.read(name) for name in set(archive.namelist())}
     tensors = read_tensors(members.pop(WEIGHTS))
     texts = {name: data.decode() for name, data in members.items() if name.endswith(".py")}
-    host, constants, kernels, binaries = migrated(manifest, texts[HOST]), {}, [], {}
+    texts[HOST] = migrated(manifest, texts[HOST])
+    parts = tuple(_program(part, _folder(n), texts, members, tensors) for n, part in enumerate(manifest["parts"]))
+    return dataclasses.replace(_program(manifest, "", texts, members, tensors), parts=parts)
+
+
+def _program(
+    manifest: dict[str, Any], folder: str, texts: dict[str, str], members: dict[str, bytes], tensors: dict[str, Any]
+) -> Artifact:
+    constants, kernels, binaries = {}, [], {}
     for name, entry in manifest["constants"].items():
-        x = torch.view_as_complex(tensors[name]) if entry["complex"] else tensors[name]
+        x = torch.view_as_complex(tensors[folder + name]) if entry["complex"] else tensors[folder + name]
         constants[name] = conform(x, tuple(entry["strides"]))
     for entry in manifest["kernels"]:
         held, entry["source"] = entry.pop("binaries"), texts[entry["source"]]
@@ -159,7 +179,7 @@ def _artifact(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Artifact:
             build = Build(kernels[-1], int(each["capability"]), bool(each["aligned"]))
             maps = tuple(tuple(map(int, numbers)) for numbers in each["tensor_maps"])
             binaries[build] = Binary(members[each["cubin"]], int(each["shared_bytes"]), maps, int(each["spill_bytes"]))
-    return Artifact(host, tuple(kernels), constants, binaries)
+    return Artifact(texts[folder + HOST], tuple(kernels), constants, binaries)
 
 
 @contextlib.contextmanager

@@ -48,3 +48,4 @@ class Artifact:
     kernels: tuple[Kernel, ...]
     constants: dict[str, Any] = field(default_factory=dict)  # tensors and opaque objects that `host` names
     binaries: dict[Build, Binary] = field(default_factory=dict)
+    parts: tuple["Artifact", ...] = ()  # further programs, which are stored in the same file

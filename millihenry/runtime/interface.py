@@ -44,13 +44,20 @@ class Interface:
     arguments: dict[str, trees.Tree]
     result: trees.Tree
     inputs: list[Input]  # the arguments' leaves
-    state: list[str]  # the constants that the host program takes after those
+    state: list[str]  # the weights and buffers that the host program takes after those
     mutated: list[int]  # positions among both
     on_host: list[str]  # the inputs and constants that stay on the CPU
     dimensions: list[Dimension]
     conditions: list[Formula]  # that tracing assumed
     operators: list[str]
     defaults: dict[str, Any]  # of the model's parameters, where they are plain constants
+    usage: dict[str, Any]  # the fields of a `cuda_graphs.Usage`
+    derived: list[str]  # what the host program takes last: tensors that are computed from weights alone
+    sources: list[str]  # those weights
+
+    @property
+    def written_state(self) -> list[str]:
+        return [self.state[position - len(self.inputs)] for position in self.mutated if position >= len(self.inputs)]
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Interface:

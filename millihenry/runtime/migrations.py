@@ -15,6 +15,16 @@ def migrated(manifest: dict[str, Any], host: str) -> str:
             kernel["generic"] = kernel.pop("rare")
             for binary in kernel["binaries"]:
                 binary.update(tensor_maps=[], spill_bytes=0)
+        interface = manifest["details"]
+        obstacle = "a file of version 1 does not say whether recording is safe: export the model again"
+        usage = {"obstacle": obstacle, "tensors": [], "varying": [], "in_place": []}
+        manifest["parts"], manifest["details"] = (
+            [],
+            {
+                "methods": {"forward": interface | {"usage": usage, "derived": [], "sources": []}},
+                "keys": {name.partition(".")[2]: name for name in interface["state"]},
+            },
+        )
     return host
 
 

@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import millihenry
 from millihenry.compiler.driver import pipeline
 from millihenry.runtime.artifact import Build
+from millihenry.runtime.method import binaries_for
 from tests.support import DEVICE, ramp, to_device
 
 TARGETS = ["sm_{}{}".format(*torch.cuda.get_device_capability())] if DEVICE.type == "cuda" else ["sm_90"]
@@ -165,29 +166,31 @@ millihenry.export(model, (torch.tensor([1, 2]),), dynamic_shapes=shapes, targets
     model = millihenry.load(tmp_path / "a.mh")
     assert model.targets == ["sm_80", "sm_100"]
     with mock.patch("torch.cuda.get_device_capability", return_value=(8, 6)):
-        usable = model._binaries(torch.device("cuda"))
+        usable = binaries_for(model.forward.code.artifact, torch.device("cuda"))
     assert {(b.kernel, b.capability, b.aligned) for b in usable} == {
-        (kernel, 86, aligned) for kernel in model.artifact.kernels for aligned in (False, True)
+        (kernel, 86, aligned) for kernel in model.forward.code.artifact.kernels for aligned in (False, True)
     }
     message = "no binary for this GPU, which is sm_90, only for sm_80, sm_100"
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         pytest.raises(RuntimeError, match=message),
     ):
-        model._binaries(torch.device("cuda"))
+        binaries_for(model.forward.code.artifact, torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
-    ("gpu", "message"), [(87, "with the target sm_87"), (75, "sm_80 .* or later, .* is sm_75"), (120, "no such target")]
+    ("gpu", "message"), [(87, "with the target sm_87"), (75, "sm_80 .* or later, .* is sm_75"), (121, "no such target")]
 )
 def test_a_gpu_that_no_binary_suits_is_refused(counter, gpu, message):
     model = millihenry.load(counter[1])
-    model.artifact.binaries = {Build(model.artifact.kernels[0], each, True): each for each in (80, 86, 100)}
+    model.forward.code.artifact.binaries = {
+        Build(model.forward.code.artifact.kernels[0], each, True): each for each in (80, 86, 100)
+    }
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=divmod(gpu, 10)),
         pytest.raises(RuntimeError, match=message),
     ):
-        model._place(torch.device("cuda", 0))
+        model.forward._bind(torch.device("cuda", 0))
 
 
 def test_compiling_for_a_gpu_that_is_too_old_is_refused_before_any_work():
@@ -201,9 +204,11 @@ def test_compiling_for_a_gpu_that_is_too_old_is_refused_before_any_work():
 @pytest.mark.parametrize(("gpu", "held", "chosen"), [(89, [80, 87], 80), (89, [80, 86], 86), (87, [80, 87], 87)])
 def test_the_newest_binary_that_the_gpu_can_run_is_chosen(counter, gpu, held, chosen):
     model = millihenry.load(counter[1])
-    model.artifact.binaries = {Build(model.artifact.kernels[0], each, True): each for each in held}
+    model.forward.code.artifact.binaries = {
+        Build(model.forward.code.artifact.kernels[0], each, True): each for each in held
+    }
     with mock.patch("torch.cuda.get_device_capability", return_value=divmod(gpu, 10)):
-        assert list(model._binaries(torch.device("cuda")).values()) == [chosen]
+        assert list(binaries_for(model.forward.code.artifact, torch.device("cuda")).values()) == [chosen]
 
 
 def attend(q, k, mask):
@@ -217,7 +222,7 @@ def test_every_kind_of_input_gives_attention_that_runs_anywhere(reloaded, tmp_pa
     torch.export.save(torch.export.export(graph, args), tmp_path / "attend.pt2")
     for given in [(attend, args), (graph.graph, args), (torch.export.load(tmp_path / "attend.pt2"),)]:
         model = reloaded(*given)
-        assert model.interface.operators == ["aten.scaled_dot_product_attention.default"]
+        assert model.forward.interface.operators == ["aten.scaled_dot_product_attention.default"]
         agrees(model, attend, *args)
 
 
@@ -487,7 +492,7 @@ def test_a_constant_mask_that_is_causal_or_empty_is_dropped(diagonal, is_dropped
         return F.scaled_dot_product_attention(q, q, q, torch.ones(5, 5, dtype=torch.bool).tril(diagonal))
 
     model = reloaded(attend, (q := torch.randn(2, 2, 5, 8),))
-    assert (f"None, 0.0, {diagonal == 0}" in model.artifact.host) == is_dropped
+    assert (f"None, 0.0, {diagonal == 0}" in model.forward.code.artifact.host) == is_dropped
     agrees(model, attend, q)
 
 

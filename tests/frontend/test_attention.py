@@ -325,7 +325,7 @@ def test_the_passes_verify():
 def test_it_exports():
     fn, args = attention(WEIGHTS["causal"][0]), [x.repeat(1, 8, 1, 1) for x in qkv(512, width=32)]
     model = millihenry.export(fn, tuple(args), targets=["sm_80", "sm_90"], options={"fallback": "error"})
-    assert len(model.artifact.kernels) == 1
+    assert len(model.forward.code.artifact.kernels) == 1
 
 
 def test_a_low_rank_update_does_not_have_the_residual_stream_computed_again():

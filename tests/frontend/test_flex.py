@@ -83,7 +83,7 @@ def test_it_exports():
 
     model, args = Model(), tuple(to_device(qkv()))
     exported = millihenry.export(model, args, options={"fallback": "error", "target": SMALL})
-    assert len(exported.artifact.kernels) == 1
+    assert len(exported.forward.code.artifact.kernels) == 1
     torch.testing.assert_close(exported(*args), model(*args), atol=0.02, rtol=0.02)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,28 @@ import torch
 
 from millihenry.codegen.build import build_all, inspect
 from millihenry.compiler.driver import dumps, pipeline, progress
+from millihenry.compiler.driver.capture_safety import usage_of
 from millihenry.compiler.driver.constants import require_constants
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.reproducers import Diagnosed
 from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.export.methods import trace_methods, written_state
+from millihenry.compiler.frontend.export.preparation import split_preparation
 from millihenry.compiler.frontend.export.trace import DEVICE, GPU, Exported, portable, trace
 from millihenry.compiler.passes import everywhere
 from millihenry.ir.binding import bindings
 from millihenry.ir.index.atoms import Index
+from millihenry.ir.interpreter import interpret
 from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer
-from millihenry.runtime import archive, trees
+from millihenry.runtime import archive, host, trees
 from millihenry.runtime.archive import ArtifactError
 from millihenry.runtime.artifact import Artifact, Binary, Build
+from millihenry.runtime.cuda_graphs import Usage
 from millihenry.runtime.interface import Dimension, Input, Interface
+from millihenry.runtime.method import Code
 from millihenry.runtime.model import CompiledModel
 from millihenry.runtime.versions import TARGETS
 from millihenry.schedule.target import Target
@@ -42,6 +48,7 @@ def export(
     kwargs: dict[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    methods: Mapping[str, Mapping[str, Any]] | None = None,
     targets: Sequence[str] = DEFAULT_TARGETS,
     options: Options | dict[str, Any] | None = None,
 ) -> CompiledModel:
@@ -49,16 +56,20 @@ def export(
 
     It also takes a `Program` of the IR, which needs no examples.
     `dynamic_shapes` is as for `torch.export.export`, and `options` as for `torch.compile`.
+    `methods` gives the `args`, `kwargs` and `dynamic_shapes` of several methods of a module, which share its state.
     """
     chosen, capabilities = Options.parse(options), capabilities_of(targets)
     if chosen.cuda_graphs or chosen.autotune:
-        raise ValueError("cuda_graphs and autotune need a running GPU, so export does not take them")
+        advice = "give cuda_graphs=True to load"
+        raise ValueError(f"cuda_graphs and autotune need a running GPU, so export does not take them: {advice}")
+    if methods is not None and (not isinstance(args, tuple | list) or args or kwargs or dynamic_shapes is not None):
+        raise TypeError("with methods, each method has its own args, kwargs and dynamic_shapes: give them there")
     with progress.shown("the export"):
         stages = functools.partial(Diagnosed, options=chosen)
-        exported = as_exported(
-            model if isinstance(model, Program) else trace(model, args, kwargs, dynamic_shapes, stages)
-        )
-        return package(exported, compile_exported(exported, chosen, capabilities), capabilities)
+        if methods is not None:
+            return package(trace_methods(model, methods, stages), chosen, capabilities)
+        traced = model if isinstance(model, Program) else trace(model, args, kwargs, dynamic_shapes, stages)
+        return package({"forward": as_exported(traced)}, chosen, capabilities)
 
 
 def capabilities_of(targets: Sequence[str]) -> list[int]:
@@ -84,15 +95,17 @@ def as_exported(program: Program | Exported) -> Exported:
     return Exported(program, names, dict.fromkeys(names, trees.LEAF), result, device=device)
 
 
-def compile_exported(exported: Exported, options: Options, capabilities: Sequence[int] = ()) -> Compiled:
-    """As far as source code, which must suit all of these GPUs."""
+def compile_exported(
+    exported: Exported, options: Options, capabilities: Sequence[int] = (), derived: Sequence[Any] = ()
+) -> Compiled:
+    """As far as source code, which must suit all of these GPUs. Only `verify` needs the `derived` values."""
     machines = [Target.of_architecture(each) for each in capabilities or [90]]
     target = dataclasses.replace(machines[0], shared_bytes=min(each.shared_bytes for each in machines))
     asserts = options.bounds == "assert"
     compiled = pipeline.compile_to_source(exported.program, exported.device, target, options, asserts, capabilities)
     require_constants(compiled.optimised)
     if options.verify and exported.examples is not None:
-        pipeline.verify_steps(compiled, [*exported.examples, *exported.state.values()])
+        pipeline.verify_steps(compiled, [*exported.examples, *exported.state.values(), *derived])
     artifact = compiled.artifact
     for name in [name for name, x in artifact.constants.items() if isinstance(x, torch.device)]:
         artifact.host = f"{name} = device\n{artifact.host}"
@@ -101,12 +114,38 @@ def compile_exported(exported: Exported, options: Options, capabilities: Sequenc
 
 
 def package(
-    exported: Exported, compiled: Compiled, capabilities: Sequence[int], tell: Progress = progress.note
+    methods: Mapping[str, Exported], options: Options, capabilities: Sequence[int], tell: Progress = progress.note
 ) -> CompiledModel:
+    written = {name for each in methods.values() for name in written_state(each)}
+    codes = {name: _code(each, written, options, capabilities, tell) for name, each in methods.items()}
+    state = {name: x for each in methods.values() for name, x in each.state.items()}
+    keys: dict[str, str | None] = {}
+    for each in methods.values():
+        keys |= {key: name or keys.get(key) for key, name in each.keys.items()}
+    return CompiledModel(codes, state, keys)
+
+
+def _code(whole: Exported, written: set[str], options: Options, capabilities: Sequence[int], tell: Progress) -> Code:
+    exported, preparation = split_preparation(whole, written)
+    derived = []
+    if options.verify and preparation and exported.examples is not None:
+        derived = interpret(preparation.program, [*preparation.state.values()], host.operator, exported.device)
+    compiled = compile_exported(exported, options, capabilities, derived)
+    on_host = [
+        name for name, x in (compiled.artifact.constants | exported.state).items() if getattr(x, "is_cpu", False)
+    ]
+    usage = usage_of(compiled.optimised, GPU, raises=options.bounds == "raise")
+    interface = _interface(exported, compiled.optimised, on_host if exported.device.type == "cuda" else [], usage)
+    artifact = _built(compiled, capabilities, tell)
+    if preparation is None:
+        return Code(artifact, interface)
+    prepared = _built(compile_exported(preparation, options, capabilities), capabilities, tell)
+    return Code(artifact, dataclasses.replace(interface, sources=list(preparation.state)), prepared)
+
+
+def _built(compiled: Compiled, capabilities: Sequence[int], tell: Progress) -> Artifact:
     """With every binary that a call can need, since nothing can be built once it is loaded."""
     artifact, binaries = compiled.artifact, dict[Build, Binary]()
-    on_host = [name for name, x in (artifact.constants | exported.state).items() if getattr(x, "is_cpu", False)]
-    interface = _interface(exported, compiled.optimised, on_host if exported.device.type == "cuda" else [])
     for name, x in artifact.constants.items():
         archive.check_storable(name, x)
     for capability in capabilities:
@@ -115,8 +154,12 @@ def package(
             tell(f"building {len(artifact.kernels)} kernels for sm_{capability}")
             built = build_all(map(_serving, wanted))
         binaries |= {each: built[_serving(each)] for each in wanted}
+    for build, binary in binaries.items():
+        if binary.shared_bytes > (most := Target.of_architecture(build.capability).shared_bytes):
+            needs = f"{build.kernel.name} needs {binary.shared_bytes:,} bytes of shared memory"
+            raise ArtifactError(f'{needs}, and sm_{build.capability} has {most:,}: try contractions="library"')
     constants = {name: x.detach().clone() for name, x in artifact.constants.items()}
-    return CompiledModel(Artifact(artifact.host, artifact.kernels, constants | exported.state, binaries), interface)
+    return Artifact(artifact.host, artifact.kernels, constants, binaries)
 
 
 def emit(artifact: Artifact, capabilities: Sequence[int], folder: Path) -> None:
@@ -148,7 +191,7 @@ def _serving(wanted: Build) -> Build:
     return dataclasses.replace(wanted, aligned=wanted.aligned and gains)
 
 
-def _interface(exported: Exported, program: Program, on_host: list[str]) -> Interface:
+def _interface(exported: Exported, program: Program, on_host: list[str], usage: Usage) -> Interface:
     calls = [each for each in statements(program) if isinstance(each, Call)]
     for call in calls:
         if any(isinstance(x, Opaque) and x != DEVICE for x in operands_in((call.target, call.args, call.kwargs))):
@@ -188,6 +231,9 @@ def _interface(exported: Exported, program: Program, on_host: list[str]) -> Inte
         state=list(exported.state),
         mutated=[position for position, x in enumerate(program.inputs) if x in program.updates],
         on_host=on_host,
+        usage=dataclasses.asdict(usage),
+        derived=list(exported.derived),
+        sources=[],
         dimensions=dimensions,
         conditions=[
             each.format(**{size.name: letter for size, letter in letters.items()}) for each in exported.conditions

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,6 +49,9 @@ class Exported:
     device: torch.device = torch.device("cpu")  # that it was traced on
     defaults: dict[str, Any] = field(default_factory=dict)
     addressed: Sequence[int] = ()  # the leaves whose strides decide the result, so that no copy can stand for them
+    originals: dict[str, torch.Tensor] = field(default_factory=dict)  # of which the state is a copy
+    keys: dict[str, str | None] = field(default_factory=dict)  # of the model's `state_dict()`, and their state
+    derived: Sequence[str] = ()  # what the program takes after the state
 
 
 class _Function(torch.nn.Module):
@@ -57,7 +60,7 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         inner = inspect.unwrap(getattr(function, "func", function))
-        used = {"self": getattr(inner, "__self__", None)}
+        used = {"self": getattr(function, "__self__", getattr(inner, "__self__", None))}
         if inspect.isfunction(inner):
             scope = inspect.getclosurevars(inner)
             used |= {**scope.globals, **scope.nonlocals}
@@ -154,7 +157,16 @@ def _trace(exported: ExportedProgram, stages_for: StagesFor, strict: bool, retra
     for each in probes.unfaithful_sizes(exported, retrace, {k: small[k] for k in small if named[k]}):
         conditions.append(" or ".join(f"{named[symbol]} != {value}" for symbol, value in each.items()))
     traced = Exported(program, positional, dict(arguments), result, state, conditions, examples, device)
-    return replace(traced, addressed=[position for position in addressed if position < len(fakes)])
+    stored = {identity(x): name for name, x in weights.items()}
+    keys = {key: stored.get(identity(x)) for key, x in exported.state_dict.items()}
+    return replace(traced, addressed=[n for n in addressed if n < len(fakes)], originals=weights, keys=keys)
+
+
+def identity(x: torch.Tensor) -> Hashable:
+    """Equal for tied weights."""
+    if x.layout != torch.strided or x.is_nested:
+        return id(x)
+    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
 
 
 def _check_copies(weights: dict[str, torch.Tensor], program: Program, addressed: Sequence[int]) -> None:
@@ -164,11 +176,11 @@ def _check_copies(weights: dict[str, torch.Tensor], program: Program, addressed:
         if position in addressed and not (fills_storage(x) and span(x) == x.numel()):
             raise ValueError(f"as_strided reads {name}, which is only a view of its storage: make it a clone")
         for other, y in weights.items() if operands[position] in program.updates else ():
-            if other != name and _overlap(x, y):
+            if other != name and overlap(x, y):
                 raise ValueError(f"the model writes to {name}, which shares memory with {other}: clone one")
 
 
-def _overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
+def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
     start, end = max(x.data_ptr(), y.data_ptr()), min(each.data_ptr() + span(each) * each.itemsize for each in (x, y))
     return start < end
 
@@ -189,10 +201,10 @@ def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphMod
             copies[node] = None
             if node.users:
                 archive.check_storable(f"model.{name}", x)
-                if (identity := (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg())) not in shared:
-                    shared[identity] = graph.placeholder(node.name)
+                if identity(x) not in shared:
+                    shared[identity(x)] = graph.placeholder(node.name)
                     state[f"model.{name}"] = x
-                copies[node] = shared[identity]
+                copies[node] = shared[identity(x)]
     outputs = graph.graph_copy(unlifted.graph, copies)
     graph.output(tuple(outputs))  # type: ignore[arg-type]
     module = GraphModule(unlifted, graph)
