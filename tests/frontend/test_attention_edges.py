@@ -5,6 +5,7 @@ import torch
 
 from millihenry import Target, jagged
 from millihenry.ir.contraction import dots_in
+from millihenry.ir.folds import simple_op
 from tests.frontend.test_attention import INF, LENGTH, SMALL, bf16, largest, qkv, run
 from tests.support import check
 
@@ -67,3 +68,11 @@ def test_a_mean_of_scores_whose_first_keys_have_a_finite_mask():
         return (weights * s).sum(-1) / weights.sum(-1)
 
     assert largest(run(fn, *qkv()[:2], torch.arange(LENGTH) > 70)) < LENGTH**2 / 4
+
+
+@pytest.mark.parametrize("extremum", [lambda s: s.view(LENGTH, -1, 30).amax(-1), torch.min])
+def test_a_maximum_is_found_again_among_scores_that_are_computed_again(extremum):
+    """Another kernel may round one of them the other way, and the gradient would then be shared among none."""
+    q, k = torch.randn(2, LENGTH, 16).to(bf16).unbind()
+    _, backward = run(lambda q, k: extremum(q @ k.T), q, k, grad=True)
+    assert any(simple_op(fold.combine) in ("maximum", "minimum") for x in backward.optimised.nests for fold in x.folds)

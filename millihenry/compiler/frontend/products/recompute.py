@@ -12,13 +12,15 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from millihenry.compiler.frontend.fx.editing import is_backward, recompute, traced, transposed
+from millihenry.compiler.frontend.fx.editing import is_backward, only_moves, recompute, traced, transposed
 from millihenry.compiler.frontend.fx.storage import is_alias, owner
 from millihenry.compiler.frontend.products.large import PRODUCTS, large_values, spread_values
 from millihenry.compiler.frontend.products.padded_rows import without_padding
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
+
+_EXTREMA = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.max.dim, aten.min.dim)
 
 
 def recompute_large_products(joint: GraphModule) -> None:
@@ -36,6 +38,17 @@ def recompute_large_products(joint: GraphModule) -> None:
     for node in pending:
         pending += (source for source in node.all_input_nodes if source in masks and source not in pending)
         recompute(node)
+    for comparison in joint.graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        for operand in comparison.all_input_nodes:
+            _recompute_extremum(operand)
+
+
+def _recompute_extremum(node: Any) -> None:
+    """The backward finds a maximum by equality. A product that another kernel adds up may equal no saved one."""
+    if node.target in _EXTREMA:
+        recompute(node)
+    elif only_moves(node) or node.target is operator.getitem:
+        _recompute_extremum(node.args[0])
 
 
 def _elements(node: Any) -> Any:
