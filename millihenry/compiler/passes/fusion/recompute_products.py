@@ -52,15 +52,19 @@ def recompute_products(program: Program, is_faster: IsFaster) -> Program:
         results = tuple(buffer for nest in nests for buffer in nest.writes if buffer not in large)
         parts = (replace(program, body=tuple(each), outputs=results, updates={}) for each in (nests, chain(*inlined)))
         before, after = map(prune, parts)
-        if all(len(nest.nodes) <= MOST_NODES for nest in after.nests) and is_faster(after, before, _leeway(nests)):
+        leeway = _leeway(nests, results)
+        if all(len(nest.nodes) <= MOST_NODES for nest in after.nests) and is_faster(after, before, leeway):
             changes |= dict(zip(numbers, inlined, strict=True))
     body = [new for number, old in enumerate(program.body) for new in changes.get(number, [old])]
     return prune(program.with_body(body)) if changes else program
 
 
-def _leeway(nests: list[Nest]) -> float:
-    """Memory is worth some time, and the more so the larger a product is beside its factors."""
+def _leeway(nests: list[Nest], results: tuple[Buffer, ...]) -> float:
+    """Memory is worth some time, and the more so the larger a product is beside its factors and the results."""
     growth = max((growth_of(nest) for nest in nests if dots_in(nest)), default=0)
+    sizes = {buffer: estimate(buffer.numel) for nest in nests for buffer in nest.writes}
+    if 2 * max((sizes[buffer] for buffer in results), default=0) > max(sizes.values(), default=0):
+        return 1
     return min(1 + growth / (4 * LEAST_GROWTH), MOST_LEEWAY)
 
 
