@@ -277,3 +277,27 @@ def test_tilings_fit_a_gpu_with_little_shared_memory():
     model = millihenry.export(lambda x, w: (x @ w).relu(), (x, x), targets=["sm_120"], options=options)
     needs = [binary.shared_bytes for binary in model.forward.code.artifact.binaries.values()]
     assert model.targets == ["sm_120"] and 0 < max(needs) <= 99 * 1024
+
+
+class Assigning(Holder):
+    def forward(self, x):
+        old, self.a, self.b = self.a, self.b, self.function(self.a, x)
+        return old[1:], self.b * 2
+
+    def step(self, x):
+        return self(x)
+
+
+@pytest.mark.parametrize("name", ["forward", "step"])
+def test_a_buffer_that_is_assigned_to_keeps_its_new_value(name):
+    def made(function):
+        module = Assigning(function, a=ramp(4), b=-ramp(4))
+        return torch.nn.Sequential(module) if name == "forward" else module
+
+    module, methods = made(torch.add), {name: {"args": (ramp(4),)}}
+    model = millihenry.export(module, methods=methods, targets=TARGETS)
+    assert_close(list(module.buffers()), [ramp(4), -ramp(4)])
+    for _ in range(3):
+        agrees(model.methods[name], getattr(module, name), ramp(4))
+    with pytest.raises(ValueError, match="another shape or dtype"):
+        millihenry.export(made(lambda *both: torch.cat(both)), methods=methods)

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from millihenry.compiler.frontend import aot_private, decompositions, torch_private
 from millihenry.compiler.frontend.export import export_private, probes
+from millihenry.compiler.frontend.export.assignments import keeping_assignments
 from millihenry.compiler.frontend.export.attention import NotingBackends, keep_attention_whole, with_masks_as_given
 from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, is_alias
 from millihenry.compiler.frontend.lower.tensor import stride_order
@@ -96,7 +97,7 @@ def trace(model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: 
 
 
 def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> ExportedProgram:
-    with torch.no_grad(), export_private.with_prefixed_arguments(), NotingBackends():
+    with torch.no_grad(), export_private.with_prefixed_arguments(), NotingBackends(), keeping_assignments(module):
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
 
 
