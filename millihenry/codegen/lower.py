@@ -41,10 +41,11 @@ def lower(outline: Outline, tiling: Tiling, index_dtype: torch.dtype, asserts: b
     if is_wanted:  # a tile of padding is left at once
         scope.statements[before:] = [K.If(is_wanted, tuple(scope.statements[before:]))]
     if tiling.persistent:
-        first, step, stop = K.PROGRAM_ID.to(index_dtype), K.PROGRAMS.to(index_dtype), index(grid.programs, scope)
+        outer = Scope(context, grid.tiled, numbers=scope.numbers)  # for what the loop's bound needs
+        first, step, stop = K.PROGRAM_ID.to(index_dtype), K.PROGRAMS.to(index_dtype), index(grid.programs, outer)
         flatten = can_flatten(grid.factors, [axis for axis, mode in grid.modes.items() if mode == "loop"])
         turns = K.For(program, first, stop, step, tiling.stages, tuple(scope.statements), flatten=flatten)
-        return LoweredKernel((turns,), context)
+        return LoweredKernel((*outer.statements, turns), context)
     # A program may wait only for those that have started, so with look-back they draw numbers as they start.
     number = K.Atomic("add", scans.SCRATCH, scans.SCRATCH, K.literal(1), None) if looks_back else K.PROGRAM_ID
     return LoweredKernel((K.Assign((program,), (number.to(index_dtype),)), *scope.statements), context)

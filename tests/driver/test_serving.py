@@ -1,6 +1,7 @@
 """What a server needs of an artifact: new weights, several methods, prepared weights, CUDA graphs and its GPU."""
 
 import copy
+import dataclasses
 import gc
 import zipfile
 from pathlib import Path
@@ -301,3 +302,14 @@ def test_a_buffer_that_is_assigned_to_keeps_its_new_value(name):
         agrees(model.methods[name], getattr(module, name), ramp(4))
     with pytest.raises(ValueError, match="another shape or dtype"):
         millihenry.export(made(lambda *both: torch.cat(both)), methods=methods)
+
+
+def test_a_persistent_product_takes_any_number_of_rows():
+    x, w = (ramp(48, 32) > 0).bfloat16(), torch.eye(32).roll(1, 0).bfloat16()
+    options = {"contractions": "generated", "target": millihenry.Target(2, 16, 64)}
+    options["tiling"] = lambda outline, usual: dataclasses.replace(usual, persistent=True)
+    shapes = [{0: Dim("rows")}, None]
+    model = millihenry.export(lambda x, w: x @ w, (x, w), dynamic_shapes=shapes, targets=TARGETS, options=options)
+    assert any("num_programs" in kernel.source for kernel in model.forward.code.artifact.kernels)
+    for rows in (48, 37):
+        assert model(x[:rows].to(DEVICE), w.to(DEVICE)).cpu().equal(x[:rows] @ w)
