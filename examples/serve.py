@@ -37,6 +37,8 @@ class Decoder(torch.nn.Module):
         from transformers import StaticCache
 
         cache = StaticCache(self.model.config, self.capacity)
+        if any(cache.is_sliding):
+            raise ValueError("this example does not handle a sliding window, whose cache counts its tokens in Python")
         for n, layer in enumerate(cache.layers):
             layer.keys, layer.values = getattr(self, f"keys_{n}"), getattr(self, f"values_{n}")
             layer.cumulative_length, layer.device, layer.is_initialized = self.length.clone(), tokens.device, True

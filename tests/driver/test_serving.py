@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import gc
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -270,6 +272,18 @@ def test_the_gpu_holds_each_tensor_once(exported):
     before = torch.cuda.memory_allocated()
     model = millihenry.load(exported[1], "cuda")
     assert torch.cuda.memory_allocated() - before == 512 * len(model.state_dict())  # the allocator's least block
+
+
+@needs_gpu
+def test_replaying_needs_neither_the_compiler_nor_triton(exported):
+    code = """
+import sys, torch, millihenry
+model, token = millihenry.load(sys.argv[1], "cuda", cuda_graphs=True), torch.tensor([1], device="cuda")
+results = [step(token) for step in (model.prefill, model.decode, model.decode, model.decode)]
+assert model.state_dict()["length"] == 4 and model.decode.obstacle is None
+sys.exit(", ".join(name for name in ("triton", "millihenry.compiler") if name in sys.modules) or None)
+"""
+    subprocess.run([sys.executable, "-c", code, exported[1]], check=True)
 
 
 def test_tilings_fit_a_gpu_with_little_shared_memory():
