@@ -6,7 +6,7 @@ import torch
 from millihenry import Target, jagged
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.folds import simple_op
-from tests.frontend.test_attention import INF, LENGTH, SMALL, bf16, largest, qkv, run
+from tests.frontend.test_attention import INF, LENGTH, SMALL, bf16, largest, positions, qkv, run
 from tests.support import check
 
 
@@ -76,3 +76,12 @@ def test_a_maximum_is_found_again_among_scores_that_are_computed_again(extremum)
     q, k = torch.randn(2, LENGTH, 16).to(bf16).unbind()
     _, backward = run(lambda q, k: extremum(q @ k.T), q, k, grad=True)
     assert any(simple_op(fold.combine) in ("maximum", "minimum") for x in backward.optimised.nests for fold in x.folds)
+
+
+def test_a_finite_mask_shows_again_what_an_earlier_one_hid():
+    def fn(q, k, v, bias):
+        i, j = positions(s := q @ k.mT)
+        s = s - ((i - j).abs() / 32).to(s.dtype) + bias + torch.where(i == j, 0, -torch.inf).to(s.dtype)
+        return s.masked_fill(j * 2 > i + 1, torch.finfo(s.dtype).min).softmax(-1) @ v
+
+    check(fn, *qkv(160), torch.randn(160, 160).bfloat16(), target=SMALL)

@@ -179,7 +179,7 @@ def _lowering(score: Value, least_hides: bool) -> list[Mask]:
     is_the_mask = is_known or any(isinstance(node, IndexValue) for node in walk([score], into_folds=False))
     if (is_the_mask and LEAST_SHARING * count <= points(score.axes)) or not any(each.is_added for each in masks):
         return masks
-    return [each for each in masks if not each.is_added and not each.is_finite]
+    return [each for each in _descend(score, least_hides=False)[0] if not each.is_added]
 
 
 def _descend(x: Value, least_hides: bool) -> tuple[list[Mask], bool]:
