@@ -8,6 +8,7 @@ One compilation with a dynamic length serves them all. Eager stops where its sco
 
 import argparse
 import functools
+import gc
 import json
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def measure():
             if name == "eager" and 5 * 2 * HEADS * length**2 > torch.cuda.get_device_properties().total_memory:
                 continue
             error = relative_error(step(function, args, grad), expected)
+            gc.collect()  # what is freed during the timing would hide part of the peak
             torch.cuda.reset_peak_memory_stats()
             held, time = torch.cuda.memory_allocated(), microseconds(functools.partial(step, function, args, grad))
             peak = (torch.cuda.max_memory_allocated() - held) / 1e6
