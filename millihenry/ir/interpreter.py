@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from millihenry.ir.binding import bindings
-from millihenry.ir.index.atoms import Index, Size
+from millihenry.ir.index.atoms import Index, Size, indirects_of
 from millihenry.ir.interpreter_points import Points, evaluate
 from millihenry.ir.ops import HALVES, kind
 from millihenry.ir.program import Call, Check, Effect, Nest, Opaque, Operand, Program, Store, View, roots_of
@@ -157,6 +157,9 @@ class _Run:
     def store(self, store: Store, lanes: Points, contents: Tensor) -> None:
         flat, valid = lanes.address(store.index, self.numbers(store.buffer.shape))
         wanted = lanes.inside(store.axes) & lanes.holds(store.guard)
+        for each in indirects_of(*store.index):  # through a bad index, it writes nowhere
+            position = lanes.wrapped(lanes.value(each.source), each.wrap)
+            wanted = wanted & (position >= 0) & (position < lanes.index(each.below))
         if (wanted & ~valid).any():
             self.faults.append(f"a store to {store.buffer.name} is outside the buffer")
         chosen, flat, values = torch.broadcast_tensors(wanted & valid, flat, lanes.value(store.value))
