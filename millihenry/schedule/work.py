@@ -30,7 +30,7 @@ from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
 from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, is_streamed, tiled_dots
 from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, wanted_rows
-from millihenry.schedule.space import VECTOR_BYTES, Outline
+from millihenry.schedule.space import VECTOR_BYTES, Dim, Outline
 from millihenry.schedule.sweeps import Place, Places, Sweep, places
 from millihenry.schedule.tiling import WARP, Tiling, longest
 
@@ -114,12 +114,18 @@ def _live_share(conditions: Sequence[Index], axis: Axis) -> float:
     return statistics.fmean(visited((n + 0.5) / 11) for n in range(11)) / length  # prime, to suit any digit of an axis
 
 
+def _typical_length(dim: Dim) -> int:
+    """Rows whose lengths are loaded share out their data, so that each is far shorter than it could be."""
+    is_shared = isinstance(extent := dim.axis.extent, Indirect) and varies(extent.below)
+    return max(estimate(extent) - 1 if is_shared else estimate(longest(dim)), 1)  # its bound is one past the end
+
+
 class Counter:
     """Counts the work of one outline, for any tiling. `extents` stand in for the hints."""
 
     def __init__(self, outline: Outline, extents: Extents | None = None) -> None:
         self.outline, nest, self.dots = outline, outline.nest, dots_in(outline.nest)
-        self.extents = {dim.axis: max(estimate(longest(dim)), 1) for dim in outline.dims} | dict(extents or {})
+        self.extents = {dim.axis: _typical_length(dim) for dim in outline.dims} | dict(extents or {})
         self.factors = {x for fold in self.dots for x in (as_dot(fold) or ())[:2] if isinstance(x, Node)}
         terms = {node for fold in self.dots for node in walk(fold.operands, self.factors.__contains__)}
         self.scalars = [node for node in nest.nodes if node not in terms and node not in self.dots]
@@ -258,7 +264,7 @@ class _Count:
         guards = wanted_rows(self.counter.outline.nest)
         wanted = (min(n * _live_share(guards, axis) + 0.5, n) if guards else n for axis, n in grid.items())
         self.add(programs=math.ceil(math.prod(wanted)))
-        self.add(is_uneven=bool(self.uneven))
+        self.add(is_uneven=bool(self.uneven) or any(isinstance(axis.extent, Indirect) for axis in self.loops))
         for (_, axes), nbytes in self.counter.touched.items():
             self.add(memory_bytes=nbytes * min([1, *(self.uneven[axis] for axis in axes if axis in self.uneven)]))
         counted: Any = {name: self.totals[name] for name in Work.__dataclass_fields__}
