@@ -4,15 +4,15 @@ import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
-from millihenry.compiler.frontend.lower.scatter import store_at
+from millihenry.compiler.frontend.lower.scatter import only_if, store_at
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor, scalar
 from millihenry.compiler.frontend.ops.scans import running
 from millihenry.ir.contraction import contracted
 from millihenry.ir.folds import reduce_by
-from millihenry.ir.index.arithmetic import floordiv, guard, loops, maximum
+from millihenry.ir.index.arithmetic import ceildiv, guard, loops, maximum
 from millihenry.ir.index.atoms import Axis, Index, estimate
 from millihenry.ir.index.ranges import at_most
-from millihenry.ir.values import Value, apply, cast, indirect, where
+from millihenry.ir.values import Value, apply, cast, holds, indirect, where
 from millihenry.schedule.dots import LEAST_BLOCK
 from millihenry.schedule.tiling import power_of_two
 
@@ -77,6 +77,28 @@ def _row_by_row(build: Builder, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return Tensor(build.result.shape, torch.float32, element)
 
 
+def _tiles(build: Builder, given: Tensor, total: Index, side: int) -> list[Tensor]:
+    """For each tile its group, its first row and its group's end, and where each group's tiles end.
+
+    The rows past the last end are one more group, so that each row is in a tile.
+    """
+    (count,) = given.shape
+    whole = scalar(total, given.dtype)
+    ends = Tensor((count + 1,), given.dtype, lambda at: given.guarded(at, guard(count - 1 - at[0]), whole))
+    needed = Tensor(
+        ends.shape, ends.dtype, lambda at: apply("floordiv", ends[at] - _start(ends, at[0]) + side - 1, side)
+    )
+    tile_ends = build.store(running("add", needed, 0))
+    groups = _groups(build, tile_ends, ceildiv(total, side) + count)
+
+    def first_row(at: At) -> Value:
+        group = indirect(groups[at], count + 1)
+        return _start(ends, group) + (scalar(at[0], ends.dtype) - _start(tile_ends, group)) * side
+
+    last = Tensor(groups.shape, ends.dtype, lambda at: ends[[indirect(groups[at], count + 1)]])
+    return [groups, *build.store_all([Tensor(groups.shape, ends.dtype, first_row), last]), tile_ends]
+
+
 def _in_tiles(build: Builder, a: Tensor, b: Tensor, ends: Tensor, turns: bool = False) -> Tensor:
     """Each group's rows are cut into tiles. There is a bound on how many that makes, so the host need not count them.
 
@@ -84,28 +106,22 @@ def _in_tiles(build: Builder, a: Tensor, b: Tensor, ends: Tensor, turns: bool = 
     """
     (total, depth), (count, _, width) = a.shape, b.shape
     side = min(max(power_of_two(estimate(total) / max(estimate(count), 1)), LEAST_BLOCK), LARGEST_TILE)
-    needed = Tensor(
-        ends.shape, ends.dtype, lambda at: apply("floordiv", ends[at] - _start(ends, at[0]) + side - 1, side)
-    )
-    tile_ends = build.store(running("add", needed, 0))
-    groups = _groups(build, tile_ends, floordiv(total, side) + count)
+    keys = [((_tiles, ends.buffer, n), (total, side)) for n in range(4)]
+    if keys[0] not in build.copies:  # products with the same tiles can fuse
+        build.copies.update(zip(keys, map(build.buffer, _tiles(build, ends, total, side)), strict=True))
+    groups, firsts, lasts, tile_ends = (Tensor.of(build.copies[key]) for key in keys)
     tile, row, column = axes = loops((*groups.shape, side, width))
-
-    def group_of(tile: Index) -> Index:
-        return indirect(groups[[tile]], count)
-
-    def first_row(at: At) -> Value:
-        return _start(ends, group_of(at[0])) + (scalar(at[0], ends.dtype) - _start(tile_ends, group_of(at[0]))) * side
-
-    first, k = build.store(Tensor(groups.shape, ends.dtype, first_row))[[tile]], Axis("k", depth)
+    first, group, k = firsts[[tile]], groups[[tile]], Axis("k", depth)
     latest = maximum(total - side, 0)  # the last tiles move back, to end where the tensor does
     position = indirect(apply("minimum", first, scalar(latest, ends.dtype)), latest + 1) + row
-    product = contracted(k, a.guarded([position, k], guard(total - 1 - position), 0), b[group_of(tile), k, column])
-    number = scalar(position, ends.dtype)
-    own = indirect(where((number >= first) & (number < ends[[group_of(tile)]]), number, -1), total)  # or nowhere
-    is_used = guard(indirect(tile_ends[[count - 1]], tile.extent + 1) - 1 - tile)
+    rows = a.guarded([position, k], guard(total - 1 - position), 0)
+    product = contracted(k, rows, b[indirect(group, count), k, column])
+    number, least = scalar(position, ends.dtype), ceildiv(total, side)
+    own = indirect(where((number >= first) & (number < lasts[[tile]]), number, -1), total)  # or nowhere
+    is_used = guard(least + indirect(tile_ends[[count]] - scalar(least, ends.dtype), count + 1) - 1 - tile)
+    value = where(holds(only_if(group < scalar(count, ends.dtype))), product, 0)
     place = (column, own) if turns else (own, column)
-    return store_at(build, Meta.dense(build.result.shape, a.dtype), axes, place, product, is_used)
+    return store_at(build, Meta.dense(build.result.shape, a.dtype), axes, place, value, is_used)
 
 
 def _over_terms(build: Builder, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
