@@ -38,6 +38,7 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/workloads.py -k bert,decode --backends inductor-graphs,millihenry-graphs
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
 	$(RACE) benchmarks/matmuls.py --backends inductor,millihenry-library,millihenry
+	$(RACE) benchmarks/matmuls.py -k experts_ --backends inductor,millihenry,millihenry-generated
 	$(RACE) benchmarks/windows.py --backends inductor,millihenry-library,millihenry
 	$(RACE) benchmarks/attention.py --backends expert,inductor,millihenry
 	$(BIN)/python benchmarks/attention_lengths.py measure build/attention_lengths.json

@@ -115,8 +115,7 @@ def fp8_mlp():
     return Job(fn, args, flops=2 * 2 * 16384 * 2048 * 8192 / 2)  # fp8 runs at twice the rate
 
 
-@workload("matmul")
-def experts_train():
+def experts(width, train):
     """Route, sort, two grouped matmuls, combine."""
 
     def fn(x, scores, w1, w2):
@@ -127,8 +126,24 @@ def experts_train():
         y = torch._grouped_mm(F.silu(gate) * up, w2.mT, ends)
         return (y[order.argsort()].view(len(x), 4, -1) * weights[..., None].to(x.dtype)).sum(1)
 
-    args = half(8192, 2048, grad=True), rand(8192, 32, grad=True), weight(32, 1536, 2048, grad=True)
-    return Job(fn, (*args, weight(32, 2048, 768, grad=True)), True, flops=3 * 2 * 32768 * 2048 * 768 * 3)
+    args = half(8192, width, grad=train), rand(8192, 32, grad=train), weight(32, 1536, width, grad=train)
+    flops = (3 if train else 1) * 2 * 32768 * width * 768 * 3
+    return Job(fn, (*args, weight(32, width, 768, grad=train)), train, flops=flops)
+
+
+@workload("matmul")
+def experts_train():
+    return experts(2048, True)
+
+
+@workload("matmul")
+def experts_narrow_train():
+    return experts(512, True)
+
+
+@workload("matmul")
+def experts_prefill():
+    return experts(2048, False)
 
 
 @workload("matmul")

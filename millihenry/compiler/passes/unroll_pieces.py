@@ -19,10 +19,10 @@ LEAST_RUN = 64  # contiguous bytes that a piece must keep
 
 
 def unroll_pieces(program: Program) -> Program:
-    return per_nest(program, lambda nest: _unrolled(nest, program))
+    return per_nest(program, lambda nest: side_by_side(nest, program))
 
 
-def _unrolled(nest: Nest, program: Program) -> Nest:
+def side_by_side(nest: Nest, program: Program) -> Nest:
     if nest.folds or nest.bases or any(varies(axis.extent) for axis in nest.axes):
         return nest
     for axis in nest.axes:

@@ -6,8 +6,16 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from millihenry import Target
+from millihenry.codegen.build import inspect
+from millihenry.compiler.driver import pipeline
+from millihenry.compiler.driver.options import Options
+from millihenry.compiler.frontend.lower.graph import lower
 from millihenry.ir.program import Call
+from millihenry.runtime.artifact import Build
+from millihenry.schedule import estimates
 from tests.support import DEVICE, TINY, check, compiled
 
 
@@ -145,9 +153,68 @@ def test_a_few_rows_among_many_groups_need_no_library():
     assert not check(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), *args, contractions="generated").externs
 
 
+def by_expert(x, w, ends):
+    return torch._grouped_mm(x, w.mT, ends)
+
+
+def gated(y):
+    gate, up = y.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def fused_with_products(report):
+    """The operators in each kernel that has a grouped product and more."""
+    names = (kernel.name.removeprefix("fused_") for kernel in report.kernels if "tl.dot" in kernel.source)
+    return [name for name in names if name != "grouped_mm"]
+
+
+EXPERTS = {
+    "silu_mul": lambda x, w, at, ends: F.silu(by_expert(x, w, ends)) * by_expert(x, w.flip(0), ends),
+    "sigmoid_mul": lambda x, w, at, ends: (y := by_expert(x, w, ends))[:, ::2] * y[:, 1::2].sigmoid(),
+    "index_add": lambda x, w, at, ends: torch.zeros(24, 32, device=x.device).index_add(
+        0, at % 24, by_expert(x, w, ends).float() * (at[:, None] % 3)
+    ),
+    "masked_fill": lambda x, w, at, ends: by_expert(x, w, ends).masked_fill(at.sort()[0][:, None] >= ends[-1], 3),
+}
+
+
+@pytest.mark.parametrize("reader", EXPERTS)
+def test_grouped_products_fuse_with_their_readers(reader):
+    args = halves(48, 16), halves(4, 32, 16), torch.randperm(48)
+    short = [(3, 3, 20, 21), (0, 0, 0, 0)] if reader == "masked_fill" else []  # which must fill the other rows too
+    calls = [(*args, offsets(*ends)) for ends in ((0, 5, 5, 48), *short)]
+    report = check(EXPERTS[reader], *calls[0], also=calls[1:], contractions="generated", verify=reader == "index_add")
+    assert sum("tl.dot" in kernel.source for kernel in report.kernels) == 1
+    assert reader in fused_with_products(report)[0]
+
+
+def test_a_gate_fuses_into_grouped_products_forward_and_backward():
+    def fn(x, w1, w2, ends):
+        return by_expert(gated(by_expert(x, w1, ends)), w2.detach(), ends)
+
+    args = halves(48, 32), halves(3, 64, 32), halves(3, 32, 32), offsets(7, 7, 48)
+    fused = fused_with_products(check(fn, *args, grad=True, contractions="generated"))
+    assert fused == ["grouped_mm_silu_mul", "grouped_mm_mul_silu_backward_silu_cat"]
+
+
+def test_at_full_size_tokens_are_gathered_by_the_product_and_nothing_spills():
+    def fn(x, w, order, ends):
+        return gated(by_expert(x[order // 4], w, ends))
+
+    with torch._subclasses.FakeTensorMode():
+        x, w = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8192, 2048), (32, 1536, 2048)))
+        args = x, w, torch.empty(32768, dtype=torch.int64), torch.empty(32, dtype=torch.int32)
+        module = make_fx(fn, tracing_mode="fake")(*args)
+    options = Options(contractions="generated")
+    graph = pipeline.compile_to_source(*lower(module, options), Target(), options, asserts=False)
+    (large,) = (each for each in graph.launches if each.bytes_moved > x.nbytes)
+    assert graph.temp_bytes < 1 << 16 and inspect(Build(large.kernel, 90, True)).spill_bytes == 0
+    assert 780e12 > 2 * 32768 * 2048 * 1536 / estimates.generated(large.nest, graph.optimised)[0] > 400e12
+
+
 @pytest.mark.parametrize("contractions", ["library", "generated"])
 def test_a_bad_offset(contractions):
-    function = compiled(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), bounds="raise", contractions=contractions)
+    function = compiled(lambda *args: gated(by_expert(*args)), bounds="raise", contractions=contractions)
     for ends in (16, 49), (-8, 48), (32, 16), (2**31 - 1, -(2**31)):
         with pytest.raises(IndexError, match="offset"):
-            function(halves(48, 16).to(DEVICE), halves(2, 24, 16).to(DEVICE), offsets(*ends).to(DEVICE))
+            function(halves(48, 16).to(DEVICE), halves(2, 32, 16).to(DEVICE), offsets(*ends).to(DEVICE))

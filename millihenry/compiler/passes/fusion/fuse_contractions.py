@@ -21,6 +21,8 @@ from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
 from millihenry.compiler.passes.fusion.recompute_products import recompute_products
 from millihenry.compiler.passes.fusion.reduce_in_tiles import reduce_in_tiles
+from millihenry.compiler.passes.fusion.scattered_rows import over_scattered_rows, scattered_row
+from millihenry.compiler.passes.unroll_pieces import side_by_side
 from millihenry.ir.access import inverse, points, windowed
 from millihenry.ir.contraction import contraction, dots_in
 from millihenry.ir.index.atoms import indirects_of, varies
@@ -87,8 +89,9 @@ def _merged(first: Nest, second: Nest, dead: Collection[Buffer], program: Progra
     buffers = {*first.reads, *second.reads, *first.writes, *second.writes}
     if len(first.nodes) + len(second.nodes) > MOST_NODES or len(buffers) > MOST_BUFFERS:
         return None
+    row = scattered_row(first, second) if dots_in(first) else None
     scatters = (store for store in (*first.stores, *second.stores) if store.base is not None)
-    if any(store.combine or store.base in first.writes or not _fills_rows(store) for store in scatters):
+    if any(store.base in first.writes or (row is None and not _fills_rows(store)) for store in scatters):
         return None
     (earlier, first), (later, second) = without_checks(first), without_checks(second)
     second = padded(second) or second
@@ -101,8 +104,10 @@ def _merged(first: Nest, second: Nest, dead: Collection[Buffer], program: Progra
         return None
     if len(first.writes) < len(first.stores):  # several stores share out a buffer
         return None
-    if {*first.writes} <= {*dead} and all(inverse(store, store.index) is not None for store in first.stores):
-        merged: Nest | None = second.rebuilt(Inliner({store.buffer: store for store in first.stores}))
+    if row is not None:
+        merged = over_scattered_rows(first, side_by_side(second, program), row, dead)
+    elif {*first.writes} <= {*dead} and all(inverse(store, store.index) is not None for store in first.stores):
+        merged = second.rebuilt(Inliner({store.buffer: store for store in first.stores}))
     else:
         merged = join(*aligned(first, second, program))
     if merged is None:
@@ -120,4 +125,4 @@ def _rows(nest: Nest) -> int:
 def _fills_rows(store: Store) -> bool:
     """Whether it writes jagged rows, which do not overlap."""
     lengths = indirects_of(*store.axes, *store.guard)
-    return any(varies(each.below) for each in lengths)
+    return not store.combine and any(varies(each.below) for each in lengths)
