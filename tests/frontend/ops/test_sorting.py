@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.export import Dim
 
-from millihenry import Target
+from millihenry import Target, export
 from tests.support import DEVICE, TINY, check, compiled
 from tests.ties import StableTies
 
@@ -155,3 +156,25 @@ def test_a_bad_k(select, dynamic):
     for k in (6, -1):
         with pytest.raises(RuntimeError, match="k (out of|not in) range" if k > 0 else None):
             function(torch.randn(2, 5, device=DEVICE), k)
+
+
+@pytest.mark.parametrize("select", [torch.topk, torch.kthvalue])
+def test_a_k_or_a_row_that_the_data_makes_bad(select):
+    def fn(x, k, limit):
+        k = k.sum().item()
+        torch._check(k <= 16)
+        return select(x[x < limit], k)[0], select(x, k)[0]
+
+    x, function = torch.arange(40.0, device=DEVICE), compiled(fn, fallback="allow")
+    good, *bad = ([torch.tensor([n], device=DEVICE) for n in pair] for pair in ((3, 5), (6, 5), (-1, 5), (3, 0)))
+    torch.testing.assert_close(function(x, *good), fn(x, *good))
+    for args in bad:
+        with pytest.raises(RuntimeError, match="Runtime assertion failed"):
+            function(x, *args)
+
+
+def test_an_export_refuses_a_row_that_is_shorter_than_k():
+    model = export(lambda x: x.topk(3)[0], (torch.randn(8, device=DEVICE),), dynamic_shapes=[{0: Dim.AUTO}])
+    assert model(torch.arange(3.0, device=DEVICE)).tolist() == [2, 1, 0]
+    with pytest.raises(ValueError, match="out of its exported range of 3"):
+        model(torch.randn(2, device=DEVICE))
