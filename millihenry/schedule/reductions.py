@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from millihenry.ir.access import access_bytes, address_of, points, stride_along
+from millihenry.ir.access import access_bytes, address_of, points, stride_along, windowed
 from millihenry.ir.index.arithmetic import ceildiv, floordiv, linear, minimum, normal, prod
 from millihenry.ir.index.atoms import Axis, Index, Indirect, Mod, estimate, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Fold
-from millihenry.schedule.space import SHORT_RUN, parallel_axes, vector_length
+from millihenry.schedule.space import SHORT_RUN, large_accesses, parallel_axes, vector_length
 from millihenry.schedule.target import Target, target_of
 from millihenry.schedule.tiling import power_of_two
 
@@ -37,7 +37,8 @@ def inner_run(fold: Fold, address: Index) -> int | None:
 
 def rows_per_program(nest: Nest, program: Program) -> int:
     address = main_address(nest, program)
-    is_outer = any(stride_along(address, axis) == 1 for axis in parallel_axes(nest)) or any(
+    tiled = [address_of(each, program) for each in large_accesses(nest)] if windowed(nest) else [address]
+    is_outer = any(stride_along(each, axis) == 1 for each in tiled for axis in parallel_axes(nest)) or any(
         inner_run(f, address) for f in nest.folds
     )
     return min(COLUMN_BLOCK, target_of(program).block // 4, max(points(parallel_axes(nest)), 1)) if is_outer else 1
