@@ -58,7 +58,7 @@ def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
     is_looped = any(
         windowed(one) and other.folds and not one.folds for one, other in ((first, second), (second, first))
     )
-    if is_looped or not windowed(second).isdisjoint(first.writes):
+    if (is_looped and not shares_windows(first, second)) or not windowed(second).isdisjoint(first.writes):
         return "overlapping windows are tiled for the loads that they share"
     first, second = _as_epilogue(first, second) or aligned(first, second, program)
     merged = join(first, second)
@@ -67,6 +67,13 @@ def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
     if not _scans_fit(merged, target_of(program)):
         return "their scans cannot share a loop"
     return merged if _is_good(merged, first, second, program) else "their shapes differ, or parallelism would be lost"
+
+
+def shares_windows(first: Nest, second: Nest) -> bool:
+    """Whether the second reads the first's result, and windows of the same buffers, which one kernel could share."""
+    return (
+        bool(windowed(first)) and windowed(first) <= windowed(second) and not {*first.writes}.isdisjoint(second.reads)
+    )
 
 
 def _as_epilogue(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
