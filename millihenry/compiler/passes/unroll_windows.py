@@ -16,6 +16,7 @@ from dataclasses import replace
 
 import torch
 
+from millihenry.compiler.passes.fusion.fuse import shares_windows
 from millihenry.ir.access import (
     Access,
     access_bytes,
@@ -28,14 +29,14 @@ from millihenry.ir.access import (
 )
 from millihenry.ir.contraction import contraction
 from millihenry.ir.folds import combined, reduce
-from millihenry.ir.index.arithmetic import dense_strides, exact_quotient, loops, unflatten
+from millihenry.ir.index.arithmetic import dense_strides, exact_quotient, loops, prod, unflatten
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Mod, atoms_of, axes_of, estimate, varies
 from millihenry.ir.loops import fresh_names, moved, per_nest, stored, with_results
 from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Nest, Origin, Program, Store
 from millihenry.ir.rewrite import Rewriter, Substitution
 from millihenry.ir.values import Apply, Buffer, Fold, Value, apply, cast, load
-from millihenry.schedule.space import large_accesses
+from millihenry.schedule.space import large_accesses, parallel_axes
 from millihenry.schedule.target import target_of
 
 FACTORS = (2, 3, 4, 7, 8)
@@ -50,12 +51,20 @@ def unroll_windows(program: Program) -> Program:
     names, strides = fresh_names(program, "turned"), dict(program.strides)
     program = replace(program, strides=strides)
 
+    # These are still apart only if their sums must be split. `share_sweeps` then joins them, unless their steps differ.
+    writers = {buffer: nest for nest in program.nests if windowed(nest) and not nest.folds for buffer in nest.writes}
+    pairs = (
+        (writers[buffer], nest) for nest in program.nests if nest.folds for buffer in writers.keys() & {*nest.reads}
+    )
+    waiting = {nest for pair in pairs if shares_windows(*pair) for nest in pair}
+
     def unrolled(nest: Nest) -> Sequence[Nest]:
         is_plain = len(nest.stores) == len(nest.effects) and not nest.bases
         if not is_plain or not windowed(nest) or any(varies(axis.extent) for axis in nest.axes):
             return [nest]
+        most_copies = 1 if nest in waiting else MOST_COPIES
         *copies, nest = _with_turned_operands(nest, program, names, strides)
-        return [*copies, _jammed(nest, program, max(MOST_LOADS, 3 * len(nest.loads) // 2), MOST_COPIES)]
+        return [*copies, _jammed(nest, program, max(MOST_LOADS, 3 * len(nest.loads) // 2), most_copies)]
 
     return per_nest(program, unrolled, with_dots=False)
 
@@ -98,26 +107,38 @@ def _along_axes(nest: Nest, count: int, program: Program) -> Iterator[Nest]:
         steps = exact_quotient(axis.extent, count)
         is_shared = all(axis in store.axes for store in nest.stores)
         if steps is not None and is_shared and _keeps_runs(nest, Substitution({axis: 1}), program):
-            outer = Axis(axis.name, steps)
-            copies = (moved(nest, {axis: count * outer + n}, {axis: (outer,)}) for n in range(count))
-            yield Nest(tuple(effect for copy in copies for effect in copy.effects), nest.origins)
+            yield _copied(nest, axis, *_steps(axis, count, steps, 1))
 
 
 def _along_folds(nest: Nest, count: int, program: Program) -> Iterator[Nest]:
-    """Along each digit of their axis, if they are plain reductions of the whole nest."""
+    """Along each digit of their axis, if they are plain reductions of the whole nest. Stores beside them keep step."""
     axis = nest.folds[0].axis
     if any(f.axis is not axis or f.at is not None or f.height > 1 for f in nest.folds) or varies(axis.extent):
         return
+    beside = [each for each in nest.axes if each.extent == axis.extent and each not in parallel_axes(nest)]
     digits = (atom.left if isinstance(atom, Mod) else atom for atom in atoms_of(*nest.indices))
     for unit in dict.fromkeys(
         [1, *(each.right for each in digits if isinstance(each, FloorDiv) and each.left is axis)]
     ):
         steps = exact_quotient(axis.extent, count * unit)
-        if steps is not None and _keeps_runs(nest, Substitution({axis: unit}), program):
-            outer = Axis(axis.name, exact_quotient(axis.extent, count))
-            high, low = unflatten(outer, [steps, unit])
-            moves = [Substitution({axis: (count * high + n) * unit + low}) for n in range(count)]
-            yield with_results(nest, {fold: reduce(fold.combine, outer, _terms(fold, moves)) for fold in nest.folds})
+        if steps is not None and _keeps_runs(nest, Substitution(dict.fromkeys([axis, *beside], unit)), program):
+            outer, moves = _steps(axis, count, steps, unit)
+            way = with_results(nest, {fold: reduce(fold.combine, outer, _terms(fold, moves)) for fold in nest.folds})
+            for each in beside:
+                way = _copied(way, each, *_steps(each, count, steps, unit))
+            yield way
+
+
+def _steps(axis: Axis, count: int, steps: Index, unit: Index) -> tuple[Axis, list[Substitution]]:
+    """A shorter axis, and the positions, `unit` apart, that each of its steps stands for."""
+    outer = Axis(axis.name, prod([steps, unit]))
+    high, low = unflatten(outer, [steps, unit])
+    return outer, [Substitution({axis: (count * high + n) * unit + low}) for n in range(count)]
+
+
+def _copied(nest: Nest, axis: Axis, outer: Axis, moves: Sequence[Substitution]) -> Nest:
+    copies = (moved(nest, move, {axis: (outer,)}) for move in moves)
+    return Nest(tuple(dict.fromkeys(effect for copy in copies for effect in copy.effects)), nest.origins)
 
 
 def _terms(fold: Fold, moves: Sequence[Substitution]) -> Sequence[Value]:

@@ -92,14 +92,38 @@ def test_a_thread_takes_several_rows_and_their_epilogue(last):
     assert any(len(nest.folds) >= 9 and len(nest.loads) >= 18 + 4 for nest in backward.optimised.nests)
 
 
-def test_a_short_window_is_computed_again_and_its_gradients_share_a_sweep():
-    def causal(x, w, b):
-        return F.silu(F.conv1d(x.mT, w, b, padding=3, groups=len(w))[..., : x.shape[1]]).mT
+def causal(x, w, b):
+    return F.silu(F.conv1d(x.mT, w, b, padding=3, groups=len(w))[..., : x.shape[1]]).mT
 
+
+def test_a_short_window_is_computed_again_and_its_gradients_share_a_sweep():
     args = whole(2, 32, 16, dtype=bf16) / 4, whole(16, 1, 4, dtype=bf16), whole(16, dtype=bf16)
     forward, backward = ours(causal, *args, grad=True).graphs
     assert len(forward.launches) == 1 and len(forward.optimised.nests[0].writes) == 1
     assert [len(nest.folds) for nest in backward.optimised.nests if nest.folds] == [5]
+
+
+@pytest.mark.parametrize("target", [Target(processors=1, block=256), Target(processors=8, block=256, row=1024)])
+def test_the_weights_gradient_shares_the_kernel_that_computes_a_window_again(target):
+    """On the first target a thread takes several steps at once, and on the second the sums are split."""
+
+    def fn(x, w, b):
+        y = F.conv1d(x.mT, w, b, padding=3, groups=len(w))[..., : x.shape[1]]
+        return y.square().mT.contiguous()
+
+    args = whole(2, 256, 16), whole(16, 1, 4), whole(16)
+    _, backward = ours(fn, *args, grad=True, target=target).graphs
+    first, second = (each for each in backward.launches if each.bytes_moved > args[0].nbytes)
+    assert len(first.nest.folds) == 5 and first.bytes_moved + second.bytes_moved < 5.5 * args[0].nbytes
+    assert (len(first.nest.stores) > 6) == (target.processors == 1)
+
+
+@pytest.mark.parametrize(("stride", "cut"), [(1, (2, -3)), (2, (1, None)), (3, (0, 2)), (1, (4, 4))])
+def test_the_gradient_of_a_slice_of_the_result(stride, cut):
+    def fn(x, w, b):
+        return F.conv2d(x, w, b, stride, padding=(1, 2), groups=2)[..., slice(*cut)]
+
+    ours(fn, whole(2, 2, 4, 9), whole(4, 1, 2, 3), whole(4), grad=True)
 
 
 def test_padding_adds_nothing_to_a_fused_producer():

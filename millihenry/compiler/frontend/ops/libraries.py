@@ -63,13 +63,18 @@ def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor
     if not grad.ndim == x.ndim == weight.ndim:
         return NotImplemented
     if small := _small(build, x, grad.shape, weight, *settings):
+        if not settings[3]:
+            source: Any = build.node.args[1]
+            small, grad = small.for_gradient(
+                build, grad, any(user.target is aten.convolution.default for user in source.users)
+            )
         back, images = (small.forward, (grad, x)) if settings[3] else (small.transposed, (x, grad))
         gradients = [
             back(grad, weight) if wanted[0] else None,
             small.weight_gradient(build, *images) if wanted[1] else None,
         ]
         if not settings[3]:
-            return *gradients, small.bias_gradient(grad) if wants_bias else None
+            return *gradients, small.bias_gradient(build, grad) if wants_bias else None
         wanted = []
     elif _is_matmul(build, x, weight, *settings) and all(step == 1 for step in settings[0]):
         gradients = _matmul_gradients(build, grad, x, weight, wanted)

@@ -6,9 +6,11 @@ A convolution takes a `fine` image to a `coarse` one, and its transpose goes bac
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from millihenry.compiler.frontend.autograd.recomputation import MOST_CHEAP_TERMS
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.tensor import At, Tensor
 from millihenry.compiler.frontend.ops.dtypes import working
@@ -27,11 +29,13 @@ from millihenry.ir.index.arithmetic import (
     prod,
     unflatten,
 )
-from millihenry.ir.index.atoms import Axis, Index
+from millihenry.ir.index.atoms import Axis, Index, estimate, varies
 from millihenry.ir.index.ranges import at_most
-from millihenry.ir.program import Store
-from millihenry.ir.values import Load, Value, apply, cast, holds, where
+from millihenry.ir.program import Nest, Store
+from millihenry.ir.rewrite import substitute
+from millihenry.ir.values import Buffer, Load, Value, apply, cast, const, holds, where
 
+LEAST_PIXELS = 256  # of an image, beside which its own sums are few
 ROUNDED = 4  # a length that padding has made odd goes up to a multiple of this, so that its loop can be unrolled
 
 Tap = tuple[Index, Index, Guard]  # along one dimension: in the image, in the window, and whether there is such a tap
@@ -44,6 +48,7 @@ class Convolution:
     weight: At
     groups: int
     windows: list[Sliding]
+    by_image: bool = False  # the parameters' gradients are summed over each image first
 
     @staticmethod
     def of(fine: At, coarse: At, weight: At, groups: int, *settings: At) -> Convolution:
@@ -72,40 +77,64 @@ class Convolution:
 
         return Tensor(self.fine, working(y.dtype), lambda at: _sum_of_products(terms(*at)))
 
+    def for_gradient(self, build: Builder, y: Tensor, is_recomputed: bool) -> tuple[Convolution, Tensor]:
+        """The convolution whose result has the gradient y, and that gradient, without any margins of zeros.
+
+        `is_recomputed` says that the backward convolves x again, as y's producer then probably does.
+        """
+        y, starts = _without_margins(build, y)
+        pairs = zip(self.windows, y.shape[2:], starts, strict=True)
+        windows = [replace(w, pooled=n, padding=normal(w.padding - start * w.stride)) for w, n, start in pairs]
+        is_short = prod(self.weight[1:]) <= MOST_CHEAP_TERMS  # or one kernel would have too many sums and loads
+        by_image = is_recomputed and is_short and estimate(prod(y.shape[2:])) >= LEAST_PIXELS
+        return replace(self, coarse=y.shape, windows=windows, by_image=by_image), y
+
     def weight_gradient(self, build: Builder, x: Tensor, y: Tensor) -> Tensor:
         """A sum for each tap, so that they share their loads.
 
         Without strides they run over x. Only y is then read at shifts, as for x's gradient, so x need not be in memory.
+        But `by_image` they run over y, to share the kernel that makes it, which reads x at the same shifts.
         """
-        (along, number, pixel), (filter, member), wide = self._pixels(), loops(self.weight[:2]), working(x.dtype)
-        result, stores = build.new_buffer(self.weight, x.dtype), []
+        (along, number, pixel), wide = self._pixels(), working(x.dtype)
+        *images, filter, member = axes = (*self._images, *loops(self.weight[:2]))
+        shape = (*(axis.extent for axis in images), *self.weight)
+        result, stores = build.new_buffer(shape, wide if images else x.dtype), []
         channel = self._first_channel(filter) + member
-        for position, tap, _ in self._over(pixel) if self._is_unstrided else self._under(pixel):
-            in_x, in_y = (pixel, position) if self._is_unstrided else (position, pixel)
+        for position, tap, _ in self._over(pixel) if self._runs_over_x else self._under(pixel):
+            in_x, in_y = (pixel, position) if self._runs_over_x else (position, pixel)
             factors = _padded(x, number, channel, in_x), _padded(y, number, filter, in_y)
             total = reduce_by("add", along, cast(factors[0], wide) * cast(factors[1], wide))
-            stores.append(Store(result, (filter, member), (filter, member, *tap), cast(total, x.dtype)))
+            stores.append(Store(result, axes, (*axes, *tap), cast(total, result.dtype)))
         build.nest(*stores)
-        return Tensor.of(result)
+        return _summed(Tensor.of(result)) if images else Tensor.of(result)
 
-    def bias_gradient(self, y: Tensor) -> Tensor:
+    def bias_gradient(self, build: Builder, y: Tensor) -> Tensor:
         """Along the same axis as the weights' gradient, whose kernel it can then share."""
         (along, number, pixel), wide = self._pixels(), working(y.dtype)
-        return Tensor(
-            y.shape[1:2], wide, lambda at: reduce_by("add", along, cast(_padded(y, number, at[0], pixel), wide))
-        )
+
+        def total(at: At) -> Value:
+            return reduce_by("add", along, cast(_padded(y, at[0] if self.by_image else number, at[-1], pixel), wide))
+
+        if self.by_image:
+            return _summed(build.store(Tensor(y.shape[:2], wide, total)))
+        return Tensor(y.shape[1:2], wide, total)
 
     @property
-    def _is_unstrided(self) -> bool:
-        return all(window.stride == 1 for window in self.windows)
+    def _runs_over_x(self) -> bool:
+        return not self.by_image and all(window.stride == 1 for window in self.windows)
+
+    @property
+    def _images(self) -> tuple[Axis, ...]:
+        return (Axis("image", self.fine[0]),) * self.by_image
 
     def _pixels(self) -> tuple[Axis, Index, At]:
-        """An axis through the coarse images, and without strides the fine ones too. With its image and its pixel."""
+        """An axis through the pixels that the sums run over, with its image and its pixel."""
         sizes = list(self.coarse[2:])
-        for dim, size in enumerate(self.fine[2:] if self._is_unstrided else ()):
+        for dim, size in enumerate(self.fine[2:] if self._runs_over_x else ()):
             sizes[dim] = size if at_most(sizes[dim], size) else ceildiv(maximum(sizes[dim], size), ROUNDED) * ROUNDED
-        along = Axis("r", prod([self.fine[0], *sizes]))
-        number, *pixel = unflatten(along, [self.fine[0], *sizes])
+        sizes = sizes if self.by_image else [self.fine[0], *sizes]
+        along = Axis("r", prod(sizes))
+        number, *pixel = [*self._images] + [*unflatten(along, sizes)]
         return along, number, tuple(pixel)
 
     def _first_channel(self, filter: Index) -> Index:
@@ -119,6 +148,36 @@ class Convolution:
     def _over(self, pixel: Sequence[Index]) -> list[tuple[At, At, Guard]]:
         """The taps that may lie on one pixel."""
         return _crossed(_covering(window, i) for window, i in zip(self.windows, pixel, strict=True))
+
+
+def _without_margins(build: Builder, y: Tensor) -> tuple[Tensor, At]:
+    """If the images were written into zeros, as a slice's gradient is: what was written, and at which pixel."""
+
+    def writer(buffer: Buffer | None) -> Store | None:
+        found = next((each for each in reversed(build.body) if buffer in each.writes), None)
+        return found.stores[0] if isinstance(found, Nest) and len(found.effects) == 1 else None
+
+    store = writer(y.buffer) if y.whole else None
+    if store and store.base and len(store.axes) == y.ndim and not (store.guard or store.combine):
+        starts, shape = (*map(normal, map(operator.sub, store.index, store.axes)),), tuple(a.extent for a in store.axes)
+        is_block = (*shape[:2], *starts[:2]) == (*y.shape[:2], 0, 0) and not any(map(varies, (*starts, *shape)))
+        fill = writer(store.base)
+        if (
+            is_block
+            and fill
+            and fill.base is None
+            and fill.value is const(0, y.dtype)
+            and isinstance(store.value, Load)
+        ):
+            inside = Tensor(shape, y.dtype, lambda at: substitute(store.value, dict(zip(store.axes, at, strict=True))))
+            return inside, starts[2:]
+    return y, (0,) * (y.ndim - 2)
+
+
+def _summed(x: Tensor) -> Tensor:
+    """Along its first dimension."""
+    each = Axis("r", x.shape[0])
+    return Tensor(x.shape[1:], x.dtype, lambda at: reduce_by("add", each, x[each, *at]))
 
 
 def _covering(window: Sliding, i: Index) -> Iterator[Tap]:
