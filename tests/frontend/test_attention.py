@@ -350,5 +350,6 @@ def test_sums_are_not_exchanged_across_a_quantisation(dtype, exchanges):
 
     module = make_fx(fn, tracing_mode="fake")(*(torch.zeros(LENGTH, 16, dtype=bf16) for _ in range(4)))
     total = module.graph.output_node().all_input_nodes[1]
+    total.meta["partitioner_tag"] = "is_backward"
     recompute_large_products(module)
     assert (not total.users) == exchanges

@@ -28,7 +28,7 @@ def recompute_large_products(joint: GraphModule) -> None:
     nodes = [node for node in joint.graph.nodes if not is_backward(node)]
     if not (large := large_values(nodes)):
         return
-    for node in joint.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+    for node in filter(is_backward, joint.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)):
         _exchange_sums(node, large)
     products = (user for node in large for user in (node, *node.users) if user.target in PRODUCTS)
     for factor in (owner(factor) for product in products for factor in product.all_input_nodes):
