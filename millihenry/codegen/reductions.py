@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from millihenry.codegen import kernel as K
-from millihenry.codegen import online
+from millihenry.codegen import online, ordered
 from millihenry.codegen.dots import dot, zeros
 from millihenry.codegen.grid import Grid
 from millihenry.codegen.scalars import ZERO, blocks, full, operand, value
@@ -23,7 +23,8 @@ def reduction(fold: Fold, scope: Scope) -> list[K.Expr]:
         loop(fold.axis, scope, [each for each in pending(fold.axis, scope) if grid.level(each) == grid.level(fold)])
     elif fold not in scope.folds:
         own, tiled = scope.framed(grid.frame({*fold.axes, fold.axis})), grid.dots.get(fold)
-        scope.folds[fold] = [scope.assign(dot(fold, tiled, scope))] if tiled else _of_block(fold, fold.operands, own)
+        results = [scope.assign(dot(fold, tiled, scope))] if tiled else _of_block(fold, fold.operands, own)
+        scope.folds[fold] = [ordered.finished(fold, results, scope)] if fold.order else results
     if not grid.dots:
         return list(scope.folds[fold])
     return [scope.let(K.aligned(each, scope.shape(fold.axes)), fold.axes) for each in scope.folds[fold]]
@@ -83,7 +84,10 @@ def loop(axis: Axis, scope: Scope, folds: list[Fold], body: Callable[[Scope], No
     steps = K.For(inner.counter, begin, stop, K.literal(block), stages, tuple(inner.statements))
     scope.add(skipping.by_runs(steps) if skipping else steps)
     for fold in folds:
-        scope.folds[fold] = totals[fold] if grid.dots else _within_block(fold, totals[fold], scope)
+        if fold.order:
+            scope.folds[fold] = [ordered.finished(fold, totals[fold], scope)]
+        else:
+            scope.folds[fold] = totals[fold] if grid.dots else _within_block(fold, totals[fold], scope)
     repairs.finish(scope)
 
 
@@ -113,6 +117,8 @@ def _accumulate(fold: Fold, outer: Scope, inner: Scope, repairs: online.Repairs)
         value(nested, inner.framed((grid.dots[nested].row, grid.dots[nested].column)))
         return [outer.context.carried[nested]]
     inner, kept = inner.framed(grid.frame(axes)), fold.axes if grid.dots else axes
+    if fold.order:
+        return ordered.across_blocks(fold, _of_block(fold, fold.operands, inner)[0], outer, inner)
     totals = [outer.assign(full(first, inner.shape(kept)), "total") for first in fold.combine.identity]
     if grid.dots:
         parts = _of_block(fold, [repairs.term(fold, x) for x in fold.operands], inner)
@@ -165,5 +171,7 @@ def reduced(how: K.Function | str, operands: Sequence[K.Expr], axis: Axis, scope
 def _within_block(fold: Fold, operands: Sequence[K.Expr], scope: Scope) -> list[K.Expr]:
     if fold.axis not in scope.frame:
         return list(operands)
+    if fold.order:
+        return [ordered.within_block(fold, operands[0], combiner_function(fold.combine, scope), scope)]
     is_sum = simple_op(fold.combine) == "add" and operands[0].dtype.itemsize >= 4  # Triton would widen a narrower one
     return reduced("add" if is_sum else combiner_function(fold.combine, scope), operands, fold.axis, scope)

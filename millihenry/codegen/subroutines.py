@@ -29,6 +29,7 @@ _PAIRS = "Two at a time: one alone costs as much."
 SUBROUTINES = {
     "atomic_mul": _MULTIPLY_ATOMICALLY,
     "random_bits": _RANDOM_BITS,
+    "plus_zero": _assembly("plus_zero", "Triton cannot move it.", "add.rn.f32 $0, $1, 0.0;", "=r,r", "x", "float32", 1),
     "floor_divide": "def floor_divide(a, b):\n    inexact = (a % b != 0) & ((a < 0) != (b < 0))\n"
     "    return tl.where(inexact, a // b - 1, a // b)",
     "floor_modulo": "def floor_modulo(a, b):\n    rest = a % b\n"

@@ -35,6 +35,16 @@ class Contraction(NamedTuple):
         """Whether it needs the full precision of float32, which tensor cores lack."""
         return self.left.dtype == torch.float32 and not self.is_tf32
 
+    @property
+    def order(self) -> str:
+        """In which a dot adds its terms."""
+        return "fma" if self.is_float32 else "mma"
+
+
+def needs_dot(fold: Fold) -> bool:
+    """Whether only a dot adds in its order, however few rows it has."""
+    return fold.order in ("mma", "fma")
+
 
 def contracted(axis: Axis, left: Value, right: Value) -> Value:
     """The sum of products. Those of narrow factors are exact."""
@@ -44,15 +54,15 @@ def contracted(axis: Axis, left: Value, right: Value) -> Value:
 
 @memoised
 def contraction(fold: Fold) -> Contraction | None:
+    is_sum = simple_op(fold.combine) == "add" or needs_dot(fold)
     match fold.operands:
-        case (Apply("mul", factors, dtype),) if (
-            fold.at is None and simple_op(fold.combine) == "add" and dtype in _NARROW
-        ):
+        case (Apply("mul", factors, dtype),) if fold.at is None and is_sum and dtype in _NARROW:
             narrow = [x.operands[0] if isinstance(x, Apply) and x.op == "cast" else x for x in factors]
             is_narrow = narrow[0].dtype == narrow[1].dtype and narrow[0].dtype in _NARROW[dtype]
-            left, right = narrow if is_narrow else factors
+            left, right = narrow if is_narrow and fold.order != "fma" else factors
+            found = Contraction(left, right, left.axes - right.axes, right.axes - left.axes)
             if fold.axis in left.axes & right.axes and left.dtype != torch.int32:
-                return Contraction(left, right, left.axes - right.axes, right.axes - left.axes)
+                return found if fold.order in (None, found.order) else None
     return None
 
 
@@ -62,6 +72,8 @@ def as_dot(fold: Fold) -> Contraction | None:
     found = contraction(fold)
     if found is None or any(varies(axis.extent) for axis in found.m | found.n):
         return None
+    if needs_dot(fold):
+        return found
     m, n, k = (_at_most(axes) for axes in (found.m, found.n, frozenset([fold.axis])))
     return (
         found

@@ -13,9 +13,11 @@ from millihenry.ir.rewrite import Substitution, Transform, bind
 from millihenry.ir.values import (
     Apply,
     Combiner,
+    Fold,
     IRError,
     Load,
     Number,
+    Ordered,
     Param,
     Projection,
     Value,
@@ -66,6 +68,18 @@ def simple_op(combine: Combiner) -> str | None:
         case (Apply(op, (Param(0), Param(1)), dtype),) if neutral(op, dtype) is not None:
             return op if combine is simple(op, dtype) else None
     return None
+
+
+def ordered(op: str, order: str, dtype: torch.dtype) -> Combiner:
+    """`simple_op` does not know it, so no algebra is done on its folds."""
+    plain = simple(op, dtype)
+    return Ordered(plain.results, plain.identity, order)
+
+
+def order_shows(fold: Fold) -> bool:
+    """Whether it rounds, in an order that is left to its schedule."""
+    floats = (x for x in walk(fold.combine.results) if isinstance(x, Apply) and x.dtype.is_floating_point)
+    return not fold.order and any(x.op not in ("where", "maximum", "minimum") for x in floats)
 
 
 @memoised

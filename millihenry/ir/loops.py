@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.folds import combined, reduce
-from millihenry.ir.index.arithmetic import exact_quotient, extreme, guard, prod, unflatten
-from millihenry.ir.index.atoms import Axis, Index, Min, varies
-from millihenry.ir.index.ranges import within
+from millihenry.ir.index.arithmetic import exact_quotient, extreme, guard, normal, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, Min, axes_of, varies
+from millihenry.ir.index.ranges import at_most, factor, within
 from millihenry.ir.program import Nest, Program, Statement, Store, buffers_in
 from millihenry.ir.rewrite import Rewriter, Substitution
-from millihenry.ir.values import Buffer, Combiner, Fold, Projection, Value, load
+from millihenry.ir.values import Buffer, Combiner, Fold, IRError, Projection, Value, load
 
 
 def per_nest(program: Program, change: Callable[[Nest], Nest | Sequence[Statement]], with_dots: bool = True) -> Program:
@@ -59,7 +59,15 @@ def padded(nest: Nest) -> Nest | None:
 
 def reindexed(fold: Fold, axis: Axis, position: Index) -> list[Value]:
     """The reduction over another axis, which stands for `position`: a part of the old one, or another order."""
+    if fold.order and not _is_subtree(fold, axis, normal(position - axis)):
+        raise IRError(f'a reduction in the order "{fold.order}" cannot be taken in these parts')
     return reduce(fold.combine, axis, [*map(Substitution({fold.axis: position}).value, fold.operands)])
+
+
+def _is_subtree(fold: Fold, axis: Axis, start: Index) -> bool:
+    """A pairwise tree has one for each aligned run whose length is a power of two."""
+    run = factor(start) & -factor(start)
+    return fold.order == "pairwise" and axis not in axes_of(start) and (start == 0 or at_most(axis.extent, run))
 
 
 def unrolled(combine: Combiner, axis: Axis, operands: Sequence[Value], *start: Sequence[Value]) -> Sequence[Value]:

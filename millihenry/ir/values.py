@@ -174,6 +174,17 @@ class Combiner(metaclass=Interning):
 
 
 @dataclass(eq=False, repr=False)
+class Ordered(Combiner):
+    """A reduction by it takes its terms in a fixed order, so every schedule gives the same bits.
+
+    "pairwise" combines neighbours, then neighbouring pairs, and so on. "mma" and "fma" add products from first to last
+    into one total: an instruction's worth at a time on tensor cores, or one at a time. No order depends on the extent.
+    """
+
+    order: str
+
+
+@dataclass(eq=False, repr=False)
 class Fold(Node):
     """A tuple combined along a bound axis: all of it (a reduction), or up to and including `at` (a scan).
 
@@ -193,6 +204,10 @@ class Fold(Node):
         if self.at is not None:
             self.axes |= axes_of(self.at)
             self.inputs = tuple(dict.fromkeys((*self.inputs, *sources_of([self.at]))))
+
+    @property
+    def order(self) -> str | None:
+        return self.combine.order if isinstance(self.combine, Ordered) else None
 
     @property
     def op(self) -> str | None:

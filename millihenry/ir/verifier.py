@@ -229,6 +229,7 @@ def _node(node: Node, runs: bool) -> None:
         case Fold(combine, _, operands, at):
             _require(_dtypes(operands) == _dtypes(combine.results), "a fold has other dtypes than its combine function")
             _require(at is not None or combine.identity, "a reduction needs a combine function with an identity")
+            _require(at is None or not node.order, "only a reduction can have a fixed order")
 
 
 def _dtypes(values: Sequence[Value]) -> list[object]:

@@ -39,6 +39,16 @@ def fma(x: Array, y: Array, z: Array) -> Array:
     return np.where(np.isfinite(error) & (error != 0), total + error, total)
 
 
+def dot(a: Array, b: Array, total: Array) -> Array:
+    """As on tensor cores, each 16 products are added to the total with one rounding, whatever the blocks' shapes."""
+    if total.dtype != np.float32 or a.shape[-1] % 16 or a.ndim != 2:
+        return np.matmul(a, b, dtype=total.dtype) + total
+    left, right = a.reshape(len(a), -1, 16).swapaxes(0, 1), b.reshape(-1, 16, b.shape[1])
+    for part in np.matmul(left.astype(np.float64), right.astype(np.float64)):
+        total = (total + part).astype(np.float32)
+    return total
+
+
 def reduce(combine: Combiner, xs: list[Array]) -> list[Array]:
     """Over axis 0, whose length is a power of two. As on a GPU, operands meet in a tree and out of order."""
     while half := len(xs[0]) // 2:
@@ -79,6 +89,7 @@ ASSEMBLY: dict[str, Callable[[Array], Array]] = {
     "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;": _through_torch(
         lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     ),
+    "add.rn.f32 $0, $1, 0.0;": lambda x: x + np.float32(0),
     "tanh.approx.f32 $0, $1;": np.tanh,
     "ex2.approx.ftz.f32 $0, $1;": lambda x: _flush(np.exp2(x)),
     "rcp.approx.ftz.f32 $0, $1;": lambda x: _flush(1 / _flush(x)),

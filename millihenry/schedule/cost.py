@@ -17,7 +17,7 @@ from millihenry.ir.index.atoms import Axis
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest
-from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, can_flatten, least_depth
+from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, WARP_GROUP_ROWS, can_flatten, least_depth
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Tiling, can_loop, longest, power_of_two
@@ -91,13 +91,13 @@ def _overlapped(times: Iterable[float], power: float) -> float:
 
 def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
     """Blocks and modes. Each dot gets its longest row dimension and its longest column dimension."""
-    sides, batch, depths = set[Axis](), set[Axis](), dict[Axis, int]()
+    sides, padded, batch, depths = set[Axis](), set[Axis](), set[Axis](), dict[Axis, int]()
     serial = {dim.axis for dim in counter.outline.dims if not dim.spread}  # their blocks are never 1
     for fold, found in ((fold, as_dot(fold)) for fold in counter.dots):
         assert found is not None
-        sides.update(
-            max(axes, key=lambda axis: (axis in serial, counter.extents[axis], axis.key)) for axes in (found.m, found.n)
-        )
+        own = [max(axes, key=lambda x: (x in serial, counter.extents[x], x.key)) for axes in (found.m, found.n)]
+        sides.update(own)
+        padded.update(own if fold.order == "mma" else ())
         batch |= fold.axes - found.m - found.n
         depths[fold.axis] = max(depths.get(fold.axis, 0), least_depth(found.left))
     largest = max(min(target.block // 4, LARGEST_BOX), LEAST_BLOCK)
@@ -106,6 +106,8 @@ def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
         axis, least = dim.axis, depths.get(dim.axis, LEAST_BLOCK)
         whole = max(power_of_two(counter.extents[axis]), least if axis in sides or axis in depths else 1)
         sizes = [n for n in (16, 32, 64, 128, 256) if least <= n <= max(min(whole, largest), least)]
+        if axis in padded:
+            sizes = sorted({*sizes, WARP_GROUP_ROWS})
         can_hold = not dim.spread and interval(longest(dim))[1] <= whole <= max(largest, 2 * least)
         if dim.spread:
             may_loop = axis in sides and sides & serial and len(counter.dots) == 1 and can_loop(counter.outline, dim)

@@ -65,6 +65,8 @@ def _tiled_dot(fold: Fold, blocks: Mapping[Axis, int], row: Axis | None, reduced
     )
     if (len(m), len(n), len(batch)) != (1, 1, 0) or min(blocks[m[0]], blocks[n[0]]) < LEAST_BLOCK:
         return None
+    if fold.order == "mma" and max(blocks[m[0]], blocks[n[0]]) < WARP_GROUP_ROWS:  # it would take another instruction
+        return None
 
     def suits_the_left(factor: Value, axis: Axis) -> tuple[bool, ...]:
         """Only the left factor can come straight from registers, and only along the columns is a reduction cheap."""

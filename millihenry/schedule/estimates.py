@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from millihenry.ir.access import points
-from millihenry.ir.contraction import as_dot, dots_in
+from millihenry.ir.contraction import as_dot, dots_in, needs_dot
 from millihenry.ir.index.atoms import Atom, Index, Size
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest, Program, Store
@@ -41,6 +41,8 @@ def fills_the_gpu(fold: Fold, program: Program) -> float:
 
 @memoised
 def _generated(effects: tuple[Effect, ...], target: Target) -> float:
+    if any(needs_dot(fold) and not as_dot(fold) for fold in Nest(effects).folds):
+        return math.inf
     if not dots_in(nest := Nest(effects)):
         return memory_bound_seconds(nest, target)
     choices = ranked(specialised(effects, target)[0], target, True)

@@ -20,6 +20,7 @@ from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Substitution, Transform
 from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Sort, Value
 from millihenry.schedule.masks import as_guard
+from millihenry.schedule.padding import with_padded_sides
 from millihenry.schedule.peel import peeled
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses, parallel_axes, vector_length
 from millihenry.schedule.target import Target
@@ -36,6 +37,7 @@ def outline(nest: Nest, target: Target) -> Outline:
     for axis in nest.axes:
         if axis.extent == 1:
             nest = moved(nest, {axis: 0}, {axis: ()})
+    nest = with_padded_sides(nest)
     vector, rows = vector_length(nest), parallel_axes(nest)
     addresses = [access.index[0] for access in large_accesses(nest)]
     flatten = _Flatten()

@@ -50,6 +50,7 @@ def peeled(plain: Outline, target: Target) -> Outline:
         or indirects_of(base)
         or any(dim.axis in effect.axes and not axes_of(base) <= set(effect.axes) for effect in plain.nest.effects)
         or any(dim.axis in other.axis.axes or other.contiguous for other in others)
+        or any(fold.order and fold.axis is dim.axis for fold in plain.nest.folds)
         or any(scan.combine.identity is None for scan in plain.scans(dim))
         or (plain.vector > 4 and _is_better_plain(plain, dim, base, target))
         or (length <= target.row and (length - 1).bit_length() < (length + plain.vector - 2).bit_length())

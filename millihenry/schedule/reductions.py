@@ -104,6 +104,8 @@ def choose_split(fold: Fold, nest: Nest, program: Program, shared: bool) -> Spli
     """With `shared`, another nest holds the rows that the fold runs across, and could take a chunk in each program."""
     columns = rows_per_program(nest, program)
     length = _chunk_length(estimate(fold.axis.extent), max(points(fold.axes), 1), columns, shared, target_of(program))
+    if any(each.order for each in nest.folds):  # its chunks must be subtrees
+        return Split(power_of_two(length))
     return Split(length, _interleave(fold, nest, program) if columns > 1 and not shared else 1)
 
 

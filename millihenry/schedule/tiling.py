@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from millihenry.ir.contraction import dots_in
+from millihenry.ir.contraction import dots_in, needs_dot
 from millihenry.ir.index.arithmetic import extreme
 from millihenry.ir.index.atoms import Index, estimate, varies
 from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Store
 from millihenry.ir.sorting import wanted
 from millihenry.ir.values import Sort
+from millihenry.schedule.dots import tiled_dots
 from millihenry.schedule.space import Dim, Outline
 from millihenry.schedule.target import Target
 
@@ -95,6 +96,10 @@ def assumptions(outline: Outline, tiling: Tiling) -> list[Index]:
             if at_most(block + 1, longest(dim)):
                 raise ValueError(f"{tiling}: a block of {block} cannot hold {dim.axis}")
             needed.append(block - longest(dim))
+    if fixed := set(filter(needs_dot, outline.nest.folds)):
+        dots = tiled_dots(outline.nest, dict(zip((dim.axis for dim in outline.dims), tiling.blocks, strict=True)))
+        if not fixed <= dots.keys() or tiling.warps not in (4, 8) or any(map(outline.scans, outline.dims)):
+            raise ValueError(f"{tiling}: a product in a fixed order needs a dot of 64 rows or more, on 4 or 8 warps")
     return needed
 
 

@@ -27,8 +27,10 @@ from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contraction
 from millihenry.compiler.passes.fusion.merging import bytes_saved
 from millihenry.compiler.passes.fusion.plans import Measure
 from millihenry.compiler.passes.split_reductions import split_reductions
+from millihenry.ir.folds import order_shows
 from millihenry.ir.program import Program
 from millihenry.ir.text.printer import to_text
+from millihenry.ir.values import IRError
 from millihenry.ir.verifier import verify
 from millihenry.runtime import versions
 from millihenry.runtime.artifact import Artifact, Build, Kernel
@@ -104,6 +106,8 @@ def run_passes(program: Program, target: Target, options: Options, measure: Meas
     """The first step is the program as it was lowered."""
     dump, built_in = dumper(options, program), default_passes()
 
+    orders = [fold.order for nest in program.nests for fold in nest.folds if fold.order or order_shows(fold)]
+
     def lowered(each: Program) -> Program:
         return dataclasses.replace(each, target=target)
 
@@ -119,6 +123,8 @@ def run_passes(program: Program, target: Target, options: Options, measure: Meas
             seconds = time.perf_counter() - start
             if options.verify or is_users:
                 verify(program)
+            if orders and all(orders) and any(order_shows(fold) for nest in program.nests for fold in nest.folds):
+                raise IRError("it left the order of a sum open, in a program that had fixed them all")
         dump(f"{number:02}_{name}.ir", functools.partial(to_text, program))
         yield Step(name, program, seconds, getattr(step, "keywords", {}))
 

@@ -89,7 +89,7 @@ def _can_cut(nest: Nest, axis: Axis, dims: Mapping[Buffer, int]) -> bool:
 def _runs_along(fold: Fold, dims: Mapping[Buffer, int]) -> bool:
     """Whether it reduces along the cut, and needs no other reduction along it."""
     loads, inner = _loads_in(fold.operands, dims), (node for node in walk(fold.operands) if isinstance(node, Fold))
-    is_plain = fold.at is None and type(fold.axis.extent) is int and _is_fixed(fold.axes)
+    is_plain = fold.at is None and not fold.order and type(fold.axis.extent) is int and _is_fixed(fold.axes)
     is_along = bool(loads) and all(each.index[dims[each.buffer]] is fold.axis for each in loads)
     return is_plain and is_along and all(each.axis is not fold.axis and each.at is None for each in inner)
 

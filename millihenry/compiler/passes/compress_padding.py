@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import torch
 
 from millihenry.compiler.passes.inline import inline
+from millihenry.ir.contraction import needs_dot
 from millihenry.ir.index.arithmetic import exact_quotient, guard, minimum, normal
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Indirect, atoms_of, axes_of, varies
 from millihenry.ir.loops import fresh_names, rfactor, unused_names, with_results
@@ -29,6 +30,8 @@ def compress_padding(program: Program) -> Program:
     body: list[Statement] = []
     for statement in program.body:
         match statement:
+            case Nest() if any(map(needs_dot, statement.folds)):  # whose rows cannot be ragged
+                pass
             case Nest() if (parts := _row_by_row(statement, names)) is not None:
                 body += parts
                 continue
@@ -44,7 +47,7 @@ def compress_padding(program: Program) -> Program:
 def _row_by_row(nest: Nest, names: Iterator[str]) -> list[Nest] | None:
     for fold in nest.folds:
         is_outermost = fold.axes <= set(nest.axes) and not any(varies(axis.extent) for axis in fold.axes)
-        if fold.at is not None or not is_outermost or (size := _row_size(fold)) is None:
+        if fold.at is not None or fold.order or not is_outermost or (size := _row_size(fold)) is None:
             continue
         unused = unused_names(nest)
         row, within = Axis(next(unused), exact_quotient(fold.axis.extent, size)), Axis(next(unused), size)

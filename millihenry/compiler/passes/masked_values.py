@@ -126,7 +126,7 @@ def _sides(x: Value) -> list[Axis]:
     """The rows and the columns of the dot that it comes from."""
     dots = (as_dot(node) for node in walk([x], into_folds=False) if isinstance(node, Fold))
     found = next(filter(None, dots), None)
-    return [max(axes, key=lambda axis: (estimate(axis.extent), axis.name)) for axes in (found or ())[2:]]  # type: ignore[arg-type]
+    return [max(axes, key=lambda axis: (estimate(axis.extent), axis.name)) for axes in (found or ())[2:] if axes]  # type: ignore[arg-type]
 
 
 def _is_bounded(op: str, axis: Axis, x: Value, masks: list[Mask]) -> bool:

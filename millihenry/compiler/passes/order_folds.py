@@ -16,7 +16,7 @@ from millihenry.schedule.reductions import main_address
 
 def order_folds(program: Program) -> Program:
     def ordered(nest: Nest) -> Nest:
-        innermost = (fold for fold in nest.folds if fold.height == 1 and fold.at is None)
+        innermost = (fold for fold in nest.folds if fold.height == 1 and fold.at is None and not fold.order)
         turns = {fold: _turned(fold.axis, main_address(nest, program)) for fold in innermost}
         return with_results(nest, {fold: reindexed(fold, fold.axis, turn) for fold, turn in turns.items() if turn})
 

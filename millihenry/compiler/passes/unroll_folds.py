@@ -25,6 +25,6 @@ def unroll_folds(program: Program) -> Program:
 
 def _is_short_outer_product(fold: Fold) -> bool:
     count = fold.axis.extent
-    if fold.at is not None or fold.height > 1 or type(count) is not int or not 0 < count <= MOST_TERMS:
+    if fold.at is not None or fold.order or fold.height > 1 or type(count) is not int or not 0 < count <= MOST_TERMS:
         return False
     return all(points(node.axes) < points(fold.axes) for node in walk(fold.operands) if isinstance(node, Load))

@@ -115,6 +115,8 @@ def _along_folds(nest: Nest, count: int, program: Program) -> Iterator[Nest]:
     axis = nest.folds[0].axis
     if any(f.axis is not axis or f.at is not None or f.height > 1 for f in nest.folds) or varies(axis.extent):
         return
+    if any(fold.order for fold in nest.folds):
+        return
     beside = [each for each in nest.axes if each.extent == axis.extent and each not in parallel_axes(nest)]
     digits = (atom.left if isinstance(atom, Mod) else atom for atom in atoms_of(*nest.indices))
     for unit in dict.fromkeys(

@@ -40,6 +40,7 @@ from millihenry.ir.values import (
     IndexValue,
     Load,
     Node,
+    Ordered,
     Param,
     Predicate,
     Projection,
@@ -130,7 +131,7 @@ class NestPrinter:
 
 
 def _known_name(combine: Combiner) -> str | None:
-    if len(combine.results) == 1:
+    if len(combine.results) == 1 and not isinstance(combine, Ordered):
         return simple_op(combine) if combine.identity else None
     dtype = combine.results[0].dtype
     names = COMBINES if dtype.is_floating_point else () if dtype == torch.bool else ("argmax", "argmin")

@@ -54,6 +54,10 @@ COMBINES: dict[str, Callable[[torch.dtype], Combiner]] = {
     "argmin": lambda dtype: folds.arg_extreme(dtype, False),
     "moments": folds.moments,
     "online_softmax": folds.online_softmax,
+    "add_pairwise": lambda dtype: folds.ordered("add", "pairwise", dtype),
+    "mul_pairwise": lambda dtype: folds.ordered("mul", "pairwise", dtype),
+    "add_mma": lambda dtype: folds.ordered("add", "mma", dtype),
+    "add_fma": lambda dtype: folds.ordered("add", "fma", dtype),
 }
 
 

@@ -91,7 +91,7 @@ class _Builder(interpreter.InterpreterBuilder):
         a, b = _numbers(left), _numbers(right)
         if precision.name == "TF32" and a.dtype == np.float32 and not left.dtype.scalar.is_bf16():
             a, b = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (a, b))
-        return _handle(np.matmul(a, b, dtype=total.data.dtype) + total.data, total.dtype.scalar)
+        return _handle(emulation.dot(a, b, total.data), total.dtype.scalar)
 
     def create_assert(self, condition: Any, message: str) -> None:
         if not condition:

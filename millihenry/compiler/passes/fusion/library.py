@@ -19,6 +19,8 @@ def library_call(nest: Nest, program: Program) -> Call | None:
             return None
     if not isinstance(product, Projection) or (found := as_dot(product.fold)) is None or found.is_float32:
         return None
+    if product.fold.order:  # the library's is its own
+        return None
     (*batch, row, column), k = axes, product.fold.axis
     factors = [x.operands[0] if found.is_tf32 and isinstance(x, Apply) else x for x in (found.left, found.right)]
     left, right = factors if row in found.m else factors[::-1]

@@ -88,7 +88,7 @@ class Planner:
         The other factor is then read at a stride, so it is first copied out place by place.
         """
         results, copies = {}, {}
-        for fold in (fold for fold in nest.folds if dequantises(fold) and fold.height == 1):
+        for fold in (fold for fold in nest.folds if dequantises(fold) and fold.height == 1 and not fold.order):
             if (count := _packing(fold)) == 1:
                 continue
             words = Axis(fold.axis.name, exact_quotient(fold.axis.extent, count))

@@ -158,6 +158,8 @@ def _by_dimension(x: Value) -> Value | None:
     """A reduction over several dimensions as one within another, since a dot has the rows of just one matrix."""
     if not isinstance(x, Projection) or contraction(fold := x.fold) or len(fold.operands) > 1 or fold.at is not None:
         return None
+    if fold.order:
+        return None
     atoms = atoms_of(*(index for node in walk(fold.operands) for index in indices_of(node)))
     lengths = [atom.right for atom in atoms if isinstance(atom, Mod) and atom.left is fold.axis]
     if not lengths or (count := exact_quotient(fold.axis.extent, lengths[0])) is None:

@@ -117,7 +117,7 @@ def _can_be_tiled(nest: Nest, program: Program) -> bool:
 def _rows_of(product: Nest, reader: Nest, late: Collection[Buffer], program: Program) -> Iterator[_Rows]:
     """For each load of the product, the reductions along it that need nothing else of what is written `late`."""
     folds: dict[tuple[Load, Axis], list[Fold]] = {}
-    for fold in (fold for fold in reader.folds if fold.at is None and fold.height == 1):
+    for fold in (fold for fold in reader.folds if fold.at is None and fold.height == 1 and not fold.order):
         match [node for node in walk(fold.operands) if isinstance(node, Load) and node.buffer in late]:
             case [each] if each.buffer in product.writes and not each.guard and not each.inputs:
                 folds.setdefault((each, fold.axis), []).append(fold)

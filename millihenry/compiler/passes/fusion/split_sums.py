@@ -27,6 +27,8 @@ Results = dict[Fold, Sequence[Value]]
 
 def splits(nest: Nest, program: Program, names: Iterator[str]) -> Iterator[list[Nest]]:
     top = max(nest.folds, key=lambda fold: fold.height)
+    if any(fold.order for fold in nest.folds):
+        return
     if not top.axes <= {*nest.axes} or any(varies(axis.extent) for axis in (*top.axes, top.axis)):
         return
     outermost = [x for x in walk((store.value for store in nest.stores), into_folds=False) if isinstance(x, Fold)]
