@@ -34,7 +34,8 @@ Keep = Callable[[Compiled, Artifact, Usage], None]
 
 def compile_graph(module: Any, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """What runs one of Dynamo's graphs, from the earliest stage at which the cache has it."""
-    if options.contractions == "auto" and not (options.target or any(getattr(x, "is_cuda", False) for x in inputs)):
+    is_for_gpu = options.target or any(getattr(x, "is_cuda", False) for x in inputs)
+    if options.contractions == "auto" and not (is_for_gpu or options.batch_invariant):
         options = dataclasses.replace(options, contractions="library")  # an interpreted kernel is never the faster
     # Nothing can tell whether a user's pass or hook is the one that it was.
     caching, watch = bool(cache.limit()) and not options.experimental, Watch(module)

@@ -64,6 +64,8 @@ def export(
         raise ValueError(f"cuda_graphs and autotune need a running GPU, so export does not take them: {advice}")
     if methods is not None and (not isinstance(args, tuple | list) or args or kwargs or dynamic_shapes is not None):
         raise TypeError("with methods, each method has its own args, kwargs and dynamic_shapes: give them there")
+    if chosen.batch_invariant and isinstance(model, Program):
+        raise ValueError("batch_invariant acts as a model is lowered: in a Program, each fold says its own order")
     with progress.shown("the export"):
         stages = functools.partial(Diagnosed, options=chosen)
         if methods is not None:

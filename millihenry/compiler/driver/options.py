@@ -35,6 +35,7 @@ class Options(Settings):
     custom_op_layout: the same for a custom operator that has no layout tag of its own.
     contractions: who computes matrix products: the "library", our "generated" kernels, or by "auto" the faster.
     split_k: whether their sums may be split. None follows PyTorch's flags.
+    batch_invariant: a row's result is the same, bit for bit, in any batch. Refuses what cannot promise that.
     chunks: whether to save memory by computing large products in chunks. None follows PyTorch's memory budget.
     target: the machine that the cost models plan for. None means the one in use.
     rewrites: functions that change the FX graph in place, before it is differentiated.
@@ -68,7 +69,7 @@ class Options(Settings):
             if getattr(self, name) not in (*Layout, *Layout.__members__):
                 self._refuse(name, f"a millihenry.Layout or {_one_of(list(Layout.__members__))}")
             object.__setattr__(self, name, Layout(getattr(self, name)))
-        for name in ("verify", "cuda_graphs", "autotune"):
+        for name in ("verify", "cuda_graphs", "autotune", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
         for name in ("split_k", "chunks"):
@@ -78,6 +79,10 @@ class Options(Settings):
             self._refuse("target", "a millihenry.Target or None")
         if not isinstance(self.dump, str | os.PathLike | None) or self.dump == "":
             self._refuse("dump", "a folder's path or None")
+        if self.batch_invariant and self.contractions == "library":
+            raise ValueError(
+                'the library\'s products depend on the batch: batch_invariant rules out contractions="library"'
+            )
         if self.verify and (self.cuda_graphs or self.autotune):
             raise ValueError(
                 "the option verify runs every call in the reference interpreter: turn off cuda_graphs and autotune"

@@ -71,12 +71,12 @@ class Diagnosed(Stages):
     def stage(self, name: str, module: GraphModule) -> contextlib.AbstractContextManager[None]:
         return _diagnosing(name, module, self.script)
 
-    def lowered(self, module: GraphModule, inference: bool) -> tuple[Program, torch.device]:
+    def lowered(self, module: GraphModule, inference: bool, backward: bool = False) -> tuple[Program, torch.device]:
         def script() -> str:
             return as_script(module, [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")], True)
 
         with _diagnosing("lowering", module, script):
-            program, device = super().lowered(module, inference)
+            program, device = super().lowered(module, inference, backward)
         dumps.dumper(self.options, program)("fx_graph.py", script)
         return program, device
 

@@ -55,7 +55,7 @@ def capture(module: GraphModule, example_inputs: Sequence[Any], stages: Stages, 
         refuse_streams(module)
         run, plain = tracing.run()
     except UntraceableError as error:
-        if stages.settings.fallback == "error":
+        if stages.settings.fallback == "error" or stages.settings.batch_invariant:
             raise
         return Captured(eagerly(original), left_to_eager=error.reason)
     finally:
@@ -96,7 +96,7 @@ class _Tracing:
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
         module, writes = self.stages.rewritten(self.module, REWRITES), self.writes
         writes.watch(module)
-        with writes.blamed(), decompositions.before_autograd():
+        with writes.blamed(), decompositions.before_autograd(self.stages.settings):
             traced = aot_private.aot_compile(
                 module,
                 self.inputs,
@@ -133,8 +133,8 @@ class _Tracing:
         with self.stages.stage("splitting off the backward", joint):
             return split(joint, num_fwd_outputs, given.get("static_lifetime_input_indices") or ())
 
-    def lowered(self, graph: GraphModule, saved: int = 0) -> Lowered:
-        return Lowered.of(*self.stages.lowered(graph, inference=self.visible is None), saved)
+    def lowered(self, graph: GraphModule, saved: int = 0, backward: bool = False) -> Lowered:
+        return Lowered.of(*self.stages.lowered(graph, self.visible is None, backward), saved)
 
     def take_forward(self, graph: GraphModule, _: Sequence[Any]) -> Runner:
         outputs: Any = graph.graph.output_node().args[0]
@@ -151,7 +151,7 @@ class _Tracing:
         self.backward_graph = graph.graph
         aot_private.allow_retained_graphs()
         try:
-            self.backward = self.lowered(graph), Tangents.of(graph.graph)
+            self.backward = self.lowered(graph, backward=True), Tangents.of(graph.graph)
         except Exception as error:  # the backward may never be wanted
 
             def refuse(args: list[Any], error: Exception = error) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch.fx import GraphModule
@@ -66,8 +67,12 @@ class Stages:
     def _applies(self, rewrite: Rewrite) -> bool:
         if rewrite is write_out_masked_attention and chooses_a_kernel(self.original):
             return False
+        if self.settings.batch_invariant and rewrite in (split_joined_products, mark_needless_roundings):
+            return False  # by the sizes, they change what is rounded
         return self.settings.generates_products or not rewrite.__module__.startswith(products.__name__)
 
-    def lowered(self, module: GraphModule, inference: bool) -> tuple[Program, torch.device]:
+    def lowered(self, module: GraphModule, inference: bool, backward: bool = False) -> tuple[Program, torch.device]:
+        """A backward sums over the batch, so nothing is promised of its rows."""
+        settings = replace(self.settings, batch_invariant=False) if backward else self.settings
         with torch_private.real_tensors():
-            return lower(module, self.settings, inference)
+            return lower(module, settings, inference)

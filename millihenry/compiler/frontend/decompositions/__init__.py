@@ -14,6 +14,7 @@ from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (import
     early_private,
     foreach,
     interpolation,
+    invariant,
     losses,
     norms,
     pytorch,
@@ -23,6 +24,7 @@ from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (import
 from millihenry.compiler.frontend.decompositions.registry import EARLY, OWN, Decomposition
 from millihenry.compiler.frontend.lower import refusals
 from millihenry.compiler.frontend.lower.registry import is_users
+from millihenry.compiler.frontend.lower.settings import Settings
 
 
 def table() -> dict[Any, Decomposition]:
@@ -36,9 +38,9 @@ def _all() -> dict[Any, Decomposition]:
     return {operator: functools.partial(_unless_refused, operator, each) for operator, each in entries.items()}
 
 
-def before_autograd() -> contextlib.AbstractContextManager[None]:
+def before_autograd(settings: Settings) -> contextlib.AbstractContextManager[None]:
     """A context in which tracing uses the early decompositions."""
-    return early_private.replacing(EARLY)
+    return early_private.replacing(EARLY | invariant.EARLY if settings.batch_invariant else EARLY)
 
 
 def _unless_refused(operator: Any, decomposition: Decomposition, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from millihenry.compiler.frontend.decompositions.registry import Decomposition
 
@@ -16,6 +17,12 @@ _COMPOSITE, _AUTOGRAD = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C
 def _ours_or_stock(ours: Decomposition, stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
     result = ours(*args, **kwargs)
     return stock(*args, **kwargs) if result is NotImplemented else result
+
+
+def untraced(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """What PyTorch's own decomposition gives, or raises. Nothing of it goes into the graph."""
+    with disable_proxy_modes_tracing():
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 @contextlib.contextmanager

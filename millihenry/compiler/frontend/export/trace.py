@@ -212,7 +212,6 @@ def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphMod
     for node in _nodes(module):
         node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
         node.target = _lstm if node.target is aten.lstm.input else node.target
-    keep_attention_whole(module)
     return module, state
 
 
@@ -237,10 +236,12 @@ def _lowered(
         return aot_private.boxed(lambda args: None)
 
     stages = stages_for(module, inputs)
+    if not stages.settings.batch_invariant:
+        keep_attention_whole(module)
     Writes().watch(stages.rewritten(module, REWRITES))
     with torch.no_grad(), export_private.without_cpu_libraries(), export_private.keeping_triton_operators():
         settings: dict[str, Any] = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
-        with decompositions.before_autograd():
+        with decompositions.before_autograd(stages.settings):
             aot_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
     (graph,) = graphs
     _drop_tokens(graph.graph, len(inputs))

@@ -26,6 +26,7 @@ from millihenry.compiler.frontend.fx.storage import (
 )
 from millihenry.compiler.frontend.lower import calls, refusals
 from millihenry.compiler.frontend.lower.builder import Builder
+from millihenry.compiler.frontend.lower.invariance import made_invariant
 from millihenry.compiler.frontend.lower.registry import lowering_for
 from millihenry.compiler.frontend.lower.settings import Settings
 from millihenry.compiler.frontend.lower.symbols import Symbols
@@ -211,14 +212,17 @@ class Lowering:
         for symbol, path, shape_env in unbacked:  # a size of its own, even if it is later asserted to equal another
             if symbol not in self.symbols.known or shape_env.replace(symbol) != symbol:
                 build.result = _with_size(build.result, path, self.symbols.fresh(symbol, shape_env))
-        result = self.dispatch(node, args, kwargs)
+        first, result = len(build.body), self.dispatch(node, args, kwargs)
         for symbol, path, shape_env in unbacked:
             actual, promised = _size_at(result, path), _size_at(expected, path)
             if actual != promised and promised is _size_at(build.result, path):
                 self.symbols.define(shape_env.replace(symbol), actual)
             else:
                 build.demand(equal(actual, promised), "a data-dependent size is not the one that later operators need")
-        return self.settle(node, result, self.describe(eager) if unbacked else expected)
+        result = self.settle(node, result, self.describe(eager) if unbacked else expected)
+        if build.settings.batch_invariant:
+            build.body[first:] = [made_invariant(statement, target) for statement in build.body[first:]]
+        return result
 
     def call_quantized(self, node: Node, args: Any, kwargs: Any) -> Any:
         """PyTorch traces a quantized tensor as one of floats, which no kernel may take it for."""

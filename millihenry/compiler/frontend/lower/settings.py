@@ -21,10 +21,15 @@ class Settings:
     fallback: Literal["allow", "error"] = "allow"
     contractions: Literal["auto", "library", "generated"] = "auto"
     split_k: bool | None = None
+    batch_invariant: bool = False
     triton_kernel_layout: Layout = Layout.needs_exact_strides
     custom_op_layout: Layout = Layout.needs_exact_strides
 
     @property
     def generates_products(self) -> bool:
-        """Without split-K, a row's result must not depend on the batch. Only the library promises that."""
+        """Without split-K, a row's result must not depend on the batch. That is left to the library, unless
+        we are asked to promise it.
+        """
+        if self.batch_invariant:
+            return True
         return self.contractions == "generated" or (self.contractions == "auto" and self.split_k is not False)

@@ -34,7 +34,7 @@ def grouped_mm(
     if is_plain and build.settings.generates_products and b.ndim == 3 and at_most(2 * total, b.shape[0]):
         return _row_by_row(build, a, b, ends)
     has_tiles = at_most(2, total) and at_most(1, ends.shape[0])  # an index into one row could not point nowhere
-    if not (is_plain and has_tiles and build.settings.contractions == "generated"):
+    if not (is_plain and has_tiles and (build.settings.contractions == "generated" or build.settings.batch_invariant)):
         return build.call(aten._grouped_mm.default, a, b, ends, bias, dtype)
     if a.ndim == b.ndim:
         return _over_terms(build, a, b, ends)

@@ -121,7 +121,7 @@ def _is_matmul(
     """Whether its window is one pixel. Left to itself, that is a matmul only where it could go back to cuBLAS."""
     is_pointwise = {*weight.shape[2:], groups} == {1} and {*padding} == {0} and not transposed
     is_view = x.dtype in HALVES and {*stride} == {1} and channels_last.is_gpu(build.device) and build.inference
-    return is_pointwise and (build.settings.contractions == "generated" or is_view)
+    return is_pointwise and (build.settings.contractions == "generated" or build.settings.batch_invariant or is_view)
 
 
 def _channels_last(x: Tensor | Meta) -> At:

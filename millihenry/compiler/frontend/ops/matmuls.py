@@ -33,10 +33,10 @@ def product(build: Builder, meta: Meta, length: Index, left: Factor, right: Fact
     if dtype not in (*HALVES, torch.float32) and (dtype, meta.dtype) != (torch.int8, torch.int32):
         return None
     sample = element(axes)
-    if dtype == torch.float32 and isinstance(sample, Projection) and as_dot(sample.fold):
+    if dtype == torch.float32 and isinstance(sample, Projection) and (settings.batch_invariant or as_dot(sample.fold)):
         if build.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             return Tensor(meta.shape, dtype, lambda at: element(at, lambda x: apply("tf32", x)))
-        if settings.contractions == "auto":  # without tensor cores, ours is the slower
+        if settings.contractions == "auto" and not settings.batch_invariant:  # without tensor cores, ours is the slower
             return None
     return Tensor(meta.shape, sample.dtype, element)
 
@@ -45,6 +45,8 @@ def laid_out(build: Builder, x: Tensor, strides: At | None = None) -> Tensor:
     """In memory as the library would be given it, in case it is."""
     if build.settings.contractions == "library":
         return x
+    if build.settings.batch_invariant and 0 in (x.strides or ())[-2:]:  # a dot's factors must vary along its sum
+        return build.store(x)
     held = build.require(x, strides)
     if isinstance(held, Buffer):
         return Tensor.of(held)

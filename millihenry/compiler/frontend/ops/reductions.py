@@ -46,8 +46,13 @@ class Rows:
         return self.fold("add", dtype).map(lambda total: total / scalar(self.axis.extent, total.dtype))
 
 
+def _rows(build: Builder, x: Tensor, dims: Dims, keepdim: bool) -> Rows:
+    """For a reduction that rounds. Eager's strides may depend on the batch, since `reshape` copies only if it must."""
+    return Rows(x, dims, keepdim, in_logical_order=build.settings.batch_invariant)
+
+
 def _fold(op: str, build: Builder, x: Tensor, dims: Dims = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
-    return Rows(x, dims, keepdim).fold(op, build.result.dtype)
+    return _rows(build, x, dims, keepdim).fold(op, build.result.dtype)
 
 
 lowers(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_fold, "add"))
@@ -58,7 +63,7 @@ lowers(aten.amin, aten.min.default)(functools.partial(_fold, "minimum"))
 
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(build: Builder, x: Tensor, dims: Dims = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
-    return Rows(x, dims, keepdim).mean(build.result.dtype)
+    return _rows(build, x, dims, keepdim).mean(build.result.dtype)
 
 
 @lowers(aten.aminmax)
@@ -107,7 +112,7 @@ lowers(aten.argmin)(lambda build, *args: extreme(False, *args)[1])
 def var_mean(build: Builder, x: Tensor, dims: Dims, *, correction: Scalar, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Two sweeps, which a pass merges where the row is too long to hold."""
     is_wide = build.device.type == "cpu" and "norm" not in build.origin.op  # as in eager, but not inside its norms
-    rows, dtype = Rows(x, dims, keepdim), torch.float64 if is_wide else working(x.dtype)
+    rows, dtype = _rows(build, x, dims, keepdim), torch.float64 if is_wide else working(x.dtype)
     means = build.store(rows.mean(dtype))
     freedom = scalar(rows.axis.extent, dtype) - scalar(1 if correction is None else correction, dtype)
 
@@ -132,7 +137,7 @@ lowers(aten.std.correction)(lambda *args, **kwargs: std_mean(*args, **kwargs)[0]
 def vector_norm(build: Builder, x: Tensor, order: Scalar, dims: Dims, keepdim: bool, **kwargs: Any) -> Tensor:
     if not isinstance(order, int | float):
         return NotImplemented
-    rows, dtype = Rows(x, dims, keepdim), build.result.dtype
+    rows, dtype = _rows(build, x, dims, keepdim), build.result.dtype
     if order == 0:
         return rows.fold("add", dtype, lambda item: cast(apply("ne", item, 0), item.dtype))
     if math.isinf(order) or rows.axis.extent == 1:
