@@ -209,11 +209,26 @@ def _quick_cast(node: Apply, scope: Scope) -> K.Expr | None:
             return block(wide)
         case Apply(_, (Apply("cast", (whole,)),), torch.float16 | torch.bfloat16) if _is_byte(whole):
             magic = const(1 / torch.finfo(node.dtype).eps, node.dtype)  # its last place is 1
+            if (nibble := _nibble(whole)) and (word := block(nibble[1])).shape and not scope.context.grid.dots:
+                name = f"{nibble[0]}_nibble_{str(node.dtype).removeprefix('torch.')}"  # four at a time
+                return K.Op(name, (word,), node.dtype, word.shape) - block(magic)
             if in_range(whole, int(magic.value)):
                 bits = cast(whole, torch.int16) | (0x6400 if node.dtype == torch.float16 else 0x4300)
                 return block(bitcast(bits, node.dtype)) - block(magic)
         case Apply(_, (whole,), torch.float32) if _is_byte(whole):
             return block(bitcast(cast(whole, torch.int32) + 0x4B400000, torch.float32) - 3 * 2**22)
+    return None
+
+
+def _nibble(x: Value) -> tuple[str, Value] | None:
+    """Which half it is, of which byte."""
+    match x:
+        case Apply("bit_and", (Apply("shift_right", (byte, Const(value=4))), Const(value=15))):
+            return "high", byte
+        case Apply("bit_and", (byte, Const(value=15))):
+            return "low", byte
+        case Apply("shift_right", (byte, Const(value=4)), torch.uint8):
+            return "high", byte
     return None
 
 

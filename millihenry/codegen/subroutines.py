@@ -2,6 +2,8 @@
 
 import math
 
+from millihenry.runtime.emulation import nibbles_assembly
+
 
 def _assembly(name: str, note: str, text: str, registers: str, operand: str, dtype: str, pack: int) -> str:
     call = f'tl.inline_asm_elementwise("{text}", "{registers}", [{operand}], tl.{dtype}, True, {pack})'
@@ -36,6 +38,13 @@ SUBROUTINES = {
     "    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)",
     "to_bfloat16": _assembly("to_bfloat16", _PAIRS, "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", "x", "bfloat16", 2),
     "to_float16": _assembly("to_float16", _PAIRS, "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", "x", "float16", 2),
+    **{
+        (name := f"{half}_nibble_{dtype}"): _assembly(
+            name, f"{offset} plus the nibble.", nibbles_assembly(shift, high), "=r,=r,r", "x", dtype, 4
+        )
+        for half, shift in (("low", 0), ("high", 4))
+        for dtype, offset, high in (("bfloat16", 128, 0x43), ("float16", 1024, 0x64))
+    },
     "fast_exp": _assembly(
         "fast_exp", "2 ** (x * log2(e))", "ex2.approx.ftz.f32 $0, $1;", "=r,r", f"x * {math.log2(math.e)}", "float32", 1
     ),

@@ -95,6 +95,19 @@ def dots_in(nest: Nest) -> list[Fold]:
     return list(filter(as_dot, nest.folds))
 
 
+@memoised
+def matrix_and_vector(fold: Fold) -> tuple[Value, Value] | None:
+    """Its factors, if just one of them has rows of its own."""
+    if (found := contraction(fold)) is None:
+        return None
+    m, n = (any(axis.extent != 1 for axis in side) for side in (found.m, found.n))
+    return None if m == n else (found.left, found.right) if m else (found.right, found.left)
+
+
+def matrix_vector_products(nest: Nest) -> list[Fold]:
+    return list(filter(matrix_and_vector, nest.folds))
+
+
 def _at_most(axes: frozenset[Axis]) -> float:
     """A dynamic size may grow far beyond its hint."""
     fixed = (type(axis.extent) is int or varies(axis.extent) for axis in axes)

@@ -1,5 +1,6 @@
 """What a GPU computes, on numpy arrays, where Triton's interpreter has no answer, a wrong one or a slow one."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -79,8 +80,19 @@ def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array
     return lambda *xs: function(*(torch.from_numpy(x.copy()) for x in xs)).numpy()
 
 
-# By instruction. Each takes float32; a bfloat16 result is its bits.
+def nibbles_assembly(shift: int, high: int) -> str:
+    """From a nibble of each of four bytes, four 16-bit words that have `high` as their upper byte."""
+    words = (f"prmt.b32 ${n}, low, {high}, {bytes_:#x};" for n, bytes_ in enumerate((0x4140, 0x4342)))
+    return f"{{ .reg .b32 low; shr.b32 low, $2, {shift}; and.b32 low, low, 0x0F0F0F0F; {' '.join(words)} }}"
+
+
+def _nibbles(shift: int, high: int, x: Array) -> Array:
+    return (x.view(np.uint8) >> shift & 15).astype(np.uint16) | high << 8
+
+
+# By instruction. A bfloat16 result is its bits.
 ASSEMBLY: dict[str, Callable[[Array], Array]] = {
+    **{nibbles_assembly(n, high): functools.partial(_nibbles, n, high) for n in (0, 4) for high in (0x43, 0x64)},
     "cvt.rn.bf16x2.f32 $0, $2, $1;": round_to_bfloat16,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x.astype(np.float16),
     "cvt.rna.tf32.f32 $0, $1;": lambda x: np.where(

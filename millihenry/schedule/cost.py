@@ -17,11 +17,22 @@ from millihenry.ir.index.atoms import Axis
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest
+from millihenry.ir.values import Load
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, WARP_GROUP_ROWS, can_flatten, least_depth
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Tiling, can_loop, longest, power_of_two
-from millihenry.schedule.work import LINE, Counter, Work, domain, flops_of, instructions, pattern_of, slowness
+from millihenry.schedule.work import (
+    LINE,
+    SCALAR_ACCESS_OPS,
+    Counter,
+    Work,
+    domain,
+    flops_of,
+    instructions,
+    pattern_of,
+    slowness,
+)
 
 COEFFICIENTS: dict[str, float] = json.loads(resources.files(__package__).joinpath("calibration.json").read_text())
 MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need the rest
@@ -73,6 +84,20 @@ def memory_bound_seconds(nest: Nest, target: Target) -> float:
     """Of a nest without dots."""
     ops = sum(instructions(node) * points(domain(node)) for node in nest.nodes)
     return target.launch_seconds + max(bytes_moved(nest) / target.bandwidth, ops / target.scalar_rate)
+
+
+def matrix_vector_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:
+    """Each program loads the vector from L1, which gives a byte for each instruction, and computes on it."""
+    tiles = {dim.axis: -(-points([dim.axis]) // n) for dim, n in zip(outline.dims, tiling.blocks, strict=True)}
+    spread, ops = [dim.axis for dim in outline.dims if dim.spread], 0.0
+    for node in outline.nest.nodes:
+        repeats = math.prod(tiles[axis] for axis in spread if axis not in node.axes)
+        each = instructions(node)
+        if isinstance(node, Load) and repeats > 1:
+            each = node.dtype.itemsize if pattern_of(node).is_vector else SCALAR_ACCESS_OPS
+        ops += each * points(domain(node)) * repeats
+    times = [bytes_moved(outline.nest) / target.bandwidth, ops / target.scalar_rate]
+    return target.launch_seconds + _overlapped(times, COEFFICIENTS["overlap"])
 
 
 def shared_bytes(work: Work, tiling: Tiling) -> int:

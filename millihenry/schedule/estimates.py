@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from millihenry.ir.access import points
-from millihenry.ir.contraction import as_dot, dots_in, needs_dot
+from millihenry.ir.contraction import as_dot, dots_in, matrix_vector_products, needs_dot
 from millihenry.ir.index.atoms import Atom, Index, Size
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.values import Fold
-from millihenry.schedule.cost import library_seconds, memory_bound_seconds, ranked
+from millihenry.schedule.cost import library_seconds, matrix_vector_seconds, memory_bound_seconds, ranked
 from millihenry.schedule.flatten import addressed
 from millihenry.schedule.specialise import Resizing, specialised
 from millihenry.schedule.target import Target, target_of
@@ -44,6 +44,8 @@ def _generated(effects: tuple[Effect, ...], target: Target) -> float:
     if any(needs_dot(fold) and not as_dot(fold) for fold in Nest(effects).folds):
         return math.inf
     if not dots_in(nest := Nest(effects)):
+        if matrix_vector_products(nest):
+            return matrix_vector_seconds(*specialised(effects, target)[:2], target)
         return memory_bound_seconds(nest, target)
     choices = ranked(specialised(effects, target)[0], target, True)
     return choices[0].seconds if choices else math.inf

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from millihenry.ir.access import access_bytes
+from millihenry.ir.contraction import dequantises, matrix_vector_products
 from millihenry.ir.index.atoms import estimate, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
 from millihenry.ir.sorting import sorts_in
 from millihenry.ir.values import Apply, Sort
 from millihenry.schedule.partial import MEASURED_BLOCK, PartialTiling, is_jagged
-from millihenry.schedule.space import Dim
+from millihenry.schedule.space import Dim, repeated_folds
 from millihenry.schedule.tiling import WARP, by_rounds, longest, power_of_two
 
 PROGRAM_BYTES = 2048  # the least that a program must move, or starting programs takes longer than running them
@@ -79,6 +80,10 @@ def _held_rows(tiling: PartialTiling, held: int) -> LaunchConfig:
         return (
             LaunchConfig(16, 4) if tiling.accumulators() <= 2 else LaunchConfig(4, 16)
         )  # every warp repeats the shuffles
+    products = matrix_vector_products(tiling.nest)
+    if tiling.columns is None and (repeated_folds(tiling.nest) or any(map(dequantises, products))):
+        # The work on the vector is shared by a few rows of the matrices.
+        return LaunchConfig(4, min(max(4 // len(products), 1) * held // (4 * WARP), 64) or 1)
     length = max(estimate(longest(dim)) for dim in tiling.serial)
     warps = 2 if held > tiling.target.block and 8 * length < 5 * held else 4  # fewer warps skip more masked elements
     every = {dim.axis for dim in tiling.outline.dims}

@@ -6,7 +6,7 @@ from typing import Any
 import networkx as nx
 
 from millihenry.ir.access import Access, access_bytes
-from millihenry.ir.contraction import as_dot
+from millihenry.ir.contraction import as_dot, matrix_and_vector
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Nest, Store
@@ -53,13 +53,22 @@ def vector_length(nest: Nest) -> int:
     return VECTOR_BYTES // max(2, min((access.buffer.dtype.itemsize for access in large_accesses(nest)), default=4))
 
 
+def repeated_folds(nest: Nest) -> dict[Fold, frozenset[Axis]]:
+    """Those that make a product's vector, such as a norm. Each program computes them again, along the given axes."""
+    if any(as_dot(fold) or fold.at is not None for fold in nest.folds):
+        return {}
+    products = ((fold, matrix_and_vector(fold)) for fold in nest.folds if fold.height > 1)
+    return {x: x.axes | fold.axes for fold, found in products if found for x in walk(found[1:]) if isinstance(x, Fold)}
+
+
 def parallel_axes(nest: Nest) -> tuple[Axis, ...]:
-    """The axes that programs can share out with no fold computed twice and no effect lost. The rest are serial."""
+    """The axes that programs can share out with no effect lost, and no fold but a vector's computed twice."""
+    repeated = repeated_folds(nest)
 
     def is_parallel(axis: Axis) -> bool:
         return (
             not varies(axis.extent)
-            and all(axis in fold.axes and axis not in axes_of(fold.at or 0) for fold in nest.folds)
+            and all(axis in repeated.get(f, f.axes) and axis not in axes_of(f.at or 0) for f in nest.folds)
             and (at_most(1, axis.extent) or all(axis in effect.axes for effect in nest.effects))
         )
 
@@ -82,7 +91,8 @@ def independent_parts(nest: Nest) -> list[Nest]:
         return [nest]
     groups = nx.utils.UnionFind()
     for store in nest.stores:
-        groups.union(store.buffer, *(store.axes or [None]), *Nest((store,)).folds)
+        alone = Nest((store,))
+        groups.union(store.buffer, *(store.axes or [None]), *{*alone.folds}.difference(repeated_folds(alone)))
     parts: dict[object, list[Any]] = {}
     for store in nest.stores:
         parts.setdefault(groups[store.buffer], []).append(store)

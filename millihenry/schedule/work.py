@@ -36,6 +36,7 @@ from millihenry.schedule.tiling import WARP, Tiling, longest
 
 SECTOR = 32  # bytes: the least that memory moves
 UNALIGNED_STORES = 3  # times as dear, measured on rows of 50,257 bfloat16: each sector is written in parts
+SCALAR_ACCESS_OPS = 16  # for each element that is not part of a vector
 LINE = 128  # bytes of one request to the cache
 TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
 SHOWN = 0.6  # of the tiles of a mask that is known only at run time, as a guess
@@ -239,7 +240,7 @@ class _Count:
         run = itemsize * (self.blocks[contiguous] if contiguous else 1)
         self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (not by_tma))
         if not is_vector or run < VECTOR_BYTES:
-            self.add(scalar_ops=16 * elements * count, registers=elements * (2 if count > 1 else 0.5))
+            self.add(scalar_ops=SCALAR_ACCESS_OPS * elements * count, registers=elements * (2 if count > 1 else 0.5))
         if is_store:
             self.add(stored_bytes=nbytes * count * max(SECTOR / run, 1 if is_vector else UNALIGNED_STORES))
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)

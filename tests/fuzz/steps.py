@@ -442,6 +442,22 @@ def matmul(d):
             d.let(f"{y}.tanh() @ {d.fresh([n, d.fixed(16)], dtype)}")
 
 
+@step(2)
+def matrix_vector(d):
+    """Several products of one vector, as in decoding, whose results may be rotated or written into a cache."""
+    dtype, k, half = d.choice(torch.bfloat16, torch.float32), d.choice(d.size(), d.fixed(20)), d.choice(2, 3, 8)
+    x = a_factor(d, [d.fixed(1), k], dtype)
+    require(x.finite and min(*k) > 0)
+    at, n = d.input("indices", [d.fixed(1)], 0, 3), d.fixed(2 * half)
+    for _ in range(d.choice(1, 2, 3)):
+        w = a_factor(d, [n, k], dtype)
+        require(w.finite)
+        y = d.let(f"F.linear({x}, {w})", rounded=True)
+        y = d.let(d.choice(f"{y} + {d.fresh([n], dtype)}", f"{y} + torch.cat([-{y}[:, {half}:], {y}[:, :{half}]], 1)"))
+        if d.choice(True, False):
+            d.let(f"{d.fresh([d.fixed(3), n], dtype)}.index_copy(0, {at}, {y})")
+
+
 @step(1)
 def grouped_matmul(d):
     """The library takes rows and groups in multiples of 16 bytes. Many of the groups are empty."""

@@ -10,7 +10,9 @@ from millihenry.compiler.passes.compress_padding import compress_padding
 from millihenry.compiler.passes.free_early import free_early
 from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
+from millihenry.compiler.passes.fusion.fuse_vectors import fuse_vectors
 from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
+from millihenry.compiler.passes.gather_scalars import gather_scalars
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.invert_scatters import invert_scatters
 from millihenry.compiler.passes.layouts import assign_layouts
@@ -60,6 +62,8 @@ def default_passes() -> list[Pass]:
         prove_bounds,  # checks that now share a nest can merge
         chunk_products,
         fuse_contractions,
+        gather_scalars,
+        fuse_vectors,
         summarise_masks,
         skip_copies,
         unroll_windows,

@@ -12,10 +12,11 @@ still tiled on its own.
 """
 
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from millihenry.ir.access import buffer_bytes, bytes_moved
+from millihenry.ir.contraction import matrix_vector_products
 from millihenry.ir.dataflow import dependences
 from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.inlining import joined
@@ -43,9 +44,11 @@ def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) ->
     graph, updates = dependences(program), set(program.updates.values())
     kinds: dict[int, tuple[object, int]] = {}  # a nest's kind, and how many nests of that lead up to it
     waiting: dict[object, deque[tuple[int, Nest]]] = defaultdict(deque)
+    uses = Counter(buffer for statement in program.body for buffer in statement.reads)
     for number, statement in enumerate(program.body):
-        if isinstance(statement, Nest) and not statement.bases and can_batch(statement):
-            if (ops := kind(statement)) is None:
+        if isinstance(statement, Nest) and can_batch(statement):
+            is_in_place = all(uses[base] == 1 and buffer in updates for buffer, base in statement.bases)
+            if not is_in_place or (ops := kind(statement)) is None:
                 continue
             stages = [kinds[n][1] + 1 for n in graph.predecessors(number) if n in kinds and kinds[n][0] == ops]
             kinds[number] = ops, max(stages, default=0)
@@ -72,6 +75,9 @@ def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) ->
 
 
 def _operations(nest: Nest) -> frozenset[object]:
+    """Matrix-vector products of one length are alike, whatever follows them."""
+    if products := matrix_vector_products(nest):
+        return frozenset(fold.axis.extent for fold in products)
     return frozenset([*(node.op for node in nest.nodes if isinstance(node, Apply)), *(f.combine for f in nest.folds)])
 
 

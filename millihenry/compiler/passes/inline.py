@@ -13,7 +13,7 @@ from collections import defaultdict
 
 from millihenry.compiler.passes.prune import prune
 from millihenry.ir.access import buffer_bytes, footprints, inverse, points
-from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.contraction import contraction, dots_in, matrix_vector_products
 from millihenry.ir.index.atoms import axes_of, estimate, indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.ops import OPS
@@ -41,11 +41,14 @@ def inline(program: Program) -> Program:
     origins: dict[Buffer, tuple[Origin, ...]] = {}
     inliner = Inliner(stores)
     body: list[Statement] = []
+    results: set[Buffer] = set()  # of matrix-vector products, and of the epilogues that will join them
     for statement in program.body:
         if isinstance(statement, Nest) and not dots_in(statement):
             if inlined := [origins[buffer] for buffer in statement.reads if buffer in stores]:
                 statement = Nest(statement.rebuilt(inliner).effects, joined(*inlined, statement.origins))
-            for store in statement.stores:
+            is_epilogue = _is_epilogue(statement, results, readers, required, program)
+            results.update(statement.writes if is_epilogue or matrix_vector_products(statement) else ())
+            for store in () if is_epilogue else statement.stores:
                 buffer, alone = store.buffer, statement if len(statement.effects) == 1 else Nest((store,))
                 is_whole = len(statement.stores) == 1
                 if buffer in readers and _pays(alone, readers[buffer], buffer in required, is_whole, program):
@@ -55,6 +58,14 @@ def inline(program: Program) -> Program:
             inliner = Inliner(stores)
         body.append(statement)
     return prune(program.with_body(body)) if origins else program
+
+
+def _is_epilogue(
+    nest: Nest, results: set[Buffer], readers: dict[Buffer, dict[Nest, list[Load]]], kept: set[Buffer], program: Program
+) -> bool:
+    """Whether it alone reads a product's short result. In that kernel it is free; later ones would repeat it."""
+    own = (buffer for buffer in nest.reads if buffer in results and buffer not in kept and len(readers[buffer]) == 1)
+    return not nest.folds and any(estimate(x.numel) == points(nest.axes) <= target_of(program).row for x in own)
 
 
 def _cost(node: Apply) -> int:

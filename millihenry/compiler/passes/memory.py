@@ -18,7 +18,7 @@ from millihenry.ir.index.atoms import Index, estimate, varies
 from millihenry.ir.program import Call, Nest, Program, Statement, Store, buffers_in, roots_of
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Buffer, Fold, Load, Node, sources_of, walk
-from millihenry.schedule.space import grid_axes
+from millihenry.schedule.space import grid_axes, independent_parts
 
 
 def plan_memory(program: Program) -> Program:
@@ -101,7 +101,7 @@ def _can_take(new: Buffer, old: Buffer, statement: Statement, program: Program, 
 
 def _reads_own_row(fold: Fold, store: Store, address: Index, old: Buffer, nest: Nest, program: Program) -> bool:
     """Whether the store waits for this reduction, which reads of `old` only what its own program will overwrite."""
-    rows = grid_axes(nest)
+    rows = grid_axes(next(part for part in independent_parts(nest) if store in part.stores))
     serial = [axis for axis in store.axes if axis not in rows and axis.extent != 1]
     if fold.at is not None or not fold.axes <= rows or fold not in walk([store.value]):
         return False

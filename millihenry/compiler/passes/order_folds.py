@@ -8,7 +8,7 @@ Lowerings follow eager's strides, but inlining a copy can put another layout ben
 """
 
 from millihenry.ir.index.arithmetic import exact_quotient, linear, unflatten
-from millihenry.ir.index.atoms import Axis, FloorDiv, Index, varies
+from millihenry.ir.index.atoms import Axis, FloorDiv, Index, axes_of, varies
 from millihenry.ir.loops import per_nest, reindexed, with_results
 from millihenry.ir.program import Nest, Program
 from millihenry.schedule.reductions import main_address
@@ -28,7 +28,8 @@ def _turned(axis: Axis, address: Index) -> Index | None:
     for atoms, weight in linear(address).items():
         match atoms:
             case (FloorDiv(left=left, right=unit),) if left is axis and weight == 1 and not varies(axis.extent):
-                if (count := exact_quotient(axis.extent, unit)) is not None:
+                is_packed = axis not in axes_of(address - atoms[0])  # its other digit picks a part of one element
+                if not is_packed and (count := exact_quotient(axis.extent, unit)) is not None:
                     rest, digit = unflatten(axis, [unit, count])
                     return digit * unit + rest
     return None

@@ -19,11 +19,11 @@ LEAST_RUN = 64  # contiguous bytes that a piece must keep
 
 
 def unroll_pieces(program: Program) -> Program:
-    return per_nest(program, lambda nest: side_by_side(nest, program))
+    return per_nest(program, lambda nest: nest if nest.bases else side_by_side(nest, program))
 
 
-def side_by_side(nest: Nest, program: Program) -> Nest:
-    if nest.folds or nest.bases or any(varies(axis.extent) for axis in nest.axes):
+def side_by_side(nest: Nest, program: Program, least_run: int = LEAST_RUN) -> Nest:
+    if nest.folds or any(varies(axis.extent) for axis in nest.axes):
         return nest
     for axis in nest.axes:
         length = _piece_length(nest, axis)
@@ -32,7 +32,7 @@ def side_by_side(nest: Nest, program: Program) -> Nest:
             continue
         for store in nest.stores:
             stride = stride_along(address_of(store, program), axis)
-            if stride is None or abs(estimate(stride * length)) * store.buffer.dtype.itemsize < LEAST_RUN:
+            if stride is None or abs(estimate(stride * length)) * store.buffer.dtype.itemsize < least_run:
                 return nest
         within = Axis(axis.name, length)
         pieces = (moved(nest, {axis: n * length + within}, {axis: (within,)}) for n in range(count))

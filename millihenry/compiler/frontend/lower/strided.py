@@ -13,7 +13,8 @@ Shape = tuple[Index, ...]
 def reshaper(new: Shape, old: Shape) -> Callable[[Shape], list[Index]]:
     """Maps an index of shape `new` to the one of shape `old` at the same row-major position.
 
-    Runs of dimensions with provably equal products are mapped apart, which keeps the indices small.
+    Runs of dimensions with provably equal products are mapped apart, which keeps the indices small. A dimension
+    of size 1 is left out of them, or two reads of one element would not look alike.
     """
     if 0 in new or 0 in old:
         return lambda at: [0] * len(old)
@@ -23,7 +24,7 @@ def reshaper(new: Shape, old: Shape) -> Callable[[Shape], list[Index]]:
         if ends.get(prod(new[:end]), 0) > cuts[-1][1]:
             cuts.append((end, ends[prod(new[:end])]))
     runs = [
-        (slice(a, c), dense_strides(new[a:c]), old[b:d])
+        (slice(a, c), [0 if n == 1 else s for n, s in zip(new[a:c], dense_strides(new[a:c]), strict=True)], old[b:d])
         for (a, b), (c, d) in zip(cuts, [*cuts[1:], (len(new), len(old))], strict=True)
     ]
 

@@ -44,9 +44,9 @@ def chooses_a_kernel(module: GraphModule) -> bool:
 def write_out_masked_attention(module: GraphModule) -> None:
     calls = [node for node in module.graph.nodes if str(node.target) in FUSED and node.target.namespace == "aten"]
     backwards = {_source(arguments_of(node)["out"]): node for node in calls if "backward" in str(node.target)}
-    for call in [node for node in calls if "backward" not in str(node.target) and _is_worth_it(node)]:
+    for call in [node for node in calls if "backward" not in str(node.target)]:
         given, backward = arguments_of(call), backwards.get(call)
-        if not _is_self_contained(call, backward):
+        if not _is_worth_it(call, backward is not None) or not _is_self_contained(call, backward):
             continue
         given["overflows"] = "for_cpu" not in str(call.target)
         is_saved = call.meta.get("recompute") in _SAVING
@@ -65,8 +65,8 @@ def write_out_masked_attention(module: GraphModule) -> None:
         module.graph.eliminate_dead_code()
 
 
-def _is_worth_it(call: Node) -> bool:
-    """Whether its scores are a large product, with heads for which our backward is the faster."""
+def _is_worth_it(call: Node, has_backward: bool) -> bool:
+    """Whether it has one query or its scores are a large product, with heads for which our backward is the faster."""
     given = arguments_of(call)
     q, k, v = (given[name].meta["val"] for name in ("query", "key", "value"))
     if given.get(FUSED[str(call.target)]) is None or given.get("dropout_p") or q.dtype not in HALVES or q.ndim != 4:
@@ -75,7 +75,9 @@ def _is_worth_it(call: Node) -> bool:
     is_narrow = all(statically_known_true(x.shape[3] <= LONGEST_SUM // 2) for x in (q, v))
     is_regular = all(statically_known_true(x.shape[0] == q.shape[0]) for x in (k, v))
     is_regular &= not isinstance(given.get("scale"), Node)
-    return is_narrow and is_regular and queries * keys >= LEAST_GROWTH * (queries + keys) * width
+    is_large = queries * keys >= LEAST_GROWTH * (queries + keys) * width
+    decodes = not has_backward and statically_known_true(q.shape[2] == 1)  # the fused kernels tile the queries
+    return is_narrow and is_regular and (is_large or decodes)
 
 
 def _source(node: Any) -> Node:

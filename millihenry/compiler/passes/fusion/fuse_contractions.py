@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.factor_sums import factored
-from millihenry.compiler.passes.fusion.fuse import MOST_BUFFERS, MOST_NODES, join
+from millihenry.compiler.passes.fusion.fuse import MOST_BUFFERS, MOST_NODES, fuse, join
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
 from millihenry.compiler.passes.fusion.recompute_products import recompute_products
@@ -43,9 +43,24 @@ def fuse_contractions(
     def planned(nest: Nest) -> tuple[Statement, ...]:
         return planner.best(nest).statements if any(map(contraction, nest.folds)) else (nest,)
 
-    result = per_nest(fused(planner), planned)
+    result = _with_shared_copies(per_nest(fused(planner), planned), {*planner.copies.values()})
     seen = (buffer for call in result.body if isinstance(call, Call) for buffer in (*call.reads, *call.writes))
     return replace(result, strides={**{buffer: result.strides_of(buffer) for buffer in seen}, **result.strides})
+
+
+def _with_shared_copies(program: Program, copies: set[Store]) -> Program:
+    """Each copy that plans ask for is made once, and if possible by the kernel that computes its source."""
+    waiting, staged = set(copies), {store.buffer for store in copies}
+
+    def once(nest: Nest) -> list[Nest]:
+        effects = tuple(each for each in nest.effects if each in waiting or each not in copies)
+        waiting.difference_update(effects)
+        return [nest if effects == nest.effects else Nest(effects, nest.origins)] * bool(effects)
+
+    def score(first: Nest, second: Nest) -> float:
+        return bytes_saved(first, second) * (staged.issuperset(second.writes) and {*second.reads} <= {*first.writes})
+
+    return fuse(per_nest(program, once), score) if copies else program
 
 
 def fused(planner: Planner) -> Program:

@@ -16,7 +16,7 @@ from millihenry.ir.folds import combined
 from millihenry.ir.index.arithmetic import exact_quotient
 from millihenry.ir.index.atoms import Axis, Mod, atoms_of
 from millihenry.ir.loops import fresh_names, reindexed, stored, with_results
-from millihenry.ir.program import Call, Check, Nest, Program, Statement
+from millihenry.ir.program import Call, Check, Nest, Program, Statement, Store
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Fold, Load, indices_of, load, walk
 from millihenry.schedule import estimates
@@ -47,6 +47,7 @@ class Planner:
     ) -> None:
         self.program, self.mode, self.split_k, self.measure = program, mode, split_k, measure
         self.names = fresh_names(program, "staged")
+        self.copies: dict[Load, Store] = {}  # which the plans of several nests may share
         self.best = functools.cache(self._best)
 
     def _best(self, nest: Nest) -> Plan:
@@ -98,7 +99,7 @@ class Planner:
                 along = [axis for axis in each.axes if axis not in nest.axes]
                 if len(along) == 1 and stride_along(address_of(each, self.program), along[0]) == count:
                     axes = [*(axis for axis in nest.axes if axis in each.axes), *along]
-                    copies[each] = stored(next(self.names), axes, each)
+                    copies[each] = self.copies.setdefault(each, stored(next(self.names), axes, each))
         staged = Rewriter({each: load(copy.buffer, copy.axes) for each, copy in copies.items()})
         return [
             *[Nest(tuple(copies.values()), nest.origins)] * bool(copies),

@@ -24,6 +24,7 @@ from millihenry.ir.index.atoms import Axis, Mod, atoms_of, estimate, indirects_o
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import fresh_names, reindexed, stored, unused_names
 from millihenry.ir.program import Call, Nest, Program, Statement, Store
+from millihenry.ir.repair import peak_of
 from millihenry.ir.rewrite import Rewriter, Transform
 from millihenry.ir.values import Buffer, Fold, Load, Projection, Sort, Value, indices_of, load, walk
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK
@@ -173,12 +174,13 @@ def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
     each tile of an outer dot would repeat it, or if a sort would hold all of its terms.
     """
     outer = [fold for fold in nest.folds if fold.axes <= {*nest.axes}]
+    can_split = any(as_dot(fold) and peak_of(fold) for fold in outer)  # with the maximum and the sums beside it
     inner = [(fold, x) for fold in outer for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection)]
 
     def is_wasteful(fold: Fold, x: Projection) -> bool:
         if found := as_dot(fold):
             return x.axes.isdisjoint(found.m | found.n)
-        return isinstance(fold, Sort) or points(fold.axes) < target_of(program).processors
+        return isinstance(fold, Sort) or (points(fold.axes) < target_of(program).processors and not can_split)
 
     varying = dict.fromkeys(x for fold, x in inner if x.axes - {*nest.axes} and is_wasteful(fold, x))
     stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in varying}
