@@ -6,7 +6,6 @@ A convolution takes a `fine` image to a `coarse` one, and its transpose goes bac
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -157,21 +156,17 @@ def _without_margins(build: Builder, y: Tensor) -> tuple[Tensor, At]:
         found = next((each for each in reversed(build.body) if buffer in each.writes), None)
         return found.stores[0] if isinstance(found, Nest) and len(found.effects) == 1 else None
 
-    store = writer(y.buffer) if y.whole else None
-    if store and store.base and len(store.axes) == y.ndim and not (store.guard or store.combine):
-        starts, shape = (*map(normal, map(operator.sub, store.index, store.axes)),), tuple(a.extent for a in store.axes)
-        is_block = (*shape[:2], *starts[:2]) == (*y.shape[:2], 0, 0) and not any(map(varies, (*starts, *shape)))
-        fill = writer(store.base)
-        if (
-            is_block
-            and fill
-            and fill.base is None
-            and fill.value is const(0, y.dtype)
-            and isinstance(store.value, Load)
-        ):
-            inside = Tensor(shape, y.dtype, lambda at: substitute(store.value, dict(zip(store.axes, at, strict=True))))
-            return inside, starts[2:]
-    return y, (0,) * (y.ndim - 2)
+    store, whole = writer(y.buffer) if y.whole else None, (y, (0,) * (y.ndim - 2))
+    if not store or not store.base or len(store.axes) != y.ndim or store.guard or store.combine:
+        return whole
+    starts = tuple(normal(index - axis) for index, axis in zip(store.index, store.axes, strict=True))
+    shape, fill = tuple(axis.extent for axis in store.axes), writer(store.base)
+    is_block = (*shape[:2], *starts[:2]) == (*y.shape[:2], 0, 0) and not any(map(varies, (*starts, *shape)))
+    in_zeros = fill is not None and fill.base is None and fill.value is const(0, y.dtype)
+    if not (is_block and in_zeros and isinstance(store.value, Load)):
+        return whole
+    inside = Tensor(shape, y.dtype, lambda at: substitute(store.value, dict(zip(store.axes, at, strict=True))))
+    return inside, starts[2:]
 
 
 def _summed(x: Tensor) -> Tensor:
