@@ -14,12 +14,14 @@ import torch
 
 from millihenry.codegen.horizontal import batched
 from millihenry.codegen.kernel import Function
+from millihenry.codegen.overlap import FIRST_WITH_OVERLAP
 from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.binding import bindings
 from millihenry.ir.dataflow import dead_after, peak_bytes
 from millihenry.ir.index.arithmetic import loops
 from millihenry.ir.index.atoms import Index, Size
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.ops import DTYPES
 from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, Store, View, buffers_in, operands_in
 from millihenry.ir.text.notation import index_text
@@ -80,9 +82,11 @@ def generate(
     chooser: Chooser | None = None,
     probe: Probe | None = None,
     unfit: frozenset[Kernel] = frozenset(),
+    overlap: bool = False,
 ) -> Generated:
     """With `asserts` a failed check is a device assert; without, the host waits for each checking kernel and raises."""
-    module = _Module(asserts, chooser, probe, unfit)
+    overlap &= probe is None and target_of(program).capability >= FIRST_WITH_OVERLAP
+    module = _Module(asserts, chooser, probe, unfit, overlap)
     body = _Function(module, program, set()).write("args")
     source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
     artifact = Artifact("\n".join(source).lstrip(), tuple(module.kernels), module.constants)
@@ -92,8 +96,10 @@ def generate(
 class _Module:
     """What the host functions of a program and of its nested programs share."""
 
-    def __init__(self, asserts: bool, chooser: Chooser | None, probe: Probe | None, unfit: frozenset[Kernel]) -> None:
-        self.asserts, self.chooser, self.probe, self.unfit = asserts, chooser, probe, unfit
+    def __init__(
+        self, asserts: bool, chooser: Chooser | None, probe: Probe | None, unfit: frozenset[Kernel], overlap: bool
+    ) -> None:
+        self.asserts, self.chooser, self.probe, self.unfit, self.overlap = asserts, chooser, probe, unfit, overlap
         self.dots: dict[Kernel, None] = {}
         self.header: list[str] = []
         self.kernels: dict[Kernel, str] = {}
@@ -121,6 +127,8 @@ class _Function:
     def __init__(self, module: _Module, program: Program, known: set[Size]) -> None:
         self.module, self.program, self.known = module, program, known
         self.lines: list[str] = []
+        # What has been written since the last launch that waited for all before it. None after work that is not ours.
+        self.unsettled: set[Buffer] | None = None
 
     def name(self, thing: Buffer | Opaque | Size) -> str:
         return self.module.name(thing if isinstance(thing, Size) else (id(self.program), thing), thing.name)
@@ -213,6 +221,7 @@ class _Function:
     def copy(self, target: Buffer, source: Buffer) -> None:
         if target.place or target.dtype not in DTYPES.values():
             self.lines.append(f"{self.name(target)}.copy_({self.name(source)})")
+            self.unsettled = None
         else:
             axes = loops(target.shape)
             self.launch(Nest((Store(target, axes, axes, load(source, axes)),), (Origin("copy"),)))
@@ -229,6 +238,10 @@ class _Function:
         parts = independent_parts(nest)
         found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
         first = found[0]
+        if self.unsettled is not None:
+            self.unsettled.update(nest.writes)
+        elif self.module.overlap and all(at_most(1, variant.programs) for variant in found):  # or it might not run
+            self.unsettled = {*nest.writes}
         self.module.launches.append(
             Launch(first.kernel, bytes_moved(nest), nest.origins, first.function, nest, self.program, first.tiling)
         )
@@ -247,8 +260,16 @@ class _Function:
             self.program.storage_of(each.buffer) for each in nest.loads
         )
         module, name = self.module, kernel_name(nest.origins)
+        settled = None if self.unsettled is None else frozenset(flat[x] for x in flat.keys() - self.unsettled)
         tiled = functools.partial(
-            variants, effects, name, target_of(self.program), module.asserts, in_place, unfit=module.unfit
+            variants,
+            effects,
+            name,
+            target_of(self.program),
+            module.asserts,
+            in_place,
+            unfit=module.unfit,
+            settled=settled,
         )
         real: dict[Any, Any] = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
         if probed and module.probe is not None:
@@ -289,6 +310,7 @@ class _Function:
 
     def call(self, call: Call) -> None:
         self.allocate((buffer for buffer, _ in call.bases), dict(call.bases))
+        self.unsettled = None
         if isinstance(call.target, Opaque):
             callee = self.name(call.target)
         else:

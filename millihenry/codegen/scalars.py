@@ -210,8 +210,8 @@ def _quick_cast(node: Apply, scope: Scope) -> K.Expr | None:
         case Apply(_, (Apply("cast", (whole,)),), torch.float16 | torch.bfloat16) if _is_byte(whole):
             magic = const(1 / torch.finfo(node.dtype).eps, node.dtype)  # its last place is 1
             if (nibble := _nibble(whole)) and (word := block(nibble[1])).shape and not scope.context.grid.dots:
-                name = f"{nibble[0]}_nibble_{str(node.dtype).removeprefix('torch.')}"  # four at a time
-                return K.Op(name, (word,), node.dtype, word.shape) - block(magic)
+                unpack = f"{nibble[0]}_nibble_{str(node.dtype).removeprefix('torch.')}"  # four at a time
+                return K.Op(unpack, (word,), node.dtype, word.shape) - block(magic)
             if in_range(whole, int(magic.value)):
                 bits = cast(whole, torch.int16) | (0x6400 if node.dtype == torch.float16 else 0x4300)
                 return block(bitcast(bits, node.dtype)) - block(magic)

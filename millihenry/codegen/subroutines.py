@@ -10,6 +10,11 @@ def _assembly(name: str, note: str, text: str, registers: str, operand: str, dty
     return f"def {name}(x):\n    # {note}\n    return {call}"
 
 
+def _instruction(name: str, text: str) -> str:
+    """Triton wants a result, and keeps what is not pure in its place."""
+    return f'def {name}():\n    return tl.inline_asm_elementwise("{text} // $0", "=r", [], tl.int32, False, 1)'
+
+
 _MULTIPLY_ATOMICALLY = """def atomic_mul(pointers, values, mask, spare, BITS: tl.constexpr):
     # Compare-and-swap takes no mask, so a finished lane swaps an element for itself.
     words = tl.where(mask, pointers, spare).to(tl.pointer_type(BITS))
@@ -32,6 +37,8 @@ SUBROUTINES = {
     "atomic_mul": _MULTIPLY_ATOMICALLY,
     "random_bits": _RANDOM_BITS,
     "plus_zero": _assembly("plus_zero", "Triton cannot move it.", "add.rn.f32 $0, $1, 0.0;", "=r,r", "x", "float32", 1),
+    "launch_dependents": _instruction("launch_dependents", "griddepcontrol.launch_dependents;"),
+    "wait_for_earlier": _instruction("wait_for_earlier", "griddepcontrol.wait;"),
     "floor_divide": "def floor_divide(a, b):\n    inexact = (a % b != 0) & ((a < 0) != (b < 0))\n"
     "    return tl.where(inexact, a // b - 1, a // b)",
     "floor_modulo": "def floor_modulo(a, b):\n    rest = a % b\n"

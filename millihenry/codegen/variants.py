@@ -12,6 +12,7 @@ import torch
 from millihenry.codegen import kernel as K
 from millihenry.codegen.accesses import FAULTS, variable
 from millihenry.codegen.lower import LoweredKernel, lower
+from millihenry.codegen.overlap import overlapped
 from millihenry.codegen.scans import SCRATCH
 from millihenry.codegen.triton import signature_name, source
 from millihenry.ir.contraction import dots_in
@@ -69,10 +70,12 @@ def variants(
     in_place: bool,
     chooser: Chooser | None,
     unfit: frozenset[Kernel] = frozenset(),
+    settled: frozenset[Buffer] | None = None,
 ) -> tuple[Variant, ...]:
     """The kernels for addressed effects. The host runs the first whose guards hold; the last has none.
 
-    A kernel with dots that is `unfit` gives way to that of the next best tiling.
+    A kernel with dots that is `unfit` gives way to that of the next best tiling. If `settled` is given, the kernels
+    overlap the earlier ones, which write none of those buffers.
     """
     nest = Nest(effects)
     has_asserts = asserts and not all(isinstance(effect, Store) for effect in effects)
@@ -85,8 +88,11 @@ def variants(
         code = lower(space, tiling, torch.int64 if is_wide else torch.int32, asserts, in_place)
         signature = list(_signature(nest, code, restore))  # a check of positions alone has none
         variables, parameters, arguments = zip(*signature, strict=True) if signature else ((), (), ())
-        function, context = K.Function(name, variables, code.body), code.context
-        kernel = Kernel(name, source(function), parameters, tiling.warps, has_asserts, generic=multiples is None)
+        context, body = code.context, code.body
+        if overlaps := settled is not None and context.scratch == 0 and not context.checks:  # those follow a fill
+            body = overlapped(body, [*map(variable, settled or ()), *context.sizes.values()])
+        function = K.Function(name, variables, body)
+        kernel = Kernel(name, source(function), parameters, tiling.warps, has_asserts, multiples is None, overlaps)
         programs = restore(
             minimum(context.grid.programs, target.processors) if tiling.persistent else context.grid.programs
         )

@@ -98,7 +98,7 @@ def dots_in(nest: Nest) -> list[Fold]:
 @memoised
 def matrix_and_vector(fold: Fold) -> tuple[Value, Value] | None:
     """Its factors, if just one of them has rows of its own."""
-    if (found := contraction(fold)) is None:
+    if (found := contraction(fold)) is None or needs_dot(fold):
         return None
     m, n = (any(axis.extent != 1 for axis in side) for side in (found.m, found.n))
     return None if m == n else (found.left, found.right) if m else (found.right, found.left)

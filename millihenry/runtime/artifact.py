@@ -21,6 +21,7 @@ class Kernel:
     warps: int
     asserts: bool = False  # holds device asserts, which Triton keeps only in a debug build
     generic: bool = False  # serves only unusual sizes, so its binary can wait until it is first launched
+    overlaps: bool = False  # may start before the earlier kernels end, and waits for them itself
 
 
 @dataclass(frozen=True)

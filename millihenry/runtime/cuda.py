@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver
-from cuda.bindings.driver import CUresult
+from cuda.bindings.driver import CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUresult
 
 from millihenry.runtime import torch_private, versions
 from millihenry.runtime.artifact import Binary, Build, Kernel
@@ -144,6 +144,23 @@ def _new_buffer(parameters: int) -> tuple[Any, int, Any]:
     return memoryview(slots).cast("B"), ctypes.addressof(table), table
 
 
+def _launch_function(kernel: Kernel) -> Callable[..., Any]:
+    """`cuLaunchKernel`, or one that takes the same arguments and lets the kernel start before the earlier ones end."""
+    if not kernel.overlaps:
+        return driver.cuLaunchKernel
+
+    @functools.lru_cache(maxsize=16)  # threads may share one, since it never changes
+    def config(*layout: int) -> Any:
+        made, early = CUlaunchConfig(), CUlaunchAttribute()
+        early.id = CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        made.gridDimX, made.gridDimY, made.gridDimZ, made.blockDimX, made.blockDimY, made.blockDimZ = layout[:6]
+        made.sharedMemBytes, made.hStream, made.attrs, made.numAttrs = *layout[6:], [early], 1
+        return made
+
+    return lambda function, *rest: driver.cuLaunchKernelEx(config(*rest[:-2]), function, *rest[-2:])
+
+
 def launcher(kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary]) -> Callable[..., None]:
     """The function `launch(stream, programs, *arguments)`, to be called within `gpu.call`."""
 
@@ -160,7 +177,7 @@ def launcher(kernel: Kernel, gpu: Gpu, binary: Callable[[Build], Binary]) -> Cal
         pool=[],
         new_buffer=functools.partial(_new_buffer, len(parameters)),
         pack=layout.pack_into,
-        launch_kernel=driver.cuLaunchKernel,
+        launch_kernel=_launch_function(kernel),
         threads=32 * kernel.warps,
         refuse=refuse,
         success=CUresult.CUDA_SUCCESS,
@@ -179,7 +196,7 @@ def _launcher_with_descriptors(
     pointers = [n for n, parameter in enumerate(parameters) if parameter.type[0] == "*"]
     views = [n for n, parameter in enumerate(parameters) if is_descriptor(parameter.type)]
 
-    action = f"launch {kernel.name}"
+    action, launch_kernel = f"launch {kernel.name}", _launch_function(kernel)
 
     def launch(stream: int, programs: int, *arguments: Any) -> None:
         if not 0 < programs <= MAX_PROGRAMS:
@@ -192,7 +209,7 @@ def _launcher_with_descriptors(
             values[n] = tensor.data_ptr(), tensor.itemsize, *layout
         aligned = not any(values[n] & 15 for n in assumed)
         (function, shared), table = variants[aligned], tables[aligned].table(tuple(values), binaries(aligned))
-        _checked(action, driver.cuLaunchKernel(function, programs, 1, 1, threads, 1, 1, shared, stream, table[0], 0))
+        _checked(action, launch_kernel(function, programs, 1, 1, threads, 1, 1, shared, stream, table[0], 0))
 
     return launch
 

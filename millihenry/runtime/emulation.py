@@ -91,7 +91,8 @@ def _nibbles(shift: int, high: int, x: Array) -> Array:
 
 
 # By instruction. A bfloat16 result is its bits.
-ASSEMBLY: dict[str, Callable[[Array], Array]] = {
+ASSEMBLY: dict[str, Callable[..., Array]] = {
+    **{f"griddepcontrol.{name}; // $0": lambda: np.zeros(1, np.int32) for name in ("launch_dependents", "wait")},
     **{nibbles_assembly(n, high): functools.partial(_nibbles, n, high) for n in (0, 4) for high in (0x43, 0x64)},
     "cvt.rn.bf16x2.f32 $0, $2, $1;": round_to_bfloat16,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x.astype(np.float16),

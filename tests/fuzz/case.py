@@ -113,7 +113,7 @@ class Case:
                 yield line, replace(self, lines=others, outputs=tuple(outputs))
         yield from (
             (name, self.without(name))
-            for name in ("tiling", "passes", "target", "contractions")
+            for name in ("tiling", "passes", "target", "contractions", "overlap")
             if name in self.settings
         )
         passes = self.settings.get("passes", "").strip("'").split()

@@ -38,7 +38,8 @@ def generate(random, steps=STEPS):
     settings = {"grad": grad, "dynamic": dynamic, "target": target, "passes": _passes(random)}
     settings["tiling"] = random.random() < 0.3 and f"any_tiling({random.randrange(100)})"
     settings["contractions"] = random.choice([None, "'generated'", "'generated'", "'auto'"])
-    settings["audit"] = random.random() < 0.06
+    settings["audit"] = (drawn := random.random()) < 0.06
+    settings["overlap"] = drawn < 0.03 or drawn > 0.7
     return _case(draft, {name: value for name, value in settings.items() if value})
 
 

@@ -50,6 +50,12 @@ class Driver:
         self.launches.append((*launch, extra, struct.unpack("QQi4xf4xQQ", slots)))
         return (self.status,)
 
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        self.allowed = [(each.id.name, each.value.programmaticStreamSerializationAllowed) for each in config.attrs]
+        sizes = (getattr(config, f"{level}Dim{side}") for level in ("grid", "block") for side in "XYZ")
+        assert config.numAttrs == len(self.allowed)
+        return self.cuLaunchKernel(function, *sizes, config.sharedMemBytes, int(config.hStream), table, extra)
+
 
 @pytest.fixture
 def driver(monkeypatch):
@@ -74,6 +80,13 @@ def test_a_launch(driver):
     ]
     limit = CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     assert driver.attributes == [(b"aligned", limit, 65536)]
+
+
+def test_a_launch_that_overlaps(driver):
+    for kernel in SCALE, dataclasses.replace(SCALE, overlaps=True):
+        Executable(Artifact(HOST, (kernel,)), torch.device("cuda", 0), lambda _: Binary(b"", 8))([3, x, y, 32, 0.5])
+    assert driver.launches[0] == driver.launches[1]
+    assert driver.allowed == [("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", 1)]
 
 
 def test_alignment_picks_the_binary_and_each_loads_once(driver):

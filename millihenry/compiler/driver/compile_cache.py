@@ -105,9 +105,8 @@ def with_modes(compiled: Compiled, options: Options, saved: int = 0, keep: Keep 
         keep(compiled, tuned.artifact, usage)
 
     if options.autotune and _can_measure(device):
-        write = functools.partial(
-            generate, program, device.type == "cuda" and options.bounds == "assert", unfit=compiled.unfit
-        )
+        asserts = device.type == "cuda" and options.bounds == "assert"
+        write = functools.partial(generate, program, asserts, unfit=compiled.unfit, overlap=options.overlap)
         run = Tuning(device, Tuner(target_of(program), options.tiling), write, keep_tuned)
     else:
         keep(compiled, compiled.artifact, usage)

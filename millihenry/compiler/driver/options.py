@@ -45,6 +45,7 @@ class Options(Settings):
     verify: checks the program after every pass, and names the first pass that changes a result.
     dump: a folder for the FX graph, the IR after each pass, the kernels and the host program.
     cuda_graphs: replays each graph as a CUDA graph.
+    overlap: on sm_90 and later, each kernel starts while the one before it still runs.
     autotune: measures neighbours of each kernel's tiling, and keeps the fastest.
     """
 
@@ -58,6 +59,7 @@ class Options(Settings):
     verify: bool = False
     dump: str | os.PathLike[str] | None = None
     cuda_graphs: bool = False
+    overlap: bool = False
     autotune: bool = False
 
     def __post_init__(self) -> None:
@@ -69,7 +71,7 @@ class Options(Settings):
             if getattr(self, name) not in (*Layout, *Layout.__members__):
                 self._refuse(name, f"a millihenry.Layout or {_one_of(list(Layout.__members__))}")
             object.__setattr__(self, name, Layout(getattr(self, name)))
-        for name in ("verify", "cuda_graphs", "autotune", "batch_invariant"):
+        for name in ("verify", "cuda_graphs", "overlap", "autotune", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
         for name in ("split_k", "chunks"):

@@ -157,7 +157,8 @@ def compile_to_source(
     chooser = options.tiling and functools.partial(options.tiling)  # a new object, so that no memo answers for it
     with generating(optimised):
         unfit: frozenset[Kernel] = frozenset()
-        while found := _unfit((code := generate(optimised, asserts, chooser, unfit=unfit)).dots, gpus) - unfit:
+        write = functools.partial(generate, optimised, asserts, chooser, overlap=options.overlap)
+        while found := _unfit((code := write(unfit=unfit)).dots, gpus) - unfit:
             unfit |= found
     dump_code(dumper(options, steps[0].program), code.artifact, code.launches)
     return Compiled(None, program, optimised, code.launches, code.temp_bytes, code.artifact, device, steps, unfit)

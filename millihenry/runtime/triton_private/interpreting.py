@@ -168,9 +168,8 @@ def _library_function(name: str) -> Callable[..., Any]:
 
 
 def _inline_assembly(asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
-    (x,) = args
-    result = emulation.ASSEMBLY[asm](x.handle.data).view(_numpy_type(dtype))
-    return _tensor(result if x.shape else result[0], dtype)
+    result = emulation.ASSEMBLY[asm](*(x.handle.data for x in args)).view(_numpy_type(dtype))
+    return _tensor(result if any(x.shape for x in args) else result[0], dtype)
 
 
 _NUMPY_COMBINES = {
