@@ -35,6 +35,8 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/workloads.py -k dense/ --backends millihenry --dynamic
 	$(RACE) benchmarks/workloads.py -k index/,scan/,jagged/ --backends inductor,millihenry --json build/sparse.json
 	$(RACE) benchmarks/workloads.py -k model/ --backends inductor,millihenry
+	$(RACE) benchmarks/shapes.py --backends inductor,millihenry
+	$(RACE) benchmarks/models.py --backends inductor,millihenry
 	$(RACE) benchmarks/workloads.py -k bert --backends inductor-graphs,millihenry-graphs
 	$(RACE) benchmarks/decoding.py --backends inductor-graphs,millihenry-graphs,millihenry-graphs-overlap
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from millihenry.ir.folds import arg_extreme, simple_op
+from millihenry.ir.folds import selects, simple_op
 from millihenry.ir.index.arithmetic import extreme, floordiv, maximum, minimum, normal
 from millihenry.ir.index.atoms import Index, Indirect, atoms_of, terms
 from millihenry.ir.index.ranges import at_most, interval, nonnegative, within
@@ -48,14 +48,11 @@ def _derived(value: Value, depth: int) -> Bounds | None:
         case IndexValue(index):
             return index, index
         case Projection(fold, slot):
-            selects = (
-                isinstance(fold, Sort)
-                or simple_op(fold.combine) in ("maximum", "minimum")
-                or (
-                    slot == 1 and any(fold.combine is arg_extreme(fold.operands[0].dtype, way) for way in (True, False))
-                )
-            )
-            if selects and at_most(1, fold.axis.extent):
+            if simple_op(fold.combine) == "add" and (count := interval(fold.axis.extent)[1]) < math.inf:
+                low, high = bounds(fold.operands[0], depth)
+                least, most = min(interval(low)[0], 0), max(interval(high)[1], 0)
+                return (int(least) * int(count), int(most) * int(count)) if most - least < math.inf else None
+            if (isinstance(fold, Sort) or selects(fold.combine, slot)) and at_most(1, fold.axis.extent):
                 low, high = bounds(fold.operands[slot], depth)
                 ends = extreme(low, False), extreme(high, True)
                 return None if None in ends else ends

@@ -82,6 +82,17 @@ def order_shows(fold: Fold) -> bool:
     return not fold.order and any(x.op not in ("where", "maximum", "minimum") for x in floats)
 
 
+def selects(combine: Combiner, slot: int) -> bool:
+    """Whether that member of the result is always one of the two that were given."""
+
+    def is_given(x: Value) -> bool:
+        if isinstance(x, Apply) and x.op in ("where", "maximum", "minimum"):
+            return all(map(is_given, x.operands[-2:]))
+        return isinstance(x, Param) and x.slot % len(combine.results) == slot
+
+    return is_given(combine.results[slot])
+
+
 @memoised
 def arg_extreme(dtype: torch.dtype, largest: bool) -> Combiner:
     """Over (value, int64 position): NaN beats every number, and the lowest position wins a tie."""
@@ -111,13 +122,17 @@ def moments(dtype: torch.dtype) -> Combiner:
     return combiner(merge, [dtype] * 3, [0, 0, 0])
 
 
+def lesser_share(a: Value, b: Value) -> Value:
+    """The exponential of the lesser over that of the greater. Equal infinities must not be subtracted."""
+    return apply("fast_exp", where(apply("eq", a, b), 0, -apply("abs", a - b)))
+
+
 @memoised
 def online_softmax(dtype: torch.dtype) -> Combiner:
     """Over (maximum, sum of `exp(x - maximum)`), at one `exp` a step."""
 
     def merge(a: Values, b: Values) -> Values:
-        # Equal infinities must not be subtracted. A NaN still shows, in the maximum.
-        scale = apply("fast_exp", where(apply("eq", a[0], b[0]), 0, -apply("abs", a[0] - b[0])))
+        scale = lesser_share(a[0], b[0])
         total = where(a[0] < b[0], apply("fma", a[1], scale, b[1]), apply("fma", b[1], scale, a[1]))
         return apply("maximum", a[0], b[0]), total
 

@@ -27,6 +27,7 @@ from millihenry.schedule.work import (
     SCALAR_ACCESS_OPS,
     Counter,
     Work,
+    arithmetic_seconds,
     domain,
     flops_of,
     instructions,
@@ -82,8 +83,7 @@ def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = COEFFIC
 
 def memory_bound_seconds(nest: Nest, target: Target) -> float:
     """Of a nest without dots."""
-    ops = sum(instructions(node) * points(domain(node)) for node in nest.nodes)
-    return target.launch_seconds + max(bytes_moved(nest) / target.bandwidth, ops / target.scalar_rate)
+    return target.launch_seconds + max(bytes_moved(nest) / target.bandwidth, arithmetic_seconds(nest, target))
 
 
 def matrix_vector_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:

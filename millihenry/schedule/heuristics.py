@@ -59,6 +59,7 @@ def _choose_modes(tiling: PartialTiling, may_assume: bool) -> None:
         blocks[columns] = _fit_block(columns, min(8 * tiling.vector, max(target.block // 2, 1)))
         if plain and tiling.programs < target.processors // 2:
             blocks[columns] = min(blocks[columns], 2 * tiling.vector)
+        _narrow_for_warps(tiling, columns)
     for dim in tiling.serial:
         length, most = power_of_two(estimate(longest(dim))), interval(longest(dim))[1]
         bounded = most <= length or (may_assume and not varies(dim.axis.extent - dim.start))
@@ -80,11 +81,22 @@ def _choose_modes(tiling: PartialTiling, may_assume: bool) -> None:
                 blocks[columns] = min(blocks[columns], 2 * tiling.vector)
 
 
+def _narrow_for_warps(tiling: PartialTiling, columns: Dim) -> None:
+    """Down to a sector of memory, if that gives a costly scan enough warps."""
+    widest = tiling.blocks[columns]
+    while not tiling.scans_in_warps and tiling.blocks[columns] > 2 * tiling.vector:
+        tiling.blocks[columns] //= 2
+    if not tiling.scans_in_warps:
+        tiling.blocks[columns] = widest
+
+
 def _is_worth_holding(tiling: PartialTiling, dim: Dim, length: int) -> bool:
     """A short dimension is held to save the loop; a long one if it is read more than once and fits in registers."""
     target, elements, steady = tiling.target, length * tiling.elements_around(dim), not varies(dim.axis.extent)
     if any(fold.axis is dim.axis for fold in sorts_in(tiling.nest)):  # a network over more takes long to build
         return steady and length <= 4 * target.block
+    if tiling.scans_in_warps:
+        return elements <= target.block // 2
     if tiling.columns is None and not dim.contiguous and elements > length:  # rows, beside a row that is held
         return steady and elements <= 4 * target.block and tiling.passes(dim) > 2
     if elements <= target.block * tiling.vector // 2:

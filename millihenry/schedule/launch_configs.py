@@ -30,11 +30,13 @@ def launch_config(tiling: PartialTiling) -> LaunchConfig:
     held = tiling.elements if tiling.columns is None else 1
     if sorts := sorts_in(tiling.nest):
         return _sorted_rows(tiling, sorts)
+    if tiling.scans_in_warps:  # chosen by counting instructions, and not timed
+        return LaunchConfig(1, 8 if tiling.columns is None else 16, stages=3)
     if 1 < held <= tiling.target.block and (not tiling.aligned or any(dim.start != 0 for dim in tiling.serial)):
         return _awkward_rows(tiling, held)
     if not tiling.loops:
         return _held_rows(tiling, held)
-    dim = tiling.loops[0]
+    dim = max(tiling.loops, key=lambda dim: any(dim.axis in access.axes for access in tiling.large))
     if held > 1:
         return _loop_over_held_rows(tiling, dim, held)
     if tiling.modes[dim] == "chain":

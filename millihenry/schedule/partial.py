@@ -2,15 +2,20 @@
 
 import math
 
-from millihenry.ir.access import Access, stride_along
+from millihenry.ir.access import Access, bytes_moved, stride_along
 from millihenry.ir.index.arithmetic import replace
 from millihenry.ir.index.atoms import estimate, indirects_of
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.values import Load
 from millihenry.schedule.space import SHORT_RUN, Dim, Outline, large_accesses
 from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import must_hold
+from millihenry.schedule.work import arithmetic_seconds
 
 MEASURED_BLOCK = 1024  # the `Target.block` that the launch configurations are for
+BUSY_WARPS = (
+    8  # on an SM: two for each scheduler. Along rows a warp has half the loads in flight, so it takes twice that
+)
 
 
 def is_jagged(dim: Dim) -> bool:
@@ -86,6 +91,15 @@ class PartialTiling:
             return False
         steps = ([stride_along(each.index[0], dim.axis) for dim in self.parallel] for each in self.nest.loads)
         return sum(inner not in (None, -1, 0, 1) and outer == 0 for inner, outer in steps) > 1
+
+    @property
+    def scans_in_warps(self) -> bool:
+        """Whether each warp should scan on its own. Across warps it takes up to twice the instructions."""
+        if len(self.serial) != 1 or not self.outline.scans(dim := self.serial[0]) or must_hold(self.outline, dim):
+            return False
+        if is_jagged(dim) or self.passes(dim) > 1 or self.programs_per_sm < BUSY_WARPS * (1 if self.columns else 2):
+            return False
+        return 2 * arithmetic_seconds(self.nest, self.target) > bytes_moved(self.nest) / self.target.bandwidth
 
     def passes(self, dim: Dim) -> int:
         reductions = {fold.height for fold in self.nest.folds if fold.axis is dim.axis and fold.at is None}

@@ -4,18 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from millihenry.ir.access import access_bytes, address_of, points, stride_along, windowed
-from millihenry.ir.index.arithmetic import ceildiv, floordiv, linear, minimum, normal, prod
-from millihenry.ir.index.atoms import Axis, Index, Indirect, Mod, estimate, varies
+from millihenry.ir.access import access_bytes, address_of, by_stride, bytes_moved, points, stride_along, windowed
+from millihenry.ir.index.arithmetic import ceildiv, extreme, floordiv, linear, maximum, minimum, normal, prod
+from millihenry.ir.index.atoms import Axis, Index, Indirect, Mod, axes_of, estimate, varies
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Nest, Program
-from millihenry.ir.values import Fold
+from millihenry.ir.values import Fold, Load, walk
 from millihenry.schedule.space import SHORT_RUN, large_accesses, parallel_axes, vector_length
 from millihenry.schedule.target import Target, target_of
 from millihenry.schedule.tiling import power_of_two
 
 COLUMN_BLOCK = 32  # the results that one program computes in an outer reduction, where they are contiguous
 PROGRAMS_PER_SM = 8
+MOST_WASTED = 1 / 12  # of a kernel's time, on looking for long rows where there may be none
 
 
 def main_address(nest: Nest, program: Program) -> Index:
@@ -107,6 +108,42 @@ def choose_split(fold: Fold, nest: Nest, program: Program, shared: bool) -> Spli
     if any(each.order for each in nest.folds):  # its chunks must be subtrees
         return Split(power_of_two(length))
     return Split(length, _interleave(fold, nest, program) if columns > 1 and not shared else 1)
+
+
+def split_by_sample(nest: Nest, program: Program) -> tuple[Index, Split] | None:
+    """For column sums over each sample's rows: the samples, and chunks that suit a kernel which holds those rows."""
+    target, first = target_of(program), next(iter(nest.folds), None)
+    if first is None or rows_per_program(nest, program) == 1 or any(varies(x.extent) for x in (first.axis, *nest.axes)):
+        return None
+    if any((fold.axis, fold.axes, fold.height, fold.order) != (first.axis, first.axes, 1, None) for fold in nest.folds):
+        return None
+    ordered = by_stride(
+        [*(axis for axis in nest.axes if axis in first.axes), first.axis], [main_address(nest, program)]
+    )
+    samples, columns = ordered[: (place := ordered.index(first.axis))], ordered[place + 1 :]
+    extent, rows = estimate(first.axis.extent), estimate(first.axis.extent) * points(samples)
+    if points(samples) < 2 or bytes_moved(nest) / target.bandwidth < 4 * target.launch_seconds:
+        return None
+    chunks = max(extent // _chunk_length(rows, points(columns), COLUMN_BLOCK, True, target), 2)
+    is_worth_it = extent >= chunks * max(target.block // 64, 2)  # or the partial results would rival the data
+    return (prod(axis.extent for axis in samples), Split(-(-extent // chunks))) if is_worth_it else None
+
+
+def chunks_of_long_rows(fold: Fold, nest: Nest, program: Program) -> tuple[int, Index] | None:
+    """The length and the number of chunks for jagged rows, if one row could take far longer than all of them should."""
+    target, most = target_of(program), extreme(fold.axis.extent, True)
+    along = [each for each in walk(fold.operands) if isinstance(each, Load) and fold.axis in each.axes]
+    counting = 2 * target.launch_seconds * target.bandwidth + 32 * points(axes_of(fold.axis.extent))  # as bytes
+    if not along or counting > MOST_WASTED * bytes_moved(nest):
+        return None
+    largest, row = max(along, key=access_bytes), {fold.axis, *axes_of(fold.axis.extent)}
+    steps = access_bytes(largest) // (largest.dtype.itemsize * max(points(largest.axes - row), 1))
+    sharing = max(points(fold.axes - row) // rows_per_program(nest, program), 1)  # the programs that one row gets
+    if estimate(most) * target.processors < 2 * steps * sharing:
+        return None
+    least = max(4 * target.block // rows_per_program(nest, program), 2)
+    length = max(power_of_two(steps * sharing / (PROGRAMS_PER_SM * target.processors)), least)
+    return (length, maximum(ceildiv(most, length), -(-steps // length))) if estimate(most) > 2 * length else None
 
 
 def _interleave(fold: Fold, nest: Nest, program: Program) -> int:

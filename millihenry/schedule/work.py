@@ -25,13 +25,14 @@ from millihenry.ir.index.atoms import (
 )
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
-from millihenry.ir.program import Store
+from millihenry.ir.program import Nest, Store
 from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Fold, Load, Node, walk
 from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, is_streamed, tiled_dots
 from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, wanted_rows
 from millihenry.schedule.space import VECTOR_BYTES, Dim, Outline
 from millihenry.schedule.sweeps import Place, Places, Sweep, places
+from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Tiling, longest
 
 SECTOR = 32  # bytes: the least that memory moves
@@ -40,6 +41,7 @@ SCALAR_ACCESS_OPS = 16  # for each element that is not part of a vector
 LINE = 128  # bytes of one request to the cache
 TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
 SHOWN = 0.6  # of the tiles of a mask that is known only at run time, as a guess
+SCAN_COMBINES = 4  # for each element, counted in the machine code of scans within one warp
 SKEW = 3  # times the mean length
 LOOKUP_OPS = {False: 24, True: 160}  # as measured, by whether the results feed a warp group's dot
 
@@ -72,7 +74,13 @@ class Work:
 def instructions(node: Node) -> float:
     if isinstance(node, Apply):
         return OPS[node.op].cost if node.op in OPS else 0.5 if node.op == "cast" else float(node.op == "where")
+    if type(node) is Fold and node.at is not None:
+        return SCAN_COMBINES * sum(map(instructions, walk(node.combine.results)))
     return 2 * len(node.operands) if isinstance(node, Fold) else 0
+
+
+def arithmetic_seconds(nest: Nest, target: Target) -> float:
+    return sum(instructions(node) * points(domain(node)) for node in nest.nodes) / target.scalar_rate
 
 
 def domain(node: Node) -> frozenset[Axis]:

@@ -447,7 +447,7 @@ def matrix_vector(d):
     """Several products of one vector, as in decoding, whose results may be rotated or written into a cache."""
     dtype, k, half = d.choice(torch.bfloat16, torch.float32), d.choice(d.size(), d.fixed(20)), d.choice(2, 3, 8)
     x = a_factor(d, [d.fixed(1), k], dtype)
-    require(x.finite and min(*k) > 0)
+    require(x.finite and min(k) > 0)
     at, n = d.input("indices", [d.fixed(1)], 0, 3), d.fixed(2 * half)
     for _ in range(d.choice(1, 2, 3)):
         w = a_factor(d, [n, k], dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from millihenry.compiler.passes.balance_rows import balance_rows
 from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.chunk_products import chunk_products
 from millihenry.compiler.passes.combine_runs import combine_runs
@@ -18,6 +19,7 @@ from millihenry.compiler.passes.invert_scatters import invert_scatters
 from millihenry.compiler.passes.layouts import assign_layouts
 from millihenry.compiler.passes.memory import plan_memory
 from millihenry.compiler.passes.merge_reductions import merge_reductions
+from millihenry.compiler.passes.narrow_folds import narrow_folds
 from millihenry.compiler.passes.narrow_ranges import narrow_ranges
 from millihenry.compiler.passes.order_folds import order_folds
 from millihenry.compiler.passes.postpone_calls import postpone_calls
@@ -67,9 +69,11 @@ def default_passes() -> list[Pass]:
         summarise_masks,
         skip_copies,
         unroll_windows,
+        narrow_folds,
         merge_reductions,
         split_reductions,
         share_sweeps,
+        balance_rows,
         skip_hidden_loads,
         combine_runs,
         spread_scatters,

@@ -17,7 +17,7 @@ from millihenry.ir.index.atoms import Axis, varies
 from millihenry.ir.loops import fresh_names, per_nest, rfactor, stored, unused_names, with_results
 from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.rewrite import Substitution
-from millihenry.ir.values import load
+from millihenry.ir.values import Fold, load
 from millihenry.schedule import reductions as schedule
 from millihenry.schedule.space import parallel_axes
 
@@ -33,25 +33,30 @@ def split_reductions(program: Program, split_k: bool = True) -> Program:
     hosted = {(b, prod(a.extent for a in parallel_axes(n))) for n in hosts for b in (*n.reads, *n.writes)}
 
     def split_all(nest: Nest) -> list[Nest]:
-        if not schedule.needs_split(nest, program) or any(fold.at is not None for fold in nest.folds):
+        if any(fold.at is not None for fold in nest.folds) or not split_k and any(map(contraction, nest.folds)):
             return [nest]
-        if not split_k and any(map(contraction, nest.folds)):
+        samples, split = schedule.split_by_sample(nest, program) or (0, None)
+        if split and any((buffer, prod([samples, nest.folds[0].axis.extent])) in hosted for buffer in nest.reads):
+            return _split_lowest(nest, [*nest.folds], split, program, names)
+        if not schedule.needs_split(nest, program):
             return [nest]
         shared = any((buffer, fold.axis.extent) in hosted for buffer in nest.reads for fold in nest.folds)
-        *earlier, rest = _split_lowest(nest, program, shared, names)
+        first = min(long := schedule.long_reductions(nest, program), key=lambda fold: fold.height)
+        if any(varies(axis.extent) for axis in first.axes):
+            return [nest]
+        *earlier, rest = _split_lowest(nest, long, schedule.choose_split(first, nest, program, shared), program, names)
         return [*earlier, *(split_all(rest) if len(earlier) == 2 else [rest])]
 
     return per_nest(program, split_all, with_dots=False)
 
 
-def _split_lowest(nest: Nest, program: Program, shared: bool, names: Iterator[str]) -> list[Nest]:
+def _split_lowest(
+    nest: Nest, long: list[Fold], split: schedule.Split, program: Program, names: Iterator[str]
+) -> list[Nest]:
     """Splits the reductions that need no other long one. If others need them, their results are stored too."""
-    long = schedule.long_reductions(nest, program)
     first = min(long, key=lambda fold: fold.height)
     folds = [fold for fold in long if (fold.height, fold.axis, fold.axes) == (first.height, first.axis, first.axes)]
-    if any(varies(axis.extent) for axis in first.axes):
-        return [nest]
-    address, split = schedule.main_address(nest, program), schedule.choose_split(first, nest, program, shared)
+    address = schedule.main_address(nest, program)
     rows, unused = by_stride([axis for axis in nest.axes if axis in first.axes], [address]), unused_names(nest)
     outer = [Axis(next(unused), count) for count in split.counts(first.axis.extent)]
     inner, position = split.within(first.axis.extent, outer, next(unused))

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support import TINY, check, ramp
+from millihenry.schedule.target import Target
+from tests.support import DEVICE, TINY, check, compiled, ramp
 
 NAN, INF = float("nan"), float("inf")
 TARGETS = pytest.mark.parametrize("options", [{}, {"target": TINY}], ids=["default", "tiny"])
@@ -71,3 +72,33 @@ def test_the_gradient_of_cumprod_is_exact_at_zeros_and_does_not_grow_with_the_le
 def test_a_scan_fuses(fn):
     report = check(fn, torch.rand(6, 20, dtype=torch.float64))
     assert (len(report.kernels), report.temp_bytes) == (1, 0)
+
+
+def test_a_running_logarithm_keeps_the_digits_of_terms_that_are_tiny_beside_the_first():
+    x = torch.tensor([0.0, -30, -20, -25, -12], device=DEVICE)
+    torch.testing.assert_close(compiled(lambda x: x.logcumsumexp(0))(x), x.logcumsumexp(0), rtol=1e-5, atol=0)
+
+
+@TARGETS
+def test_counts_are_scanned_in_32_bits_and_without_positions_that_nothing_reads(options):
+    def longest_run(x):
+        count = (x > 0).cumsum(1)
+        return (count - torch.where(x > 0, 0, count).cummax(1).values).amax(1), x.argmin(1)
+
+    (kernel,) = check(longest_run, torch.randn(9, 70), **options).kernels
+    assert all(x.dtype != torch.int64 for fold in kernel.nest.folds for x in fold.operands)
+    assert all(len(fold.operands) == 1 for fold in kernel.nest.folds if fold.at is not None)
+
+
+def test_totals_that_may_pass_32_bits_keep_64():
+    def fn(small, flags):
+        return small.cumsum(0), (flags * 2**29).cumsum(0), (flags * (2**31 - 1)).amin(), (flags * -(2**31)).cummax(0)
+
+    check(fn, torch.full([9], 2**31 - 1, dtype=torch.int32), torch.ones(9, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((64, 70), 1), ((70, 256), 0)])
+def test_a_costly_scan_stays_within_one_warp_where_rows_are_plenty(shape, dim):
+    target = Target(processors=4, block=64, row=256)
+    tiling = check(lambda x: x.logcumsumexp(dim), torch.randn(shape), target=target).kernels[0].tiling
+    assert tiling.warps == 1 and "loop" in tiling.modes and tiling.stages == 3

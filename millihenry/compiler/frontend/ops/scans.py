@@ -1,6 +1,5 @@
 """Running sums, products and extremes."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import Tensor, with_item
 from millihenry.compiler.frontend.ops.dtypes import accumulator
 from millihenry.compiler.frontend.ops.pointwise import is_nan
-from millihenry.ir.folds import Values, combiner, scan, simple
+from millihenry.ir.folds import Values, combiner, lesser_share, scan, simple
 from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.values import Combiner, Value, apply, index_value, where
 
@@ -50,13 +49,16 @@ def cumprod(build: Builder, x: Tensor, dim: int, dtype: torch.dtype | None = Non
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
 def logcumsumexp(build: Builder, x: Tensor, dim: int) -> Tensor:
-    def log_add_exp(a: Values, b: Values) -> Values:
-        high, low = apply("maximum", a[0], b[0]), apply("minimum", a[0], b[0])
-        total = high + apply("log1p", apply("exp", low - high))
-        return [where(apply("eq", apply("abs", high), math.inf), high, total)]
+    """Scans the maximum, and the sum of the other terms over its own. So the logarithm is taken once for each result."""
+
+    def merge(a: Values, b: Values) -> Values:
+        scale, is_later = lesser_share(a[0], b[0]), a[0] < b[0]
+        rest = apply("fma", where(is_later, a[1], b[1]), scale, scale) + where(is_later, b[1], a[1])
+        return apply("maximum", a[0], b[0]), rest
 
     dtype = accumulator(x.dtype)
-    return scanned(combiner(log_add_exp, [dtype]), [x.to(dtype)], dim)[0]
+    peak, rest = scanned(combiner(merge, [dtype] * 2), [x.to(dtype), Tensor.full(x.shape, 0, dtype)], dim)
+    return Tensor(x.shape, dtype, lambda at: peak[at] + apply("log1p", rest[at]))
 
 
 def _running_extreme(build: Builder, x: Tensor, dim: int, comparison: str) -> tuple[Tensor, ...]:

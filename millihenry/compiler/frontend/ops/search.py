@@ -1,6 +1,5 @@
-"""Binary search, unrolled into a chain of loads."""
+"""`searchsorted` and `bucketize`."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -9,10 +8,11 @@ from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import Scalar, Tensor
 from millihenry.compiler.frontend.ops.dtypes import promoted
-from millihenry.ir.index.arithmetic import guard
+from millihenry.ir.index.arithmetic import Guard
 from millihenry.ir.index.atoms import Index
 from millihenry.ir.index.ranges import interval
-from millihenry.ir.values import Value, apply, cast, const, index_value, indirect, where
+from millihenry.ir.search import bisect
+from millihenry.ir.values import Value, cast, index_value, indirect
 
 aten = torch.ops.aten
 LONGEST = 2**31 - 1  # a sequence of dynamic length; each doubling is another step for every element
@@ -37,24 +37,19 @@ def searchsorted(
         build.check((), index_value(length), LONGEST + 1, message=message)
     if sorter is not None:
         build.checked(sorter, length, message="the sorter's index {index} is out of bounds for length {size}")
-    counter = torch.int32 if longest <= LONGEST else torch.int64
 
     def element(at: Sequence[Index]) -> Value:
-        # Eager's own bisection, so that NaNs, which are not ordered, give the same answer.
         row = at[: sequence.ndim - 1]
-        low: Value = const(0, counter)
-        high = cast(index_value(length), counter)
-        for step in range(math.floor(longest).bit_length()):
-            middle, needed = low + apply("shift_right", high - low, 1), guard(length - 2**step)
-            position = indirect(middle, length)
+
+        def is_past(position: Index, needed: Guard) -> Value:
             if sorter is not None:
                 position = indirect(sorter.guarded([*row, position], needed), length)
             probe = cast(sequence.guarded([*row, position], needed), dtype)
-            past = probe > wanted[at] if right or side == "right" else probe >= wanted[at]
-            low, high = where(past | (low >= high), low, middle + 1), where(past, middle, high)
-        return low
+            return probe > wanted[at] if right or side == "right" else probe >= wanted[at]
 
-    return Tensor(wanted.shape, counter, element)
+        return bisect(length, longest, is_past)
+
+    return Tensor(wanted.shape, torch.int32 if longest <= LONGEST else torch.int64, element)
 
 
 @lowers(aten.bucketize)

@@ -88,7 +88,8 @@ def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: 
     merged = join(cut, inlined) if is_earlier else join(inlined, cut)
     if merged is None or points(parallel_axes(merged)) < target_of(program).processors:
         return None
-    return merged if grid_axes(merged) == ({*found[1]} if other.folds else grid_axes(partial)) else None
+    samples = columns & grid_axes(other)
+    return merged if grid_axes(merged) == ({*found[1], *samples} if other.folds else grid_axes(partial)) else None
 
 
 def _reading_through(partial: Nest, other: Nest, rows: list[Axis], columns: set[Axis]) -> Nest | None:
