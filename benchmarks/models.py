@@ -34,7 +34,7 @@ def vision(name, batch, train):
 
 @workload("real")
 def qwen3_padded_train():
-    sizes = dict(hidden_size=1024, intermediate_size=3072, num_attention_heads=16, num_key_value_heads=8)
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
     return padded_training("qwen3", 4, 2048, num_hidden_layers=6, tie_word_embeddings=True, **sizes)
 
 
@@ -48,13 +48,20 @@ def gemma2_padded_train():
 
 @workload("real")
 def t5_padded_train():
-    sizes = dict(d_model=768, d_ff=3072, num_heads=12, num_layers=3, dropout_rate=0.0, decoder_start_token_id=0)
+    sizes = {
+        "d_model": 768,
+        "d_ff": 3072,
+        "num_heads": 12,
+        "num_layers": 3,
+        "dropout_rate": 0.0,
+        "decoder_start_token_id": 0,
+    }
     return padded_training("t5", 16, 512, head="AutoModelForSeq2SeqLM", **sizes)
 
 
 @workload("real")
 def qwen3_experts_train():
-    sizes = dict(num_hidden_layers=2, num_experts=32, num_experts_per_tok=4, vocab_size=32000)
+    sizes = {"num_hidden_layers": 2, "num_experts": 32, "num_experts_per_tok": 4, "vocab_size": 32000}
     return padded_training("qwen3_moe", 4, 2048, **sizes)
 
 

@@ -16,7 +16,7 @@ from millihenry.ir.index.arithmetic import Guard, extreme, floordiv, guard, maxi
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.loops import fresh_names, per_nest, reindexed, stored, unused_names, with_results
-from millihenry.ir.program import Nest, Program
+from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.rewrite import Substitution, substitute
 from millihenry.ir.search import bisect
 from millihenry.ir.values import Buffer, Fold, Value, apply, holds, index_value, indirect, load, walk, where
@@ -43,13 +43,15 @@ def _balanced(nest: Nest, program: Program, names: Iterator[str]) -> list[Nest]:
     first = indirect(_before(ends.buffer, row), count + 1)
     taken = Axis(next(unused), indirect(load(ends.buffer, [row]) - index_value(first), count - first + 1))
     owner, inner, position = _chunk(slot, ends.buffer, length, size, next(unused))
-    partials, results = [], {}
+    partials: list[Store] = []
+    results = {}
     for fold in folds:
         others = [axis for axis in nest.axes if axis in fold.axes and axis is not row]
         terms = map(Substitution({row: owner, fold.axis: position}).value, fold.operands)
         stores = [stored(next(names), [slot, *others], x) for x in reduce(fold.combine, inner, [*terms])]
         handed = reduce(fold.combine, taken, [load(store.buffer, [first + taken, *others]) for store in stores])
-        partials, results[fold] = partials + stores, combined(fold.combine, reindexed(fold, own, own), handed)
+        partials += stores
+        results[fold] = combined(fold.combine, reindexed(fold, own, own), handed)
     return [Nest((ends,), nest.origins), Nest(tuple(partials), nest.origins), with_results(nest, results)]
 
 
@@ -70,7 +72,9 @@ def _before(ends: Buffer, row: Index) -> Value:
 
 def _rest_of(length: Index, ends: Buffer, row: Axis, size: int) -> Index:
     handed = (load(ends, [row]) - _before(ends, row)) * size
-    return minimum(length, indirect(index_value(length) - handed, extreme(length, True) + 1))
+    longest = extreme(length, True)
+    assert longest is not None
+    return minimum(length, indirect(index_value(length) - handed, longest + 1))
 
 
 def _chunk(slot: Axis, ends: Buffer, length: Index, size: int, name: str) -> tuple[Index, Axis, Index]:

@@ -49,7 +49,7 @@ def cumprod(build: Builder, x: Tensor, dim: int, dtype: torch.dtype | None = Non
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
 def logcumsumexp(build: Builder, x: Tensor, dim: int) -> Tensor:
-    """Scans the maximum, and the sum of the other terms over its own. So the logarithm is taken once for each result."""
+    """Scans the maximum, and the sum of the other terms over its own. So each result takes one logarithm."""
 
     def merge(a: Values, b: Values) -> Values:
         scale, is_later = lesser_share(a[0], b[0]), a[0] < b[0]
