@@ -13,9 +13,8 @@ from millihenry.schedule.tiling import must_hold
 from millihenry.schedule.work import arithmetic_seconds
 
 MEASURED_BLOCK = 1024  # the `Target.block` that the launch configurations are for
-BUSY_WARPS = (
-    8  # on an SM: two for each scheduler. Along rows a warp has half the loads in flight, so it takes twice that
-)
+# On an SM: two for each scheduler. Along rows a warp has half the loads in flight, so it takes twice that.
+BUSY_WARPS = 8
 
 
 def is_jagged(dim: Dim) -> bool:

@@ -229,7 +229,8 @@ def test_a_page_table(queries):
     for lengths in [7, 150], [0, 2**63 - 1], [-5, 160]:
         (graph,) = run(fn, q, keys, values, torch.randperm(40).view(2, 20), torch.tensor(lengths))
         cache = [x for nest in graph.optimised.nests for x in nest.loads if x.buffer.shape == keys.shape]
-        assert largest([graph]) < 160 * 16 and (all(x.guard for x in cache) or is_bounded(loops(graph)[0]))
+        assert largest([graph]) < 160 * 16
+        assert all(x.guard for x in cache) if queries == 1 else is_bounded(loops(graph)[0])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -34,8 +34,9 @@ def skip_hidden_loads(program: Program) -> Program:
             case (store,) if store.buffer not in program.kept and all(x in masked for x in readers[store.buffer]):
                 wanted = _wanted(store, [masked[x] for x in readers[store.buffer] if isinstance(x, Nest)])
         guarded = masked.get(nest, nest)
-        products = filter(contraction, guarded.folds)
-        loads = dict(pair for fold in products for pair in _guarded(guarded, fold, (*wanted, *_counted(fold, weights))))
+        loads: dict[Value, Value] = {}
+        for fold in filter(contraction, guarded.folds):
+            loads.update(_guarded(guarded, fold, (*wanted, *_used(fold, guarded), *_counted(fold, weights))))
         return guarded.rebuilt(Rewriter(loads)) if loads else nest
 
     return per_nest(program, guarded, with_dots=False) if masked else program
@@ -71,13 +72,17 @@ def _wanted(store: Store, readers: list[Nest]) -> Guard:
     found: list[set[Index]] = []
     for reader, each in ((nest, x) for nest in readers for x in nest.loads if x.buffer is store.buffer):
         point = inverse(Store(each.buffer, tuple(each.axes), each.index, each), store.index)
-        tests = (x for x in reader.nodes if isinstance(x, Predicate) and x.axes <= each.axes)
-        conditions = (c for test in tests for c in polarities(test) if indirects_of(c) and _is_unused(each, c, reader))
-        found.append(set() if point is None else {*Substitution(point).all(conditions)})
+        found.append(set() if point is None else {*Substitution(point).all(_used(each, reader))})
     return guard(*set.intersection(*found)) if found else ()
 
 
-def _is_unused(x: Load, condition: Index, nest: Nest) -> bool:
+def _used(x: Load | Fold, nest: Nest) -> Guard:
+    """Where the nest uses it, as far as loaded lengths say."""
+    tests = (each for each in nest.nodes if isinstance(each, Predicate) and each.axes <= x.axes)
+    return tuple(c for test in tests for c in polarities(test) if indirects_of(c) and _is_unused(x, c, nest))
+
+
+def _is_unused(x: Load | Fold, condition: Index, nest: Nest) -> bool:
     """Where the condition fails."""
     known = where_false(condition, nest.nodes, least_hides=False, shifts=False)
     roots = (root for effect in nest.effects for root in roots_of(effect))

@@ -36,7 +36,8 @@ def split_reductions(program: Program, split_k: bool = True) -> Program:
         if any(fold.at is not None for fold in nest.folds) or not split_k and any(map(contraction, nest.folds)):
             return [nest]
         samples, split = schedule.split_by_sample(nest, program) or (0, None)
-        if split and any((buffer, prod([samples, nest.folds[0].axis.extent])) in hosted for buffer in nest.reads):
+        summed = (x.buffer for x in nest.loads if x.axes > nest.folds[0].axes)
+        if split and any((buffer, prod([samples, nest.folds[0].axis.extent])) in hosted for buffer in summed):
             return _split_lowest(nest, [*nest.folds], split, program, names)
         if not schedule.needs_split(nest, program):
             return [nest]

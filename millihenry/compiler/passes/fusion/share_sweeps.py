@@ -68,6 +68,8 @@ def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: 
         return None
     if not windowed(second).isdisjoint(first.writes):
         return None  # each tap would compute it again
+    if any(buffer in partials and buffer in second.reads for buffer in first.writes):
+        return None  # it would undo the split
     partial, other = (second, first) if _split_of(second, partials) else (first, second)
     found = _split_of(partial, partials)
     if found is None or len(first.nodes) + len(second.nodes) > MOST_NODES or other.bases and not other.folds:
