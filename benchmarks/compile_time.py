@@ -23,7 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 MODELS = ["gpt2_train", "llama_train", "resnet50_infer", "bert_latency"]
-SCALED = {"layers": (4, 40), "chain": (500, 5000), "inputs": (100, 1000)}
+SCALED = {"layers": (4, 40), "chain": (500, 5000), "inputs": (100, 1000), "cat": (30, 300)}
 READY = "ready to compile"
 CACHES = ["MILLIHENRY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
 
@@ -36,13 +36,21 @@ def scaled_step(kind: str, size: int, backend: str) -> Callable[[], Any]:
             x = x.sin() + 1
         return x
 
+    def grown(x: torch.Tensor) -> torch.Tensor:
+        steps = x[:4]
+        for _ in range(size):
+            x = x.sin() + 1
+            steps = torch.cat([steps, x[:4]])
+        return steps
+
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         if kind == "layers":
             layers = (torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True) for _ in range(size))
             model, x = torch.compile(torch.nn.Sequential(*layers), backend=backend), torch.randn(2, 4, 16)
             return lambda: model(x).sum().backward()
         xs = [torch.randn(64) for _ in range(size if kind == "inputs" else 1)]
-    return lambda: torch.compile(chain if kind == "chain" else lambda *xs: sum(xs), backend=backend)(*xs)
+    fn = {"chain": chain, "inputs": lambda *xs: sum(xs), "cat": grown}[kind]
+    return lambda: torch.compile(fn, backend=backend)(*xs)
 
 
 def measure_here(name: str, backend: str, batch: int) -> None:

@@ -20,6 +20,7 @@ from millihenry.compiler.frontend.products.pieces import split_joined_products
 from millihenry.compiler.frontend.products.recompute import recompute_large_products
 from millihenry.compiler.frontend.products.rounding import mark_needless_roundings
 from millihenry.compiler.frontend.rewrites.attention import drop_plain_masks, move_row_masks
+from millihenry.compiler.frontend.rewrites.cats import flatten_cats
 from millihenry.compiler.frontend.rewrites.complex_pairs import split_complex
 from millihenry.compiler.frontend.rewrites.matmul_padding import pad_matmuls
 from millihenry.compiler.frontend.rewrites.permutations import gather_permuted_rows
@@ -36,6 +37,7 @@ REWRITES: list[Rewrite] = [write_out_flex, keep_unused_checks, replace_scans, mo
 JOINT_REWRITES: list[Rewrite] = [
     restore_scatters,
     split_complex,
+    flatten_cats,
     drop_plain_masks,
     gather_permuted_rows,
     write_out_masked_attention,

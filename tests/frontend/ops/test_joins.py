@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from millihenry.compiler.passes.prune import prune
 from tests.support import check, ramp
 
 
@@ -19,6 +20,35 @@ def test_cat_of_pieces_that_are_empty_in_another_dimension():
 
 def test_cat_of_many():
     check(lambda x: torch.cat([x[:, : n % 4] * n for n in range(30)], 1) + 1, ramp(3, 4), grad=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_cat_that_grows_in_a_loop_is_one_cat(dynamic):
+    def grown(x):
+        rows = x.new_zeros(0)
+        for step in range(12):
+            rows = torch.cat([rows, x * step] if step % 3 else [x * step, rows], -1)
+        return rows
+
+    forward, _ = check(grown, ramp(3, 4), grad=True, dynamic=dynamic).graphs
+    assert (
+        sum(store.buffer.name.startswith("cat") for nest in prune(forward.lowered).nests for store in nest.stores) == 2
+    )
+
+
+def test_a_nested_cat_keeps_its_dimension_its_rounding_and_its_other_readers():
+    def fn(x, whole):
+        pair, kept = torch.cat([x, -x]), torch.cat([x, x + 1])
+        rounded = torch.cat([torch.cat([x.bfloat16(), whole]), x])
+        return (
+            torch.cat([pair, pair]),
+            torch.cat([torch.cat([x, x], 1), x.repeat(1, 2)]),
+            rounded,
+            torch.cat([kept, x]),
+            kept,
+        )
+
+    check(fn, ramp(3, 4), torch.full((1, 4), 257))
 
 
 def test_symbolic_sizes():
