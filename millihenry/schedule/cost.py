@@ -148,25 +148,33 @@ def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
         yield Tiling(tuple(block for block, _ in chosen), tuple(mode for _, mode in chosen), 4)
 
 
+def _flavours(counter: Counter, tiling: Tiling, target: Target, has_tma: bool) -> Iterator[tuple[Tiling, Work]]:
+    """With pointers, through TMA, and persistent too. Each needs the one before, and all take the same registers."""
+    most_registers = MOST_TILE_REGISTERS + REUSED_REGISTERS * min(max(len(counter.dots) - 2, 0), 2)
+    if (work := counter.work(tiling)) is None or work.registers > most_registers:
+        return
+    yield tiling, work
+    if not has_tma or not (work := counter.work(tiling := replace(tiling, descriptors=True))) or not work.descriptors:
+        return
+    yield tiling, work
+    loops = [axis for axis, mode in zip(counter.extents, tiling.modes, strict=True) if mode == "loop"]
+    if work.is_uneven or work.programs <= target.processors or loops and not can_flatten(counter.factors, loops):
+        return
+    if work := counter.work(tiling := replace(tiling, persistent=True)):
+        yield tiling, work
+
+
 def _candidates(counter: Counter, target: Target, descriptors: bool) -> Iterator[tuple[Tiling, Work]]:
     """Those that fit the registers and the shared memory."""
     on_tensor_cores = not any(found.is_float32 for found in filter(None, map(as_dot, counter.dots)))
     has_tma = descriptors and target.capability == 90 and on_tensor_cores  # the others do not wait for their loads
-    flavours = [(False, False), (True, False), (True, True)][: 3 if has_tma else 1]
-    most_registers = MOST_TILE_REGISTERS + REUSED_REGISTERS * min(max(len(counter.dots) - 2, 0), 2)
-    for shape, warps, (by_tma, persistent) in itertools.product(_shapes(counter, target), (4, 8), flavours):
-        tiling = replace(shape, warps=warps, descriptors=by_tma, persistent=persistent)
-        if warps == 8 and math.prod(sorted(shape.blocks)[-2:]) < 128 * 64:
-            continue
-        work = counter.work(tiling)
-        if work is None or work.registers > most_registers or (by_tma and not work.descriptors):
-            continue
-        loops = [axis for axis, mode in zip(counter.extents, shape.modes, strict=True) if mode == "loop"]
-        if persistent and (
-            work.is_uneven or work.programs <= target.processors or loops and not can_flatten(counter.factors, loops)
-        ):
-            continue
-        most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * (persistent or work.is_uneven), 1)
+    shapes = (
+        replace(shape, warps=warps)
+        for shape, warps in itertools.product(_shapes(counter, target), (4, 8))
+        if warps == 4 or math.prod(sorted(shape.blocks)[-2:]) >= 128 * 64
+    )
+    for tiling, work in (each for shape in shapes for each in _flavours(counter, shape, target, has_tma)):
+        most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * (tiling.persistent or work.is_uneven), 1)
         for stages in (n for n in (1, 2, 3, 4, 6) if min(most, 2) <= n <= most):
             if shared_bytes(work, staged := replace(tiling, stages=stages)) + 512 <= target.shared_bytes:
                 yield staged, work

@@ -102,19 +102,26 @@ def is_streamed(access: Access, modes: Mapping[Axis, str]) -> bool:
 
 def descriptor(access: Access, blocks: Mapping[Axis, int]) -> Descriptor | None:
     """If TMA can copy the access's block, given a buffer that is aligned."""
+    wide = frozenset(axis for axis in access.axes if blocks[axis] > 1)
+    if len(wide) != 2 or max(blocks[axis] for axis in wide) > LARGEST_BOX or not (found := _view(access, wide)):
+        return None
+    return None if blocks[found.axes[-1]] * access.buffer.dtype.itemsize % VECTOR_BYTES else found
+
+
+@memoised
+def _view(access: Access, wide: frozenset[Axis]) -> Descriptor | None:
+    """Along two axes, whatever the blocks."""
     (address,), size, is_store = access.index, access.buffer.dtype.itemsize, isinstance(access, Store)
-    strides = {axis: stride for axis, stride in affine(address)[0].items() if blocks[axis] > 1}
+    strides = {axis: stride for axis, stride in affine(address)[0].items() if axis in wide}
     axes = sorted(strides, key=lambda axis: strides[axis] == 1)
     rest = normal(address - sum(axis * stride for axis, stride in strides.items()))
     if access.guard or getattr(access, "combine", None) or access.buffer.dtype == torch.bool or size not in (1, 2, 4):
         return None
-    if len(axes) != 2 or strides[axes[1]] != 1 or {*axes} != {axis for axis in access.axes if blocks[axis] > 1}:
+    if len(axes) != 2 or strides[axes[1]] != 1:
         return None
-    aligned = [rest, blocks[axes[1]], strides[axes[0]], *[axes[1].extent] * is_store]
+    aligned = [rest, strides[axes[0]], *[axes[1].extent] * is_store]
     fits = all(not varies(a.extent) and at_most(1, a.extent) and at_most(1, strides[a]) for a in axes)
     if not fits or any(factor(each) * size % VECTOR_BYTES for each in aligned) or axes_of(rest) & {*axes}:
-        return None
-    if max(blocks[axis] for axis in axes) > LARGEST_BOX:
         return None
     if not varies(rest):
         return Descriptor(tuple(axes), (strides[axes[0]], 1), rest, None)

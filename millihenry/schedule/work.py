@@ -5,7 +5,6 @@ import functools
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from millihenry.ir.access import Access, points, stride_along
@@ -48,8 +47,7 @@ LOOKUP_OPS = {False: 24, True: 160}  # as measured, by whether the results feed 
 Extents = Mapping[Axis, int]
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """What a kernel does. All but `programs` and `memory_bytes` are for one program."""
 
     programs: int
@@ -184,22 +182,23 @@ class _Count:
     """For one tiling."""
 
     def __init__(self, counter: Counter, tiling: Tiling) -> None:
-        self.counter, self.tiling, self.totals = counter, tiling, collections.Counter[Any]()
+        self.counter, self.tiling = counter, tiling
+        self.totals: dict[str, Any] = dict.fromkeys(Work._fields, 0)
         self.blocks = dict(zip(counter.extents, tiling.blocks, strict=True))
         self.modes = dict(zip(counter.extents, tiling.modes, strict=True))
         self.tiles = {axis: -(-extent // self.blocks[axis]) for axis, extent in counter.extents.items()}
         self.loops = frozenset(axis for axis, mode in self.modes.items() if mode == "loop")
         self.places, self.ops, self.live, self.conditions, self.uneven = counter.placed(self.loops)
         self.dots: dict[Fold, Dot] = tiled_dots(counter.outline.nest, self.blocks)
+        visited = {place for each in self.places.values() for place in each}
+        self.iterations = {place: math.prod(map(self._steps, place)) for place in visited}
 
     def add(self, **amounts: Any) -> None:
-        self.totals.update(amounts)
+        for name, amount in amounts.items():
+            self.totals[name] += amount
 
     def size(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.blocks[axis] for axis in axes)
-
-    def iterations(self, place: Place) -> float:
-        return math.prod(self._steps(sweep) for sweep in place)
 
     def _steps(self, sweep: Sweep) -> float:
         """A tile goes as far as any of its rows, and in whole blocks."""
@@ -215,7 +214,7 @@ class _Count:
         return min(self.tiles[sweep.axis] * share + max(edge, 1) / 2, self.tiles[sweep.axis])
 
     def times(self, part: Node | Store) -> float:
-        return sum(map(self.iterations, self.places[part]))
+        return sum(self.iterations[place] for place in self.places[part])
 
     def add_dot(self, fold: Fold, dot: Dot) -> None:
         rows, columns, depth = (self.blocks[axis] for axis in (dot.row, dot.column, fold.axis))
@@ -267,8 +266,8 @@ class _Count:
             self.add(late_bytes=nbytes, other_shared_bytes=nbytes // 2 * tiling.persistent)
 
     def finished(self) -> Work:
-        self.add(scalar_ops=sum(n * self.size(axes) * self.iterations(at) for (axes, at), n in self.ops.items()))
-        self.add(iterations=sum(map(self.iterations, {at for each in self.places.values() for at in each if at})))
+        self.add(scalar_ops=sum(n * self.size(axes) * self.iterations[at] for (axes, at), n in self.ops.items()))
+        self.add(iterations=sum(count for place, count in self.iterations.items() if place))
         grid = {axis: count for axis, count in self.tiles.items() if self.modes[axis] == "grid"}
         guards = wanted_rows(self.counter.outline.nest)
         wanted = (min(n * _live_share(guards, axis) + 0.5, n) if guards else n for axis, n in grid.items())
@@ -276,8 +275,8 @@ class _Count:
         self.add(is_uneven=bool(self.uneven) or any(isinstance(axis.extent, Indirect) for axis in self.loops))
         for (_, axes), nbytes in self.counter.touched.items():
             self.add(memory_bytes=nbytes * min([1, *(self.uneven[axis] for axis in axes if axis in self.uneven)]))
-        counted: Any = {name: self.totals[name] for name in Work.__dataclass_fields__}
-        return Work(**counted | {"registers": counted["registers"] / (WARP * self.tiling.warps)})
+        self.totals["registers"] /= WARP * self.tiling.warps
+        return Work(**self.totals)
 
 
 class Pattern(NamedTuple):
