@@ -81,6 +81,8 @@ def test_a_value_outside_the_domain(fn, good, bad):
         lambda x, i: F.cross_entropy(x[:2], i),
         lambda x, i: x.clone().index_add_(0, i, x[:2]),
         lambda x, i: x.clone().__setitem__(i, 1.0),
+        lambda x, i: x.clone().t().index_add_(0, i, x[:2]),
+        lambda x, i: x.clone()[1].__setitem__(i, 1.0),
     ],
 )
 def test_a_bad_index_whose_result_is_unused(unused, grad):

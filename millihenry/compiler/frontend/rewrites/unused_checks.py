@@ -5,6 +5,7 @@ passes drop its stores, and its checks remain.
 """
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,18 +17,26 @@ from millihenry.compiler.frontend.fx.storage import tensors_in
 
 def keep_unused_checks(module: GraphModule) -> None:
     live = {module.graph.output_node()}
+    kept = _bases(module.graph.find_nodes(op="placeholder"))  # the tensors in which a write would be seen
     for node in reversed(list(module.graph.nodes)):
         if not live.isdisjoint(node.users):
             live.add(node)
-        elif _may_fail(node) and (result := _lost_result(node, live)) is not None:
+        elif node not in live and _may_fail(node) and (result := _lost_result(node, kept)) is not None:
             with module.graph.inserting_after(node):
                 module.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (result,))
             live.add(node)
+        if node in live:
+            kept |= _bases(node.all_input_nodes)
     module.recompile()
 
 
 def _value(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def _bases(nodes: Iterable[Node]) -> set[int]:
+    """The identities of their tensors, or of those that they are views of."""
+    return {id(x if x._base is None else x._base) for node in nodes for x in tensors_in(_value(node))}
 
 
 def _may_fail(node: Node) -> bool:
@@ -36,12 +45,11 @@ def _may_fail(node: Node) -> bool:
     return any(x.dtype in (torch.int32, torch.int64) for x in given)
 
 
-def _lost_result(node: Node, live: set[Node]) -> Node | None:
-    """The node itself, or the tensor that it writes in place unless something else may keep that."""
+def _lost_result(node: Node, kept: set[int]) -> Node | None:
+    """The node itself, or the tensor that it writes in place unless something else keeps that."""
     first = node.all_input_nodes[0]
     result = first if node.target is operator.setitem or _value(node) is _value(first) else node
     value = _value(result)
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or torch_private.is_wrapper_subclass(value):
         return None
-    is_kept = result.op == "placeholder" or value._base is not None or not live.isdisjoint(result.users)
-    return None if result is first and is_kept else result
+    return None if result is first and _bases([result]) <= kept else result
