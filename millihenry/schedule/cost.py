@@ -115,7 +115,7 @@ def _overlapped(times: Iterable[float], power: float) -> float:
 
 
 def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
-    """Blocks and modes. Each dot gets its longest row dimension and its longest column dimension."""
+    """Blocks, modes and warps. Each dot gets its longest row dimension and its longest column dimension."""
     sides, padded, batch, depths = set[Axis](), set[Axis](), set[Axis](), dict[Axis, int]()
     serial = {dim.axis for dim in counter.outline.dims if not dim.spread}  # their blocks are never 1
     for fold, found in ((fold, as_dot(fold)) for fold in counter.dots):
@@ -145,7 +145,10 @@ def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
         else:
             options.append([(n, "loop") for n in sizes[-4:]])
     for chosen in itertools.product(*options):
-        yield Tiling(tuple(block for block, _ in chosen), tuple(mode for _, mode in chosen), 4)
+        shape = Tiling(tuple(block for block, _ in chosen), tuple(mode for _, mode in chosen), 4)
+        yield shape
+        if math.prod(sorted(shape.blocks)[-2:]) >= 128 * 64:
+            yield replace(shape, warps=8)
 
 
 def _flavours(counter: Counter, tiling: Tiling, target: Target, has_tma: bool) -> Iterator[tuple[Tiling, Work]]:
@@ -154,13 +157,15 @@ def _flavours(counter: Counter, tiling: Tiling, target: Target, has_tma: bool) -
     if (work := counter.work(tiling)) is None or work.registers > most_registers:
         return
     yield tiling, work
-    if not has_tma or not (work := counter.work(tiling := replace(tiling, descriptors=True))) or not work.descriptors:
+    tiling = replace(tiling, descriptors=True)
+    if not has_tma or (work := counter.work(tiling)) is None or not work.descriptors:
         return
     yield tiling, work
     loops = [axis for axis, mode in zip(counter.extents, tiling.modes, strict=True) if mode == "loop"]
     if work.is_uneven or work.programs <= target.processors or loops and not can_flatten(counter.factors, loops):
         return
-    if work := counter.work(tiling := replace(tiling, persistent=True)):
+    tiling = replace(tiling, persistent=True)
+    if (work := counter.work(tiling)) is not None:
         yield tiling, work
 
 
@@ -168,12 +173,8 @@ def _candidates(counter: Counter, target: Target, descriptors: bool) -> Iterator
     """Those that fit the registers and the shared memory."""
     on_tensor_cores = not any(found.is_float32 for found in filter(None, map(as_dot, counter.dots)))
     has_tma = descriptors and target.capability == 90 and on_tensor_cores  # the others do not wait for their loads
-    shapes = (
-        replace(shape, warps=warps)
-        for shape, warps in itertools.product(_shapes(counter, target), (4, 8))
-        if warps == 4 or math.prod(sorted(shape.blocks)[-2:]) >= 128 * 64
-    )
-    for tiling, work in (each for shape in shapes for each in _flavours(counter, shape, target, has_tma)):
+    flavours = (each for shape in _shapes(counter, target) for each in _flavours(counter, shape, target, has_tma))
+    for tiling, work in flavours:
         most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * (tiling.persistent or work.is_uneven), 1)
         for stages in (n for n in (1, 2, 3, 4, 6) if min(most, 2) <= n <= most):
             if shared_bytes(work, staged := replace(tiling, stages=stages)) + 512 <= target.shared_bytes:

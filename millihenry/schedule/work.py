@@ -98,6 +98,7 @@ def slowness(fold: Fold) -> float:
 
 class _Placed(NamedTuple):
     places: Places
+    visited: set[Place]  # by any of them
     ops: dict[tuple[frozenset[Axis], Place], float]  # scalar instructions, for each shape of block in each place
     live: dict[Sweep, tuple[float, frozenset[Axis]]]  # how much of a loop masks leave, and along what that varies
     conditions: dict[Sweep, tuple[Index, ...]]
@@ -164,7 +165,8 @@ class Counter:
         }
         live = {at: (_live_share(each, at.axis), axes_of(*each) - {at.axis}) for at, each in bounds.items() if each}
         loaded = (at for at in live if indirects_of(*bounds[at]))
-        return _Placed(found, ops, live, conditions, {at.axis: live[at][0] for at in loaded})
+        visited = {place for each in found.values() for place in each}
+        return _Placed(found, visited, ops, live, conditions, {at.axis: live[at][0] for at in loaded})
 
     def work(self, tiling: Tiling) -> Work | None:
         """None if some dot gets no tensor cores."""
@@ -188,9 +190,8 @@ class _Count:
         self.modes = dict(zip(counter.extents, tiling.modes, strict=True))
         self.tiles = {axis: -(-extent // self.blocks[axis]) for axis, extent in counter.extents.items()}
         self.loops = frozenset(axis for axis, mode in self.modes.items() if mode == "loop")
-        self.places, self.ops, self.live, self.conditions, self.uneven = counter.placed(self.loops)
+        self.places, visited, self.ops, self.live, self.conditions, self.uneven = counter.placed(self.loops)
         self.dots: dict[Fold, Dot] = tiled_dots(counter.outline.nest, self.blocks)
-        visited = {place for each in self.places.values() for place in each}
         self.iterations = {place: math.prod(map(self._steps, place)) for place in visited}
 
     def add(self, **amounts: Any) -> None:

@@ -35,10 +35,11 @@ def split_reductions(program: Program, split_k: bool = True) -> Program:
     def split_all(nest: Nest) -> list[Nest]:
         if any(fold.at is not None for fold in nest.folds) or not split_k and any(map(contraction, nest.folds)):
             return [nest]
-        samples, split = schedule.split_by_sample(nest, program) or (0, None)
-        summed = (x.buffer for x in nest.loads if x.axes > nest.folds[0].axes)
-        if split and any((buffer, prod([samples, nest.folds[0].axis.extent])) in hosted for buffer in summed):
-            return _split_lowest(nest, [*nest.folds], split, program, names)
+        if found := schedule.split_by_sample(nest, program):
+            (samples, split), first = found, nest.folds[0]
+            rows = prod([samples, first.axis.extent])
+            if any((x.buffer, rows) in hosted for x in nest.loads if x.axes > first.axes):
+                return _split_lowest(nest, [*nest.folds], split, program, names)
         if not schedule.needs_split(nest, program):
             return [nest]
         shared = any((buffer, fold.axis.extent) in hosted for buffer in nest.reads for fold in nest.folds)

@@ -52,6 +52,11 @@ def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") == "is_backward"
 
 
+def joined_dim(cat: Any) -> int:
+    """Counted from the front."""
+    return (cat.args[1] if len(cat.args) > 1 else cat.kwargs.get("dim", 0)) % cat.meta["val"].ndim
+
+
 def only_moves(node: Node) -> bool:
     """Whether it has just the elements of its first argument, or some of them."""
     return node.target is torch.ops.aten.clone.default or (

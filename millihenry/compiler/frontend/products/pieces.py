@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend.autograd.recomputation import is_cheap
-from millihenry.compiler.frontend.fx.editing import added, evaluated, traced
+from millihenry.compiler.frontend.fx.editing import added, evaluated, joined_dim, traced
 from millihenry.compiler.frontend.fx.storage import escaping, is_alias, storage_keepers
 from millihenry.compiler.frontend.products.large import large_values
 
@@ -115,7 +115,7 @@ def _is_along_rows(cat: Any) -> bool:
     joined, parts = cat.meta["val"], [node.meta["val"] for node in cat.args[0]]
     are_alike = all((x.ndim, x.dtype) == (joined.ndim, joined.dtype) for x in parts)
     are_filled = all(statically_known_true(x.shape[-1] > 0) for x in parts)
-    return are_alike and are_filled and (*cat.args[1:], 0)[0] in (-1, joined.ndim - 1)
+    return are_alike and are_filled and joined_dim(cat) == joined.ndim - 1
 
 
 def _is_elementwise(node: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from millihenry.compiler.frontend.fx.editing import is_backward
+from millihenry.compiler.frontend.fx.editing import is_backward, joined_dim
 
 aten = torch.ops.aten
 
@@ -41,8 +41,6 @@ def _grows(piece: Any, cat: Any) -> bool:
         return False
     part, whole = piece.meta["val"], cat.meta["val"]
     is_alike = (part.dtype, part.ndim, is_backward(piece)) == (whole.dtype, whole.ndim, is_backward(cat))
-    return is_alike and _dim(piece) == _dim(cat) and piece.meta.get("recompute") == cat.meta.get("recompute")
-
-
-def _dim(cat: Any) -> int:
-    return (cat.args[1] if len(cat.args) > 1 else cat.kwargs.get("dim", 0)) % cat.meta["val"].ndim
+    return (
+        is_alike and joined_dim(piece) == joined_dim(cat) and piece.meta.get("recompute") == cat.meta.get("recompute")
+    )

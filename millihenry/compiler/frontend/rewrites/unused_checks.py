@@ -21,7 +21,7 @@ def keep_unused_checks(module: GraphModule) -> None:
     for node in reversed(list(module.graph.nodes)):
         if not live.isdisjoint(node.users):
             live.add(node)
-        elif node not in live and _may_fail(node) and (result := _lost_result(node, kept)) is not None:
+        elif _may_fail(node) and (result := _lost_result(node, kept)) is not None:
             with module.graph.inserting_after(node):
                 module.graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (result,))
             live.add(node)
