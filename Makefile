@@ -57,6 +57,7 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/jagged_variants.py --backends millihenry
 	$(BIN)/python benchmarks/offline.py build build/offline
 	$(BIN)/python benchmarks/offline.py run build/offline
+	$(BIN)/python benchmarks/offline.py decode build/offline
 	$(BIN)/python benchmarks/invariance.py
 	$(BIN)/python benchmarks/scan_lengths.py build/scan_lengths.png
 	$(BIN)/python benchmarks/compile_time.py scaling --jobs $(JOBS)

@@ -2,6 +2,7 @@
 
 python benchmarks/offline.py build DIR   # on any machine
 python benchmarks/offline.py run DIR     # on an H100: beside eager, and beside torch.compile with millihenry
+python benchmarks/offline.py decode DIR  # on an H100: exports a 1.1B Llama, and times a token beside torch.compile
 """
 
 import argparse
@@ -102,9 +103,30 @@ def run(folder):
     sys.exit(0 if right else "a result is wrong, or the compiler was imported")
 
 
+@torch.no_grad()
+def decode(folder, layers=22):
+    """Both sides replay CUDA graphs, and start with 512 tokens in a cache of 1,024."""
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from serve import Decoder
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=layers, num_key_value_heads=4)
+    with torch.device("cuda"):
+        decoder = Decoder(LlamaForCausalLM(config).bfloat16(), 2 * POSITIONS)
+        decoder.prefill(torch.randint(config.vocab_size, (1, POSITIONS)))
+        token = torch.randint(config.vocab_size, (1, 1))
+    folder.mkdir(parents=True, exist_ok=True)
+    millihenry.export(decoder, methods={"decode": {"args": (token,)}}, targets=["sm_90"]).save(folder / "llama.mh")
+    loaded = millihenry.load(folder / "llama.mh", "cuda", cuda_graphs=True)
+    compiled = torch.compile(decoder.decode, backend="millihenry", mode="reduce-overhead", fullgraph=True)
+    agree = sum(torch.equal(loaded.decode(token), compiled(token)) for _ in range(8))
+    ours, jit = milliseconds([loaded.decode, compiled], token)
+    print(f"a token: {ours:.3f} ms, {ours / jit:.3f} times torch.compile's {jit:.3f} ms; {agree} of 8 tokens agree")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("action", choices=["build", "run"])
+    parser.add_argument("action", choices=["build", "run", "decode"])
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    {"build": build, "run": run}[arguments.action](arguments.folder)
+    {"build": build, "run": run, "decode": decode}[arguments.action](arguments.folder)

@@ -20,8 +20,10 @@ class Decoder(torch.nn.Module):
     """Holds the cache as buffers, so that both methods update the same one."""
 
     def __init__(self, model, capacity):
+        from transformers import StaticCache
+
         super().__init__()
-        self.model, self.capacity = model.eval(), capacity
+        self.model, self.capacity, self.cache_type = model.eval(), capacity, StaticCache
         config = model.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
@@ -34,9 +36,7 @@ class Decoder(torch.nn.Module):
         return self.decode(tokens)
 
     def decode(self, tokens):
-        from transformers import StaticCache
-
-        cache = StaticCache(self.model.config, self.capacity)
+        cache = self.cache_type(self.model.config, self.capacity)
         if any(cache.is_sliding):
             raise ValueError("this example does not handle a sliding window, whose cache counts its tokens in Python")
         for n, layer in enumerate(cache.layers):
@@ -73,33 +73,38 @@ def generate(folder, text, count):
     print("imported:", {name: name in sys.modules for name in ("triton", "transformers", "millihenry.compiler")})
 
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-commands = parser.add_subparsers(dest="command")
-add = commands.add_parser("export").add_argument
-add("model", help="a name on the Hugging Face hub, or a folder")
-add("folder", type=Path)
-add("--targets", nargs="+", default=["sm_90"])
-add("--capacity", type=int, default=256, help="of the cache, in tokens")
-add = commands.add_parser("generate").add_argument
-add("folder", type=Path)
-add("prompt")
-add("--tokens", type=int, default=16)
-args = parser.parse_args()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="command")
+    add = commands.add_parser("export").add_argument
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("folder", type=Path)
+    add("--targets", nargs="+", default=["sm_90"])
+    add("--capacity", type=int, default=256, help="of the cache, in tokens")
+    add = commands.add_parser("generate").add_argument
+    add("folder", type=Path)
+    add("prompt")
+    add("--tokens", type=int, default=16)
+    args = parser.parse_args()
 
-if args.command == "generate":
-    generate(args.folder, args.prompt, args.tokens)
-elif args.command == "export":
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    if args.command == "generate":
+        generate(args.folder, args.prompt, args.tokens)
+    elif args.command == "export":
+        from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
-    export(model, tokenizer.backend_tokenizer, args.folder, args.targets, args.capacity)
-else:
-    from transformers import GPT2Config, GPT2LMHeadModel
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
+        export(model, tokenizer.backend_tokenizer, args.folder, args.targets, args.capacity)
+    else:
+        from transformers import GPT2Config, GPT2LMHeadModel
 
-    torch.manual_seed(0)
-    config = GPT2Config(vocab_size=26, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(ord("a") + n): n for n in range(26)}, []))
-    target = "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "sm_90"
-    with tempfile.TemporaryDirectory() as folder:
-        export(GPT2LMHeadModel(config), letters, Path(folder), [target], capacity=16)
-        generate(Path(folder), "once", 3)
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=26, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(ord("a") + n): n for n in range(26)}, []))
+        target = "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "sm_90"
+        with tempfile.TemporaryDirectory() as folder:
+            export(GPT2LMHeadModel(config), letters, Path(folder), [target], capacity=16)
+            generate(Path(folder), "once", 3)
+
+
+if __name__ == "__main__":
+    main()
