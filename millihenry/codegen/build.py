@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from millihenry.codegen import cache
-from millihenry.codegen.ptx import made_safe
+from millihenry.codegen.ptx import made_safe, pairs_predicates, with_unpaired_predicates
 from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP
@@ -48,18 +48,26 @@ def inspect(wanted: Build) -> Inspection:
 
 
 def _assemble(wanted: Build, ptx: str, *needs: Any) -> Inspection:
+    cubin, log = _run_ptxas(wanted, ptx)
+    if pairs_predicates(cubin):
+        cubin, log = _run_ptxas(wanted, ptx := with_unpaired_predicates(ptx))
+    if pairs_predicates(cubin):
+        cubin, log = _run_ptxas(wanted, ptx, "-O0")
+    registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
+    spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    return Inspection(Binary(cubin, needs[0], needs[1], spill_bytes), ptx, registers, spill_bytes)
+
+
+def _run_ptxas(wanted: Build, ptx: str, *flags: str) -> tuple[bytes, str]:
     from millihenry.codegen import triton_private
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [*triton_private.assembler(wanted.capability), "-v", "kernel.ptx", "-o", "kernel.bin"]
+        command = [*triton_private.assembler(wanted.capability), *flags, "-v", "kernel.ptx", "-o", "kernel.bin"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"ptxas could not assemble {wanted.kernel.name}:\n{result.stderr}")
-        cubin = Path(folder, "kernel.bin").read_bytes()
-    registers = max(map(int, re.findall(r"Used (\d+) registers", result.stderr)))
-    spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", result.stderr)))
-    return Inspection(Binary(cubin, needs[0], needs[1], spill_bytes), ptx, registers, spill_bytes)
+        return Path(folder, "kernel.bin").read_bytes(), result.stderr
 
 
 def build(wanted: Build) -> Binary:

@@ -1,6 +1,7 @@
 """Rewrites the PTX that Triton's copies of ptxas, 12.8 and 12.9, would assemble wrongly, or into slow code."""
 
 import re
+import struct
 
 _PACKED_INTEGERS = re.compile(r"\b(add|min|max)\.([su]16)x2\s+([^,]+), ([^,]+), ([^;]+);")
 _HALF_BY_HALF = (
@@ -13,11 +14,28 @@ _DOT_OR_WAIT = re.compile(rf"{_DOT.pattern}|(?P<wait>wgmma\.wait_group\.sync\.al
 _WIDE_SUM = re.compile(r"\badd\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
 _WAIT = "wgmma.wait_group.sync.aligned 0;"
 _BLOCK_THAT_WAITS = re.compile(rf"^(\$L\w+):(?:(?!^\$L|\bbra\b|wgmma).)*{re.escape(_WAIT)}", re.MULTILINE | re.DOTALL)
+_PREDICATE_OR = re.compile(r"\bor\.pred\s+([^,]+), ([^,]+), ([^;]+);")
+_OR_OF_INTEGERS = r"{ .reg .b32 flag; selp.b32 flag, 1, 0, \2; selp.b32 flag, 1, flag, \3; setp.ne.b32 \1, flag, 0; }"
+_PLOP3 = (0x81C, 0x89C)  # the opcodes of logic on predicates, for a thread and for a warp
+_UNUSED = 7  # the predicate that is always true
 
 
 def made_safe(ptx: str) -> str:
     # LLVM pairs up small index arithmetic, and ptxas can drop the constant of such a packed addition.
     return _with_early_waits(_with_full_waits(_with_narrow_descriptors(_PACKED_INTEGERS.sub(_HALF_BY_HALF, ptx))))
+
+
+def pairs_predicates(cubin: bytes) -> bool:
+    """Whether one instruction computes two predicates, as ptxas may do for `a & b` and `a | b`.
+
+    Where it later computes the second again, it uses the truth table of the first. Release 13.3 does so too.
+    """
+    instructions = struct.iter_unpack("<QQ", cubin[: len(cubin) // 16 * 16])
+    return any(low & 0xFFF in _PLOP3 and low >> 24 == 0 and high >> 20 & 7 != _UNUSED for low, high in instructions)
+
+
+def with_unpaired_predicates(ptx: str) -> str:
+    return _PREDICATE_OR.sub(_OR_OF_INTEGERS, ptx)
 
 
 def _with_narrow_descriptors(ptx: str) -> str:

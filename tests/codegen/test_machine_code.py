@@ -1,16 +1,19 @@
 """Full-size programs, compiled for sm_90: the widths of their accesses and indices, and their spills."""
 
 import re
+import subprocess
 
 import pytest
 import torch
+import triton
 
 from millihenry.codegen.build import inspect
 from millihenry.codegen.host import generate
 from millihenry.runtime.artifact import Build
 from millihenry.schedule.target import Target
+from tests.frontend.ops.test_scans import every_scan
 from tests.passes.harness import optimised
-from tests.support import DEVICE, check, compiled, ramp
+from tests.support import DEVICE, TINY, check, compiled, ramp
 
 WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64"  # 16 bytes
 
@@ -199,6 +202,15 @@ def test_dots_avoid_what_ptxas_assembles_wrongly():
     assert re.search(r"wgmma.mma_async\S* \{[^}]*\}, \{", ptx), "the left factor is not in registers"
     assert re.findall(r"wgmma.wait_group.sync.aligned (\d)", ptx)[-2:] == ["0", "0"]  # in the loop, and after it
     assert not re.search(r"add\.s64 .*, \d{19};", ptx)
+
+
+def test_no_instruction_computes_two_predicates(tmp_path):
+    """The flags of these reversed scans made ptxas pair an `and` with an `or`, and the gradient lost its last term."""
+    x = 1 + torch.randn(2, 37, 3, dtype=torch.float64) / 8
+    kernel = check(lambda x: every_scan(x, 1), x, grad=True, target=TINY).kernels[-1].kernel
+    (path := tmp_path / "kernel.bin").write_bytes(inspect(Build(kernel, 90, aligned=True)).binary.cubin)
+    code = subprocess.run([triton.knobs.nvidia.nvdisasm.path, "-c", path], capture_output=True, text=True).stdout
+    assert {*re.findall(r"PLOP3.LUT \w+, U?(\w+)", code)} == {"PT"}
 
 
 @pytest.mark.parametrize(("count", "instruction"), [(4, "redux.sync.min"), (16, "shfl.sync.bfly")])

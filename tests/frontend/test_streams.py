@@ -12,6 +12,13 @@ from tests.support import DEVICE, compiled, ramp, to_device
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 DELAY = 100_000_000  # cycles
+KEPT = []
+
+
+def kept(stream_or_event):
+    """PyTorch 2.11 does not clear Dynamo's weak references to one that it frees, and may then crash."""
+    KEPT.append(stream_or_event)
+    return stream_or_event
 
 
 @torch.library.custom_op("millihenry_streams::mark", mutates_args=())
@@ -70,7 +77,11 @@ def after_a_stream(x, late, side, event):
 @needs_gpu
 @pytest.mark.parametrize("fn", [in_a_block, after_an_event, after_the_events_own_wait, after_a_stream])
 def test_an_input_that_another_stream_is_still_writing(fn):
-    function, side, event = compiled(fn, fullgraph=False, fallback="allow"), torch.cuda.Stream(), torch.cuda.Event()
+    function, side, event = (
+        compiled(fn, fullgraph=False, fallback="allow"),
+        kept(torch.cuda.Stream()),
+        kept(torch.cuda.Event()),
+    )
     for _ in range(3):
         x, late = torch.zeros(2, 64, device=DEVICE)
         torch.cuda.synchronize()
@@ -91,16 +102,16 @@ def test_an_event_that_is_recorded_inside():
         return y + 1
 
     function, x = compiled(fn, fullgraph=False, fallback="allow"), torch.zeros(64, device=DEVICE)
-    function(x, torch.cuda.Event())
+    function(x, kept(torch.cuda.Event()))
     torch.cuda._sleep(10 * DELAY)
-    function(x, event := torch.cuda.Event())
+    function(x, event := kept(torch.cuda.Event()))
     assert not event.query()
 
 
 @needs_gpu
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_saved_tensors_that_a_side_stream_copies_out(cuda_graphs):
-    side, weight = torch.cuda.Stream(), torch.nn.Parameter(torch.randn(64, 64, device=DEVICE) / 8)
+    side, weight = kept(torch.cuda.Stream()), torch.nn.Parameter(torch.randn(64, 64, device=DEVICE) / 8)
 
     def pack(x):
         copy = torch.empty_like(x)
@@ -143,7 +154,7 @@ def test_another_thread_draws_while_graphs_are_recorded():
     stop, errors = threading.Event(), []
 
     def draw():
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(kept(torch.cuda.Stream())):
             while not stop.is_set():
                 try:
                     torch.randn(64, device=DEVICE)
