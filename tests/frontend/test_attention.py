@@ -347,10 +347,10 @@ def test_a_low_rank_update_does_not_have_the_residual_stream_computed_again():
 def test_sums_are_not_exchanged_across_a_quantisation(dtype, exchanges):
     def fn(q, k, v, grad):
         weights = (q @ k.t()).exp()
-        return weights.to(dtype).to(bf16) @ v, (weights * (grad @ v.t())).sum([-1])
+        return weights.to(dtype).to(bf16) @ v, weights - (weights * (grad @ v.t())).sum([-1], True)
 
     module = make_fx(fn, tracing_mode="fake")(*(torch.zeros(LENGTH, 16, dtype=bf16) for _ in range(4)))
-    total = module.graph.output_node().all_input_nodes[1]
+    total = module.graph.output_node().all_input_nodes[1].args[1]
     total.meta["partitioner_tag"] = "is_backward"
     recompute_large_products(module)
     assert (not total.users) == exchanges

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +11,12 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+import millihenry
 from millihenry.codegen import kernel as K
 from millihenry.compiler.passes import masked_values
 from millihenry.ir.contraction import dots_in
 from tests.frontend.test_attention import LENGTH, SMALL, largest, qkv, run
-from tests.support import DEVICE, compiled, to_device
+from tests.support import DEVICE, assert_as_accurate, compiled, to_device
 
 bf16 = torch.bfloat16
 LEAST = torch.finfo(bf16).min
@@ -173,3 +176,40 @@ def test_sdpa_with_dynamic_lengths_in_a_checkpoint_that_saves_it():
             assert (got - want).norm() <= 0.02 * want.norm()
     assert len(function.graphs) == 2 and not function.report().externs
     assert largest(function.graphs.values()) < 152**2 / 4
+
+
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_a_relative_bias_that_no_fused_kernel_takes(scale):
+    """Its heads are innermost, so eager computes in float32. Large scores make the gradient's terms cancel."""
+    buckets = (torch.arange(152)[:, None] - torch.arange(152)).clamp(-8, 7).to(DEVICE) + 8
+
+    def attend(q, k, v, table):
+        bias = F.embedding(buckets, table).permute(2, 0, 1)[None]
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+
+    def results(function, dtype):
+        args = [x.to(DEVICE, dtype, copy=True).requires_grad_() for x in tensors]
+        return [y := function(*args), *torch.autograd.grad(y, args, args[2].detach().flip(2))]
+
+    tensors = [*(torch.randn(8, 2, 152, 16).to(bf16) for _ in range(3)), torch.randn(16, 2).to(bf16)]
+    function = compiled(attend, target=replace(SMALL, block=512))
+    for got, want, exact in zip(
+        results(function, bf16), results(attend, bf16), results(attend, torch.float64), strict=True
+    ):
+        assert_as_accurate(got, want, exact, exact.abs())
+    assert not function.report().externs and largest(function.graphs.values()) < 8 * 152**2
+
+
+def test_an_exported_decoder_generates_its_attention_and_asks_the_device_about_hidden_rows():
+    def attend(q, k, v, lengths):
+        live = torch.arange(k.shape[2], device=k.device) < lengths[:, None, None, None]
+        for _ in range(2):
+            q = F.scaled_dot_product_attention(q, k, v, live, enable_gqa=True)
+        return q
+
+    args = [*(torch.randn(3, *shape, 16).to(bf16) for shape in [(4, 1), (1, 80), (1, 80)]), torch.tensor([80, 0, 33])]
+    model, args = millihenry.export(attend, args, targets=["sm_90"]), to_device(args)
+    with mock.patch("millihenry.runtime.torch_private.find_operator") as find:
+        find.return_value = spy = mock.Mock(wraps=F.scaled_dot_product_attention)
+        torch.testing.assert_close(model(*args), attend(*args), atol=0.01, rtol=0.02)
+    assert spy.call_count == 1 and len(spy.call_args.args[0]) == 1

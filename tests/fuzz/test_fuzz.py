@@ -53,6 +53,11 @@ def test_random_attention_agrees_with_eager():
     assert sum(map(attention.compare, range(12))) >= 8  # that many store no scores
 
 
+@pytest.mark.parametrize("seed", [21384, 22286, 50213, 30057])
+def test_the_gradient_of_a_sink_that_few_rows_decide(seed):
+    attention.compare(seed)
+
+
 def plant(name, monkeypatch):
     module, attribute = PLANTED[name][0].rsplit(".", 1)
     for user in (support, oracle):  # on a GPU a stray access may pass unseen, or end the context

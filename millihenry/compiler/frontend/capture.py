@@ -96,7 +96,7 @@ class _Tracing:
     def run(self) -> tuple[Callable[..., Any], Plain | None]:
         module, writes = self.stages.rewritten(self.module, REWRITES), self.writes
         writes.watch(module)
-        with writes.blamed(), decompositions.before_autograd(self.stages.settings):
+        with writes.blamed(), self.stages.before_autograd():
             traced = aot_private.aot_compile(
                 module,
                 self.inputs,

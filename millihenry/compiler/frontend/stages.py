@@ -9,13 +9,20 @@ from torch.fx import GraphModule
 
 from millihenry.compiler.frontend import ops, products, torch_private  # noqa: F401  (`ops` registers the lowerings)
 from millihenry.compiler.frontend.autograd.recomputation import recompute_padded
+from millihenry.compiler.frontend.decompositions import early_private, invariant
+from millihenry.compiler.frontend.decompositions.registry import EARLY
 from millihenry.compiler.frontend.lower.graph import lower
 from millihenry.compiler.frontend.lower.settings import Settings
 from millihenry.compiler.frontend.lower.symbols import bound_narrow_ranges
 from millihenry.compiler.frontend.mutation.writes import restore_scatters
 from millihenry.compiler.frontend.products.convolutions import mark_small_convolutions
 from millihenry.compiler.frontend.products.flex import write_out_flex
-from millihenry.compiler.frontend.products.masked_attention import chooses_a_kernel, write_out_masked_attention
+from millihenry.compiler.frontend.products.masked_attention import (
+    UNFUSED,
+    chooses_a_kernel,
+    unfused_attention,
+    write_out_masked_attention,
+)
 from millihenry.compiler.frontend.products.pieces import split_joined_products
 from millihenry.compiler.frontend.products.recompute import recompute_large_products
 from millihenry.compiler.frontend.products.rounding import mark_needless_roundings
@@ -60,14 +67,20 @@ class Stages:
     def stage(self, name: str, module: GraphModule) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def before_autograd(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which tracing uses the early decompositions."""
+        table = EARLY | (invariant.EARLY if self.settings.batch_invariant else {})
+        table |= {UNFUSED: unfused_attention} if self._applies(unfused_attention) else {}
+        return early_private.replacing(table)
+
     def rewritten(self, module: GraphModule, rewrites: Sequence[Rewrite]) -> GraphModule:
         for rewrite in filter(self._applies, rewrites):
             with self.stage(f"the rewrite {rewrite.__name__}", module):
                 rewrite(module)
         return module
 
-    def _applies(self, rewrite: Rewrite) -> bool:
-        if rewrite is write_out_masked_attention and chooses_a_kernel(self.original):
+    def _applies(self, rewrite: Callable[..., object]) -> bool:
+        if rewrite in (write_out_masked_attention, unfused_attention) and chooses_a_kernel(self.original):
             return False
         if self.settings.batch_invariant and rewrite in (split_joined_products, mark_needless_roundings):
             return False  # by the sizes, they change what is rounded

@@ -4,27 +4,23 @@ Some are here to save a lowering. The softmaxes and norms are here so that the b
 from the input and a few statistics, rather than keep them.
 """
 
-import contextlib
 import functools
 from typing import Any
 
 from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (importing a module registers it)
     activations,
     custom,
-    early_private,
     foreach,
     interpolation,
-    invariant,
     losses,
     norms,
     pytorch,
     scatters,
     strides,
 )
-from millihenry.compiler.frontend.decompositions.registry import EARLY, OWN, Decomposition
+from millihenry.compiler.frontend.decompositions.registry import OWN, Decomposition
 from millihenry.compiler.frontend.lower import refusals
 from millihenry.compiler.frontend.lower.registry import is_users
-from millihenry.compiler.frontend.lower.settings import Settings
 
 
 def table() -> dict[Any, Decomposition]:
@@ -36,11 +32,6 @@ def table() -> dict[Any, Decomposition]:
 def _all() -> dict[Any, Decomposition]:
     entries = strides.with_eager_strides(pytorch.table() | foreach.table() | scatters.table() | OWN)
     return {operator: functools.partial(_unless_refused, operator, each) for operator, each in entries.items()}
-
-
-def before_autograd(settings: Settings) -> contextlib.AbstractContextManager[None]:
-    """A context in which tracing uses the early decompositions."""
-    return early_private.replacing(EARLY | invariant.EARLY if settings.batch_invariant else EARLY)
 
 
 def _unless_refused(operator: Any, decomposition: Decomposition, *args: Any, **kwargs: Any) -> Any:

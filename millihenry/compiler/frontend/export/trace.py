@@ -241,7 +241,7 @@ def _lowered(
     Writes().watch(stages.rewritten(module, REWRITES))
     with torch.no_grad(), export_private.without_cpu_libraries(), export_private.keeping_triton_operators():
         settings: dict[str, Any] = {"decompositions": decompositions.table(), "keep_inference_input_mutations": True}
-        with decompositions.before_autograd(stages.settings):
+        with stages.before_autograd():
             aot_private.aot_compile(module, inputs, fw_compiler=keep, **settings)
     (graph,) = graphs
     _drop_tokens(graph.graph, len(inputs))

@@ -33,29 +33,29 @@ def spread_values(nodes: list[Node]) -> dict[Node, int]:
 def _derived(nodes: list[Node], is_root: Callable[[Node], bool], free: Collection[Node]) -> dict[Node, int]:
     """It ends at another result as large, such as a residual stream, which would have to be saved instead."""
     found: dict[Node, int] = {}
-    for node in filter(_count, nodes):
+    for node in filter(count, nodes):
         sources = [source for source in _sources(node) if source not in free or source in found]
-        is_as_large = any(_count(node) >= found[source] for source in sources if source in found)
+        is_as_large = any(count(node) >= found[source] for source in sources if source in found)
         others = (x for x in sources if x not in found and x.op != "placeholder" and _first(x).itemsize > 1)
-        if (is_as_large and is_fusible(node) and all(_count(x) < _count(node) for x in others)) or is_root(node):
-            found[node] = _count(node)
+        if (is_as_large and is_fusible(node) and all(count(x) < count(node) for x in others)) or is_root(node):
+            found[node] = count(node)
     return found
 
 
 def _sources(node: Node) -> list[Node]:
-    return list(filter(_count, node.all_input_nodes))
+    return list(filter(count, node.all_input_nodes))
 
 
 def _is_spread(node: Node) -> bool:
     is_made = str(getattr(node.target, "overloadpacket", "")).startswith("aten.new_")
-    return is_fusible(node) and (is_made or _count(node) >= LEAST_GROWTH * sum(map(_count, _sources(node))))
+    return is_fusible(node) and (is_made or count(node) >= LEAST_GROWTH * sum(map(count, _sources(node))))
 
 
 def _first(node: Node) -> torch.Tensor:
     return next(tensors_in(node.meta["val"]))
 
 
-def _count(node: Node) -> int:
+def count(node: Node) -> int:
     return next((torch_private.hint(x.numel()) for x in tensors_in(node.meta.get("val"))), 0)
 
 
@@ -64,4 +64,4 @@ def _is_large_product(node: Node) -> bool:
         return False
     a, b = (each for each in node.args if isinstance(each, Node))
     is_short = _first(a).dtype in HALVES and statically_known_true(_first(a).shape[-1] <= LONGEST_SUM)
-    return is_short and _count(node) >= LEAST_GROWTH * (_count(a) + _count(b))
+    return is_short and count(node) >= LEAST_GROWTH * (count(a) + count(b))

@@ -24,6 +24,7 @@ from millihenry.compiler.frontend.products.large import large_values
 
 aten = torch.ops.aten
 
+PIECE = "millihenry_piece"  # marks a node that is part of a large value, however small it is itself
 _COPIES = (aten._to_copy.default, aten.detach.default, aten.alias.default)
 
 
@@ -90,6 +91,8 @@ class _Pieces:
         if _is_elementwise(node):
             given: Any = (map_arg((node.args, node.kwargs), lambda x, n=n: self.of(x)[n]) for n in places)  # type: ignore[misc]
             pieces = [added(node, node.target, *args, **kwargs) for args, kwargs in given]
+            for piece in pieces:
+                piece.meta[PIECE] = True
             for piece in pieces if node < self.cat else ():  # its operands are cut only at the cat
                 self.cat.prepend(piece)
             return pieces

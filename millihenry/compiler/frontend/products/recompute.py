@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from millihenry.compiler.frontend.fx.editing import is_backward, only_moves, recompute, traced, transposed
 from millihenry.compiler.frontend.fx.storage import is_alias, owner
-from millihenry.compiler.frontend.products.large import PRODUCTS, large_values, spread_values
+from millihenry.compiler.frontend.products.large import PRODUCTS, count, large_values, spread_values
 from millihenry.compiler.frontend.products.padded_rows import without_padding
 from millihenry.ir.ops import HALVES
 
@@ -86,13 +86,26 @@ def _exchange_sums(total: Any, large: dict[Node, int]) -> None:
         return
     for weights, product in itertools.starmap(_after_dropout, itertools.permutations(map(_elements, terms.args))):
         if weights in large and product.target in PRODUCTS and (values := transposed(product.args[1])):
-            for result in (each for each in values.users if each.target is product.target and each < total):
+            for result in (each for each in values.users if each.target in PRODUCTS and each < total):
                 own, theirs = (list(each.meta["val"].shape) for each in (product, result.args[0]))
                 has_same_rows = statically_known_true(sym_eq([own, own[-1]], [theirs, first[-1]]))
                 if result.args[1] is values and _elements(result.args[0]) is weights and has_same_rows:
                     rows = functools.partial(_row_products, total.meta["val"])
                     result = without_padding(result, product.args[0], large)
-                    return total.replace_all_uses_with(traced(total, rows, product.args[0], result, terms))
+                    return _replace_before_large(total, traced(total, rows, product.args[0], result, terms))
+
+
+def _replace_before_large(total: Any, exchanged: Node) -> None:
+    """It has the forward's roundings. A small gradient, such as a sink's, would show them, so it keeps the sum."""
+    copies, length = {total: exchanged}, count(total.args[0])
+    for node in [node for node in total.graph.nodes if node.op == "call_function" and node > total]:
+        sources = [source for source in node.all_input_nodes if source in copies]
+        if sources and all(source in copies or count(source) < length for source in node.all_input_nodes):
+            with node.graph.inserting_before(node):
+                copies[node] = node.graph.node_copy(node, lambda source: copies.get(source, source))
+        else:
+            for source in sources:
+                node.replace_input_with(source, copies[source])
 
 
 def _after_dropout(weights: Any, grad: Any) -> tuple[Any, Any]:

@@ -12,7 +12,8 @@ from torch.fx import GraphModule, Node
 from millihenry.compiler.frontend.fx.editing import is_backward, only_moves
 from millihenry.compiler.frontend.fx.storage import is_alias
 from millihenry.compiler.frontend.lower.unrounded import UNROUNDED
-from millihenry.compiler.frontend.products.large import PRODUCTS, large_values
+from millihenry.compiler.frontend.products.large import PRODUCTS, count, large_values
+from millihenry.compiler.frontend.products.pieces import PIECE
 from millihenry.compiler.frontend.rewrites import rng
 from millihenry.ir.ops import HALVES
 
@@ -32,6 +33,7 @@ def mark_needless_roundings(module: GraphModule) -> None:
     for node in (summed := list(filter(_is_only_summed, products))):  # as the gradient of grouped heads is
         summed += filter(only_moves, node.users)
         node.meta = node.meta | ({} if is_alias(node) else {UNROUNDED: True})
+    large |= {node: count(node) for node in module.graph.nodes if PIECE in node.meta}
     for node in reversed(_before_sums(module, large)):
         if _absorbs(node) or not all(user.target in PRODUCTS or _tolerates(user, exact) for user in node.users):
             exact.add(node)

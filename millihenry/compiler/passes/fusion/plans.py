@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from millihenry.compiler.passes.fusion.library import library_call
 from millihenry.compiler.passes.fusion.split_sums import splits
 from millihenry.ir.access import address_of, stride_along
-from millihenry.ir.contraction import contraction, dequantises, dots_in
+from millihenry.ir.contraction import as_dot, contraction, dequantises, dots_in
 from millihenry.ir.folds import combined
 from millihenry.ir.index.arithmetic import exact_quotient
-from millihenry.ir.index.atoms import Axis, Mod, atoms_of
+from millihenry.ir.index.atoms import Axis, Mod, atoms_of, axes_of
 from millihenry.ir.loops import fresh_names, reindexed, stored, with_results
 from millihenry.ir.program import Call, Check, Nest, Program, Statement, Store
 from millihenry.ir.rewrite import Rewriter
-from millihenry.ir.values import Fold, Load, indices_of, load, walk
+from millihenry.ir.values import Fold, Load, Value, indices_of, load, walk
 from millihenry.schedule import estimates
 from millihenry.schedule.estimates import Times
 
@@ -47,7 +47,7 @@ class Planner:
     ) -> None:
         self.program, self.mode, self.split_k, self.measure = program, mode, split_k, measure
         self.names = fresh_names(program, "staged")
-        self.copies: dict[Load, Store] = {}  # which the plans of several nests may share
+        self.copies: dict[Value, Store] = {}  # which the plans of several nests may share
         self.best = functools.cache(self._best)
 
     def _best(self, nest: Nest) -> Plan:
@@ -76,12 +76,31 @@ class Planner:
         checks, stores = without_checks(nest) if dots_in(nest) else ([], nest)
         *copies, whole = self._unpacked(stores)
         ways = [[whole], *(splits(whole, self.program, self.names) if self.split_k and dots_in(whole) else ())]
-        plans = (self._timed([*checks, *copies, *parts]) for parts in ways)
+        plans = (self._timed([*checks, *copies, *parts]) for parts in (*ways, *self._transposed(whole)))
         return self._measured(nest, min(plans, key=lambda plan: math.prod(plan.times)))
 
     def _timed(self, nests: list[Nest]) -> Plan:
         at_hints, grown = zip(*(estimates.generated(nest, self.program) for nest in nests), strict=True)
         return Plan(tuple(nests), (sum(at_hints), sum(grown)))
+
+    def _transposed(self, nest: Nest) -> Iterator[list[Nest]]:
+        """With copies of the tensors whose tiles are scattered in memory, as a bias with its heads innermost is."""
+        tiles, copies = [(found.m, found.n) for found in map(as_dot, dots_in(nest)) if found], {}
+        for each in (each for each in nest.loads if not each.inputs and len(each.index) > 2):
+            address = address_of(each, self.program)
+            sides = {x for m, n in tiles if each.axes & m and each.axes & n for x in each.axes & (m | n)}
+            if sides and all(stride_along(address, axis) not in (1, None) for axis in sides):
+                order = sorted(range(len(each.index)), key=lambda dim: bool(axes_of(each.index[dim]) & sides))
+                axes = {dim: Axis(f"i{place}", each.buffer.shape[dim]) for place, dim in enumerate(order)}
+                whole = load(each.buffer, [axes[dim] for dim in sorted(axes)])
+                copy = self.copies.setdefault(whole, stored(next(self.names), list(axes.values()), whole))
+                copies[each] = copy, load(copy.buffer, [each.index[dim] for dim in order], each.guard)
+        if copies:
+            staged = nest.rebuilt(Rewriter({each: new for each, (_, new) in copies.items()}))
+            yield [
+                *(Nest((copy,), nest.origins) for copy in dict.fromkeys(copy for copy, _ in copies.values())),
+                staged,
+            ]
 
     def _unpacked(self, nest: Nest) -> list[Nest]:
         """Where a factor has several values in a word, a sum for each place in it, so that words are loaded whole.

@@ -89,6 +89,7 @@ def _large_buffers(program: Program) -> dict[Buffer, int]:
     needed, large = set(program.kept), dict[Buffer, int]()
     for statement in program.body:
         needed.update(statement.reads if isinstance(statement, Call) or not _is_regular(statement) else ())
+        needed.update(buffer for pair in statement.bases for buffer in pair)
         needed.update(windowed(statement) if isinstance(statement, Nest) else ())  # each tap would be a dot
     for nest in filter(_is_regular, program.nests):
         for store in nest.stores:
@@ -136,11 +137,7 @@ def _is_copy(store: Store, program: Program) -> bool:
 
 
 def _is_regular(nest: Nest) -> bool:
-    is_plain = (
-        not nest.bases
-        and len(nest.writes) == len(nest.stores)
-        and all(fold.at is None or isinstance(fold, Sort) for fold in nest.folds)
-    )
+    is_plain = len(nest.writes) == len(nest.stores) and all(f.at is None or isinstance(f, Sort) for f in nest.folds)
     return is_plain and not any(varies(axis.extent) for axis in nest.axes)
 
 
@@ -171,10 +168,11 @@ def _by_dimension(x: Value) -> Value | None:
 
 def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
     """An inner reduction gets a kernel of its own, if the outer one would leave too few programs to share it out, if
-    each tile of an outer dot would repeat it, or if a sort would hold all of its terms.
+    each tile of an outer dot would repeat it, or if a sort would hold all of its terms. So does one that is scattered.
     """
     outer = [fold for fold in nest.folds if fold.axes <= {*nest.axes}]
     can_split = any(as_dot(fold) and peak_of(fold) for fold in outer)  # with the maximum and the sums beside it
+    outer += [fold for fold in dots_in(nest) if fold not in outer]  # as for grouped heads
     inner = [(fold, x) for fold in outer for x in walk(fold.operands, into_folds=False) if isinstance(x, Projection)]
 
     def is_wasteful(fold: Fold, x: Projection) -> bool:
@@ -183,6 +181,8 @@ def _staged(nest: Nest, names: Iterator[str], program: Program) -> list[Nest]:
         return isinstance(fold, Sort) or (points(fold.axes) < target_of(program).processors and not can_split)
 
     varying = dict.fromkeys(x for fold, x in inner if x.axes - {*nest.axes} and is_wasteful(fold, x))
+    scattered = walk((store.value for store in nest.stores if store.base is not None), into_folds=False)
+    varying |= dict.fromkeys(x for x in scattered if isinstance(x, Projection) and x.fold.height > 1)
     stores = {x: stored(next(names), sorted(x.axes, key=lambda axis: axis.name), x) for x in varying}
     reader = nest.rebuilt(Rewriter({x: load(store.buffer, store.axes) for x, store in stores.items()}))
     return [*(Nest((store,), nest.origins) for store in stores.values()), reader]
