@@ -70,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     add("action", choices=["save", "load"], help="write the cache to the file, or add the file's entries to the cache")
     add("file")
 
+    add = command("calibrate", "time tilings on this GPU, and fit the cost function to them").add_argument
+    add("timings", help="a file of them, which is added to")
+    add("-o", "--output", metavar="FILE", default="calibration.json", help="the coefficients (default: %(default)s)")
+    add("-k", dest="cases", metavar="A,B", default="", help="time only the cases whose names hold one of these")
+    add("--fit-only", action="store_true", help="time nothing, so that no GPU is needed")
+
     command("doctor", "show versions, the GPU and the cache, and try one small compile")
     return parser
 

@@ -7,10 +7,12 @@ import functools
 import importlib.metadata
 import inspect
 import io
+import itertools
 import logging
 import os
 import pkgutil
 import platform
+import shlex
 import sys
 import time
 import warnings
@@ -156,6 +158,22 @@ def carry_cache(arguments: Namespace) -> None:
             raise ValueError(f"nothing was loaded from {arguments.file}: {error}") from error
 
 
+def calibrate(arguments: Namespace) -> None:
+    from millihenry.compiler.driver.calibration import campaign
+    from millihenry.schedule.coefficients import VARIABLE
+
+    timings = Path(arguments.timings)
+    steps = () if arguments.fit_only else campaign.record(timings, arguments.cases.split(","))
+    if not arguments.fit_only and torch.cuda.is_available():
+        _output(timings).touch()
+    if timings.exists():
+        inputs.protect(timings)
+    output = _output(arguments.output)
+    for line in itertools.chain(steps, campaign.refit(timings, output)):
+        print(line, file=sys.stderr, flush=True)
+    print(f"To use them: export {VARIABLE}={shlex.quote(str(output.resolve()))}")
+
+
 def doctor(arguments: Namespace) -> None:
     from millihenry.codegen import cache
 
@@ -185,6 +203,7 @@ COMMANDS = {
     "explain": explain,
     "opt": opt,
     "cache": carry_cache,
+    "calibrate": calibrate,
     "doctor": doctor,
 }
 

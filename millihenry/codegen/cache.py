@@ -18,6 +18,7 @@ import torch
 
 from millihenry.runtime import archive
 from millihenry.runtime.artifact import Artifact
+from millihenry.schedule.coefficients import COEFFICIENTS
 
 DEFAULT_MEGABYTES = 1024
 _UNIT = 1024  # bytes of entries for each byte of the tally
@@ -43,10 +44,9 @@ def _code() -> dict[str, str]:
     """Identifies our source, and the libraries that shape a kernel. Triton is not imported for it."""
     triton = Path(importlib.util.find_spec("triton").origin).parent  # type: ignore[union-attr,arg-type]
     ours = [_digest(path.read_bytes()) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    calibration = (Path(__file__).parents[1] / "schedule/calibration.json").read_bytes()
     compilers = sorted((path.name, path.stat().st_size) for path in triton.glob("_C/*.so"))
     return {
-        "millihenry": _digest(repr((ours, calibration)).encode()),
+        "millihenry": _digest(repr((ours, COEFFICIENTS)).encode()),
         "torch": f"{torch.__version__} {torch.version.git_version}",
         "triton": _digest(repr(((triton / "__init__.py").read_bytes(), compilers)).encode()),
         "sympy": sympy.__version__,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from millihenry.ir.access import points, windowed
 from millihenry.ir.contraction import dequantises
@@ -10,6 +10,7 @@ from millihenry.ir.index.arithmetic import ceildiv, floordiv, normal, prod, unfl
 from millihenry.ir.index.atoms import Axis, Index, axes_of, estimate
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.repair import level, running_peak
+from millihenry.ir.sorting import sorts_in
 from millihenry.ir.values import Apply, Fold, Load
 from millihenry.schedule.dots import tiled_dots
 from millihenry.schedule.masks import bounds_from, live_conditions
@@ -17,6 +18,14 @@ from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.tiling import Tiling, longest, must_hold
 
 BAND, UNEVEN_BAND = 8, 16  # tiles
+
+
+@cache
+def _deals_from_the_front() -> bool:
+    """Where addresses do not decide, Triton 3.6 gives threads to a block's first dimension, and later ones its last."""
+    import triton
+
+    return triton.__version__.startswith("3.6.")
 
 
 class Grid:
@@ -29,7 +38,9 @@ class Grid:
         self.dots = {} if scans else tiled_dots(self.nest, self.blocks)
         self.factors = {factor for dot in self.dots.values() for factor in (dot.left, dot.right)}
         sides = [axis for dot in self.dots.values() for axis in (dot.row, dot.column)]
-        self.tiled = tuple(axis for axis in dict.fromkeys([*sides, *self.dims]) if self.blocks[axis] > 1)
+        is_plain = not (self.dots or sorts_in(self.nest) or "chain" in tiling.modes)
+        order = reversed(self.dims) if is_plain and _deals_from_the_front() else (*sides, *self.dims)
+        self.tiled = tuple(axis for axis in dict.fromkeys(order) if self.blocks[axis] > 1)
         self.backward = {fold.axis for fold in self.nest.folds if fold.at is not None and fold.reverse}
         # Triton reverses a scan by many shuffles. Where no vector access is at stake, the block counts down instead.
         self.mirrored = {

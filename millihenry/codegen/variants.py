@@ -23,9 +23,9 @@ from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Effect, Nest, Origin, Store, View
 from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Kernel, Parameter
+from millihenry.schedule.choice import choose
 from millihenry.schedule.cost import ranked
 from millihenry.schedule.flatten import outline
-from millihenry.schedule.heuristics import choose
 from millihenry.schedule.space import VECTOR_BYTES, Outline
 from millihenry.schedule.specialise import Divisibility, int32_guards, size_classes, specialised
 from millihenry.schedule.target import Target

@@ -1,31 +1,25 @@
 """Choosing a schedule from outside, and asking the cost function about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from millihenry.compiler.driver.costs import tiled_seconds
-from millihenry.ir.contraction import as_dot, dots_in
+from millihenry.ir.contraction import as_dot
 from millihenry.ir.index.atoms import Axis, varies
 from millihenry.ir.loops import fresh_names, per_nest, rfactor, unused_names, with_results
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Fold, IRError
-from millihenry.schedule import estimates
-from millihenry.schedule.cost import ranked
-from millihenry.schedule.heuristics import choose
+from millihenry.schedule import choice, estimates
 from millihenry.schedule.reductions import Split, rows_per_program
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import Tiling, assumptions, neighbours
+from millihenry.schedule.tiling import Tiling, assumptions
 
 
 def tilings(outline: Outline, target: Target | None = None) -> list[Tiling]:
-    """For a kernel with dots, all that fit, the fastest first. For any other, the default and its neighbours."""
-    target = _target(target)
-    if dots_in(outline.nest) and (found := ranked(outline, target, True)):
-        return [choice.tiling for choice in found]
-    default = choose(outline, target, may_assume=True)
-    return list(dict.fromkeys([default, *_legal(outline, neighbours(outline, default, target))]))
+    """The default, and then the next fastest by the estimates. For a kernel with dots, all that fit."""
+    return list(_legal(outline, choice.tilings(outline, _target(target))))
 
 
 def estimate_tiling(outline: Outline, tiling: Tiling, target: Target | None = None) -> float:
@@ -71,7 +65,7 @@ def split_reduction(program: Program, fold: Fold, length: int) -> Program:
     return per_nest(program, split)
 
 
-def _legal(outline: Outline, candidates: Iterator[Tiling]) -> Iterator[Tiling]:
+def _legal(outline: Outline, candidates: Iterable[Tiling]) -> Iterator[Tiling]:
     for tiling in candidates:
         try:
             assumptions(outline, tiling)

@@ -1,41 +1,24 @@
-"""Estimates how long a nest with dots takes, for each of its tilings, and how long the library would.
-
-The few coefficients are fitted by `benchmarks/calibrate.py`.
-"""
+"""Estimates how long a nest with dots takes, for each of its tilings, and how long the library would."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from importlib import resources
-from typing import NamedTuple
 
-from millihenry.ir.access import Access, bytes_moved, points
+from millihenry.ir.access import Access, bytes_moved
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.index.atoms import Axis
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest
-from millihenry.ir.values import Load
+from millihenry.schedule.coefficients import COEFFICIENTS
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, WARP_GROUP_ROWS, can_flatten, least_depth
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import WARP, Tiling, can_loop, longest, power_of_two
-from millihenry.schedule.work import (
-    LINE,
-    SCALAR_ACCESS_OPS,
-    Counter,
-    Work,
-    arithmetic_seconds,
-    domain,
-    flops_of,
-    instructions,
-    pattern_of,
-    slowness,
-)
+from millihenry.schedule.tiling import WARP, Choice, Tiling, can_loop, longest, power_of_two
+from millihenry.schedule.work import LINE, Counter, Work, arithmetic_seconds, flops_of, pattern_of, slowness
 
-COEFFICIENTS: dict[str, float] = json.loads(resources.files(__package__).joinpath("calibration.json").read_text())
+DOTS = COEFFICIENTS["dots"]
 MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need the rest
 REUSED_REGISTERS = 12  # for each dot past the second, since the results of those inside a loop are not all live at once
 OTHER_REGISTERS = 32
@@ -43,12 +26,7 @@ CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both g
 MOST_RESIDENT = 12  # programs on an SM
 
 
-class Choice(NamedTuple):
-    seconds: float
-    tiling: Tiling
-
-
-def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] = COEFFICIENTS) -> float:
+def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] = DOTS) -> float:
     """Programs on one SM overlap each other's latencies, but share its throughput."""
     count, share = math.ceil(work.programs / target.processors), target.processors
     by_registers = target.registers / (WARP * tiling.warps * min(work.registers + OTHER_REGISTERS, 255))
@@ -71,7 +49,7 @@ def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] =
     return launch + _overlapped([on_chip, memory], c["overlap"]) * tail
 
 
-def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = COEFFICIENTS) -> float:
+def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = DOTS) -> float:
     """Of cuBLAS, whose fast kernels need aligned rows. `nest` holds addressed effects."""
     flops = sum(flops_of(fold) * slowness(fold) for fold in dots_in(nest))
     accesses: list[Access] = [*nest.loads, *nest.stores]
@@ -82,22 +60,8 @@ def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = COEFFIC
 
 
 def memory_bound_seconds(nest: Nest, target: Target) -> float:
-    """Of a nest without dots."""
+    """Of a nest without dots, roughly and quickly: whatever its tiling."""
     return target.launch_seconds + max(bytes_moved(nest) / target.bandwidth, arithmetic_seconds(nest, target))
-
-
-def matrix_vector_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:
-    """Each program loads the vector from L1, which gives a byte for each instruction, and computes on it."""
-    tiles = {dim.axis: -(-points([dim.axis]) // n) for dim, n in zip(outline.dims, tiling.blocks, strict=True)}
-    spread, ops = [dim.axis for dim in outline.dims if dim.spread], 0.0
-    for node in outline.nest.nodes:
-        repeats = math.prod(tiles[axis] for axis in spread if axis not in node.axes)
-        each = instructions(node)
-        if isinstance(node, Load) and repeats > 1:
-            each = node.dtype.itemsize if pattern_of(node).is_vector else SCALAR_ACCESS_OPS
-        ops += each * points(domain(node)) * repeats
-    times = [bytes_moved(outline.nest) / target.bandwidth, ops / target.scalar_rate]
-    return target.launch_seconds + _overlapped(times, COEFFICIENTS["overlap"])
 
 
 def shared_bytes(work: Work, tiling: Tiling) -> int:

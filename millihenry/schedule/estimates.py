@@ -9,9 +9,11 @@ from millihenry.ir.index.atoms import Atom, Index, Size
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.values import Fold
-from millihenry.schedule.cost import library_seconds, matrix_vector_seconds, memory_bound_seconds, ranked
+from millihenry.schedule.cost import library_seconds, memory_bound_seconds, ranked
 from millihenry.schedule.flatten import addressed
+from millihenry.schedule.rules import by_rules
 from millihenry.schedule.specialise import Resizing, specialised
+from millihenry.schedule.streaming import tiled_seconds
 from millihenry.schedule.target import Target, target_of
 from millihenry.schedule.tiling import power_of_two
 
@@ -44,8 +46,8 @@ def _generated(effects: tuple[Effect, ...], target: Target) -> float:
     if any(needs_dot(fold) and not as_dot(fold) for fold in Nest(effects).folds):
         return math.inf
     if not dots_in(nest := Nest(effects)):
-        if matrix_vector_products(nest):
-            return matrix_vector_seconds(*specialised(effects, target)[:2], target)
+        if matrix_vector_products(nest) and not by_rules((found := specialised(effects, target))[0], target, True):
+            return tiled_seconds(*found[:2], target)
         return memory_bound_seconds(nest, target)
     choices = ranked(specialised(effects, target)[0], target, True)
     return choices[0].seconds if choices else math.inf

@@ -11,8 +11,8 @@ from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Buffer, Load, Value
+from millihenry.schedule.choice import choose
 from millihenry.schedule.flatten import outline
-from millihenry.schedule.heuristics import choose
 from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from millihenry.ir.contraction import dots_in, needs_dot
 from millihenry.ir.index.arithmetic import extreme
@@ -35,6 +36,11 @@ class Tiling:
     stages: int = 1  # how many iterations of a loop have their loads in flight
     descriptors: bool = False  # a matmul's plain operands and results go through TMA
     persistent: bool = False  # one program on each SM goes through the tiles in turn
+
+
+class Choice(NamedTuple):
+    seconds: float
+    tiling: Tiling
 
 
 def power_of_two(least: float) -> int:

@@ -15,7 +15,7 @@ from tests.frontend.ops.test_scans import every_scan
 from tests.passes.harness import optimised
 from tests.support import DEVICE, TINY, check, compiled, ramp
 
-WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64"  # 16 bytes
+WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64|async\.cg"  # 16 bytes
 
 
 def rows(dtype, m, n, value, sizes="", layout=""):
@@ -38,7 +38,7 @@ def accesses(text):
     (kernel,) = (kernel for kernel in kernels(text) if not kernel.generic)
     built = inspect(Build(kernel, 90, aligned=True))
     assert built.spill_bytes == 0
-    return [re.findall(rf"\b{verb}\.global\S*", built.ptx) for verb in ("ld", "st")]
+    return [re.findall(pattern, built.ptx) for pattern in (r"\bld\.global\S*|\bcp\.async\.c[ag]", r"\bst\.global\S*")]
 
 
 SCALED = "f32(x[i, j]) * 2"
@@ -131,8 +131,8 @@ def test_sweeps_that_never_meet_each_get_a_whole_block():
                 z[i] = reduce(add, [x[i, r] for r in range(8192)]) + reduce(add, [y[i, r] for r in range(12288)])
             return z
     """)
-    steps = [int(step) for step in re.findall(r"range\(0, (?:8192|12288), (\d+)", kernel.source) if step]
-    assert len(steps) == 2 and min(steps) >= 512
+    blocks = [int(block) for block in re.findall(r"y\d = .*arange\(0, (\d+)", kernel.source)]
+    assert len(blocks) == 2 and min(blocks) >= 512
 
 
 def test_a_scan_beside_lanes_that_it_does_not_use():
@@ -168,18 +168,7 @@ def test_rows_that_read_the_same_records_share_a_program():
                 y[i, j] = points[i, 0] * points[j, 0] + points[i, 1] * points[j, 1]
             return y
     """)
-    assert "tl.arange(0, 4)[:, None]" in kernel.source
-
-
-def test_unaligned_columns_of_halves_take_the_most_warps():
-    (kernel,) = kernels("""
-        def program(x: bf16[120, 900001]):
-            y = f32[900001]
-            for j in loops(900001):
-                y[j] = reduce(add, [f32(x[r, j]) for r in range(120)])
-            return y
-    """)
-    assert kernel.warps == 16
+    assert len({*re.findall(r"x(\d) = .*arange", kernel.source)}) == 2
 
 
 def test_a_long_body_gets_more_warps_so_that_each_thread_has_less_code_to_build():

@@ -17,14 +17,14 @@ TARGET = TINY if DEVICE.type == "cpu" else None
 
 
 class StandInBench:
-    """Fewer programs are faster, but only in the first round, so that the search is short."""
+    """More programs are faster, but only in the first round, so that the search is short."""
 
     def __init__(self):
         self.launcher, self.spill_bytes, self.rounds = cpu.launcher, lambda kernel: 0, 0
 
     def microseconds(self, trials):
         self.rounds += 1
-        return [10.0 * trial().args[1] if self.rounds == 1 else math.pi for trial in trials]
+        return [1000 / trial().args[1] if self.rounds == 1 else math.pi for trial in trials]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Measures neighbours of each kernel's tiling, and keeps the fastest.
+"""Measures the tilings that are estimated to be best, and then the neighbours of the winner, in turn.
 
 Kernels are measured during the first call, on their real arguments: made-up ones would fail bounds checks, and would
 have other row lengths. What a kernel writes is put back afterwards, and nothing else runs twice.
@@ -28,7 +28,7 @@ from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Build, Kernel
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.torch_private import reinterpret
-from millihenry.schedule.cost import ranked
+from millihenry.schedule.choice import tilings
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, neighbours
@@ -155,10 +155,9 @@ class Tuner:
         usual = variant(default)
         most_spill = bench.spill_bytes(usual.kernel)
         trials = {default: functools.partial(arguments.prepare, usual, bench.launcher(usual.kernel))}
+        ranked = tilings(outline, self.target)[:RANKED_TRIALS]
         for _ in range(ROUNDS):
-            near = neighbours(outline, best, self.target)
-            if dots_in(outline.nest):  # the cost function knows which tilings fit, and roughly how they rank
-                near = (choice.tiling for choice in ranked(outline, self.target, True)[:RANKED_TRIALS])
+            near = [*ranked, *(() if dots_in(outline.nest) else neighbours(outline, best, self.target))]
             fresh = [tiling for tiling in dict.fromkeys(near) if tiling not in seen]
             seen.update(fresh)
             built = on_threads(candidate, fresh)

@@ -1,7 +1,8 @@
 """What the cost function says of a kernel whose tiling is given."""
 
 from millihenry.ir.contraction import dots_in
-from millihenry.schedule import cost
+from millihenry.schedule import cost, streaming
+from millihenry.schedule.rules import by_rules
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling
@@ -11,7 +12,11 @@ from millihenry.schedule.work import Counter, flops_of, slowness
 def tiled_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:
     """Blocks that leave a dot no tensor cores make it an ordinary reduction."""
     work = Counter(outline).work(tiling) if dots_in(outline.nest) else None
-    return cost.seconds(work, tiling, target) if work else cost.memory_bound_seconds(outline.nest, target)
+    if work:
+        return cost.seconds(work, tiling, target)
+    if by_rules(outline, target, True):
+        return cost.memory_bound_seconds(outline.nest, target)
+    return streaming.tiled_seconds(outline, tiling, target)
 
 
 def tensor_work(outline: Outline, tiling: Tiling, target: Target) -> tuple[int, float]:

@@ -1,0 +1,1 @@
+"""Times tilings on a GPU, and fits the cost function to them."""

@@ -1,0 +1,107 @@
+"""Fits the coefficients to timings: most of all to their differences within a kernel, which decide a choice."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from millihenry.compiler.driver.calibration.records import LIBRARY, Record, kernel
+from millihenry.ir.contraction import dots_in
+from millihenry.schedule import cost, streaming
+from millihenry.schedule.candidates import Array, Tilings
+from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import Tiling
+from millihenry.schedule.traffic import Traffic, traffic
+from millihenry.schedule.work import Counter
+
+Numbers = Mapping[str, float]
+
+GENERATIONS, TRIALS = 150, 48
+SOFTNESS = 0.015  # estimates this close count as a toss-up
+PULL = 1e-4  # back to the first coefficients, for those that the timings say little of
+
+
+class Timings:
+    """Of kernels of one kind. The arrays have an element for each tiling, and a kernel's tilings lie together."""
+
+    def __init__(self, groups: Sequence[Sequence[float]], estimate: Callable[[Numbers], Array]) -> None:
+        self.estimate, self.logs = estimate, np.log(np.concatenate(groups) * 1e-6)
+        self.kernels = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+        self.starts = np.searchsorted(self.kernels, np.arange(len(groups)))
+        self.behind = self.logs - np.minimum.reduceat(self.logs, self.starts)[self.kernels]
+        self.weights = self._shares(np.exp(-3 * self.behind))  # slow tilings need only look slow
+
+    def _shares(self, amounts: Array) -> Array:
+        return amounts / np.add.reduceat(amounts, self.starts)[self.kernels]
+
+    def loss(self, numbers: Numbers) -> float:
+        estimates = np.log(self.estimate(numbers))
+        errors = estimates - self.logs
+        common = np.add.reduceat(self.weights * errors, self.starts)[self.kernels]
+        chances = self._shares(
+            np.exp((np.minimum.reduceat(estimates, self.starts)[self.kernels] - estimates) / SOFTNESS)
+        )
+        terms = self.weights * (0.15 * abs(common) + 0.7 * abs(errors - common)) + chances * self.behind
+        return float(terms.sum()) / len(self.starts)
+
+    def regret(self, numbers: Numbers) -> float:
+        """The time of the tiling that is chosen over that of the best, as a geometric mean."""
+        return float(np.exp(self.behind[np.lexsort((self.estimate(numbers), self.kernels))[self.starts]].mean()))
+
+
+def timings_by_kind(records: Sequence[Record], target: Target) -> dict[str, Timings]:
+    has_dots = [bool(dots_in(kernel(each.text, target)[1].nest)) for each in records]
+    kinds = {"dots": (_of_dots, True), "streaming": (_of_streams, False)}
+    return {
+        kind: make([each for each, has in zip(records, has_dots, strict=True) if has == wanted], target)
+        for kind, (make, wanted) in kinds.items()
+        if wanted in has_dots
+    }
+
+
+def _of_dots(records: Sequence[Record], target: Target) -> Timings:
+    groups, estimates = list[Sequence[float]](), list[Callable[[Numbers], float]]()
+    for record in records:
+        outline, own = kernel(record.text, target)[1], replace(target, bandwidth=record.bandwidth * 1e9)
+        counter = Counter(outline)
+        works = {tiling: work for tiling in record.timings if (work := counter.work(tiling))}
+        groups += [[record.timings[tiling] for tiling in works]] * bool(works)
+        estimates += (functools.partial(cost.seconds, work, tiling, own) for tiling, work in works.items())
+        if LIBRARY in record.microseconds:
+            groups.append([record.microseconds[LIBRARY]])
+            estimates.append(functools.partial(cost.library_seconds, outline.nest, own))
+    return Timings(groups, lambda numbers: np.array([each(numbers) for each in estimates]))
+
+
+def _of_streams(records: Sequence[Record], target: Target) -> Timings:
+    groups, parts = [], list[Traffic]()
+    for record in records:
+        outline, timings = kernel(record.text, target)[1], record.timings
+        by_modes = collections.defaultdict[tuple[str, ...], list[Tiling]](list)
+        for tiling in timings:
+            by_modes[tiling.modes].append(tiling)
+        groups.append([timings[tiling] for alike in by_modes.values() for tiling in alike])
+        parts += (traffic(outline, Tilings.of(outline, alike)) for alike in by_modes.values())
+    own = replace(target, bandwidth=records[0].bandwidth * 1e9)
+    return Timings(
+        groups, functools.partial(streaming.seconds, Traffic(*map(np.concatenate, zip(*parts, strict=True))), own)
+    )
+
+
+def fitted(timings: Timings, first: Numbers) -> dict[str, float]:
+    """By an evolution strategy over their logarithms. A choice jumps as they change, so there is no gradient."""
+    random, start = np.random.default_rng(0), np.log(list(first.values()))
+    point, spread = start, np.full(len(first), 0.3)
+    weights = np.log((TRIALS // 3 + 0.5) / np.arange(1, TRIALS // 3 + 1))
+    weights /= weights.sum()
+
+    def loss(logs: Array) -> float:
+        return timings.loss(dict(zip(first, np.exp(logs).tolist(), strict=True))) + PULL * ((logs - start) ** 2).sum()
+
+    for _ in range(GENERATIONS):
+        steps = random.standard_normal((TRIALS, len(first)))
+        best = steps[np.argsort([loss(point + spread * step) for step in steps])[: len(weights)]]
+        point, spread = point + spread * (weights @ best), spread * 0.988 * np.exp(0.05 * (weights @ best**2 - 1))
+    return {name: float(f"{x:.3g}") for name, x in zip(first, np.exp(min(point, start, key=loss)), strict=True)}
