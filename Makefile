@@ -38,7 +38,7 @@ bench: | $(BIN)/pytest
 	$(RACE) benchmarks/shapes.py --backends inductor,millihenry
 	$(RACE) benchmarks/models.py --backends inductor,millihenry
 	$(RACE) benchmarks/workloads.py -k bert --backends inductor-graphs,millihenry-graphs
-	$(RACE) benchmarks/decoding.py --backends inductor-graphs,millihenry-graphs,millihenry-graphs-overlap
+	$(RACE) benchmarks/decoding.py --backends inductor-graphs,millihenry-graphs,millihenry-graphs-serial
 	$(RACE) benchmarks/sweep.py --backends millihenry --json build/sweep.json
 	$(RACE) benchmarks/matmuls.py --backends inductor,millihenry-library,millihenry
 	$(RACE) benchmarks/matmuls.py -k experts_ --backends inductor,millihenry,millihenry-generated

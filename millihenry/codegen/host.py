@@ -14,7 +14,7 @@ import torch
 
 from millihenry.codegen.horizontal import batched
 from millihenry.codegen.kernel import Function
-from millihenry.codegen.overlap import FIRST_WITH_OVERLAP
+from millihenry.codegen.overlap import FIRST_WITH_OVERLAP, gains_from_overlap
 from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.binding import bindings
@@ -236,6 +236,8 @@ class _Function:
             return
         nest = nest if effects == nest.effects else Nest(effects, nest.origins)
         parts = independent_parts(nest)
+        if self.unsettled is not None and not gains_from_overlap(parts, self.program):
+            self.unsettled = None
         found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
         first = found[0]
         if self.unsettled is not None:

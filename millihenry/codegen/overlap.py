@@ -3,18 +3,29 @@
 Every program waits, whatever else it does. So no kernel ends before those that it follows, and one wait covers all.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from millihenry.codegen import kernel as K
+from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import const
+from millihenry.schedule import estimates
+from millihenry.schedule.target import target_of
 
 FIRST_WITH_OVERLAP = 90
+MOST_LAUNCHES = 16  # that a kernel may take as long as
 
 _LET_NEXT_START, _WAIT = (K.Op(name, (), torch.int32, ()) for name in ("launch_dependents", "wait_for_earlier"))
 _NOT_EARLY = K.Reduce, K.Scan, K.Dot, K.Atomic, K.TileLoad
+
+
+def gains_from_overlap(parts: Sequence[Nest], program: Program) -> bool:
+    """It saves less than a launch. A long kernel gains little, and keeps the code that it was tiled for."""
+    return (
+        sum(estimates.generated(each, program)[0] for each in parts) < MOST_LAUNCHES * target_of(program).launch_seconds
+    )
 
 
 def overlapped(body: K.Body, settled: Collection[K.Var]) -> K.Body:

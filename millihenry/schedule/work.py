@@ -169,9 +169,10 @@ class Counter:
         return _Placed(found, visited, ops, live, conditions, {at.axis: live[at][0] for at in loaded})
 
     def work(self, tiling: Tiling) -> Work | None:
-        """None if some dot gets no tensor cores."""
+        """None if some dot gets no tensor cores, or if an access has three sides: that took ten times its estimate."""
         count = _Count(self, tiling)
-        if len(count.dots) < len(self.dots):
+        sides = (sum(count.blocks[axis] > 1 for axis in access.axes) for access in self.patterns)
+        if len(count.dots) < len(self.dots) or max(sides) > 2:
             return None
         for fold, dot in count.dots.items():
             count.add_dot(fold, dot)

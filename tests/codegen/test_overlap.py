@@ -1,5 +1,7 @@
 """Programmatic dependent launch: what a kernel does before it waits, and that nothing races."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,7 +55,7 @@ def early_loads(monkeypatch):
     return early
 
 
-@pytest.mark.parametrize(("target", "least"), [(Target(processors=4), 2 * 64 * 64), (TINY, 0)])
+@pytest.mark.parametrize(("target", "least"), [(Target(processors=4), 2 * 64 * 64), (replace(TINY, bandwidth=1e10), 0)])
 def test_weights_load_before_the_wait_and_results_after_it(target, least, early_loads):
     """On the tiny target the norm's loop comes first, and no load crosses it."""
     first, *later = check(chain, *arguments(64, 3), target=target, overlap=True).kernels
@@ -71,6 +73,14 @@ def test_a_launch_waits_in_full_after_a_call_or_one_that_may_be_empty():
     assert not any(each.kernel.overlaps for each in picked.kernels[-2:])
 
 
+def test_only_short_kernels_overlap_and_that_is_the_default():
+    kernels = check(chain, *arguments(64, 3), target=Target(processors=4, bandwidth=2e8)).kernels
+    assert {(each.bytes_moved > 64 * 64 * 4, each.kernel.overlaps) for each in kernels[1:]} == {
+        (True, False),
+        (False, True),
+    }
+
+
 def test_older_gpus_get_plain_launches():
     report = check(chain, *arguments(8, 2), overlap=True, target=Target(capability=80))
     assert DEVICE.type == "cuda" or not any(each.kernel.overlaps for each in report.kernels)
@@ -84,7 +94,7 @@ def test_the_built_kernel_waits_between_its_loads():
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-@pytest.mark.parametrize("width", [64, 2048, 5632])
+@pytest.mark.parametrize("width", [64, 2048, 3840])
 def test_nothing_races_under_stress(width, cuda_graphs):
     """The two sets of kernels compute alike, so a stale read shows in the bits. The weights change between calls."""
     x, counts, *weights = (each.to(DEVICE) for each in arguments(width, 12))

@@ -45,7 +45,7 @@ class Options(Settings):
     verify: checks the program after every pass, and names the first pass that changes a result.
     dump: a folder for the FX graph, the IR after each pass, the kernels and the host program.
     cuda_graphs: replays each graph as a CUDA graph.
-    overlap: on sm_90 and later, each kernel starts while the one before it still runs.
+    overlap: on sm_90 and later, a short kernel starts while the one before it still runs.
     autotune: measures neighbours of each kernel's tiling, and keeps the fastest.
     """
 
@@ -59,7 +59,7 @@ class Options(Settings):
     verify: bool = False
     dump: str | os.PathLike[str] | None = None
     cuda_graphs: bool = False
-    overlap: bool = False
+    overlap: bool = True
     autotune: bool = False
 
     def __post_init__(self) -> None:
