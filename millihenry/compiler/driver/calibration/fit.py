@@ -76,18 +76,19 @@ def _of_dots(records: Sequence[Record], target: Target) -> Timings:
 
 
 def _of_streams(records: Sequence[Record], target: Target) -> Timings:
-    groups, parts = [], list[Traffic]()
-    for record in records:
+    groups, parts = [], collections.defaultdict[int, list[Traffic]](list)
+    for record in sorted(records, key=lambda record: record.bandwidth):
         outline, timings = kernel(record.text, target)[1], record.timings
         by_modes = collections.defaultdict[tuple[str, ...], list[Tiling]](list)
         for tiling in timings:
             by_modes[tiling.modes].append(tiling)
         groups.append([timings[tiling] for alike in by_modes.values() for tiling in alike])
-        parts += (traffic(outline, Tilings.of(outline, alike)) for alike in by_modes.values())
-    own = replace(target, bandwidth=records[0].bandwidth * 1e9)
-    return Timings(
-        groups, functools.partial(streaming.seconds, Traffic(*map(np.concatenate, zip(*parts, strict=True))), own)
-    )
+        parts[record.bandwidth] += (traffic(outline, Tilings.of(outline, alike)) for alike in by_modes.values())
+    counts = {
+        replace(target, bandwidth=bandwidth * 1e9): Traffic(*map(np.concatenate, zip(*each, strict=True)))
+        for bandwidth, each in parts.items()
+    }
+    return Timings(groups, lambda c: np.concatenate([streaming.seconds(each, own, c) for own, each in counts.items()]))
 
 
 def fitted(timings: Timings, first: Numbers) -> dict[str, float]:
