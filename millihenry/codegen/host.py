@@ -73,7 +73,6 @@ class Generated:
     artifact: Artifact
     launches: tuple[Launch, ...]
     temp_bytes: int
-    dots: tuple[Kernel, ...]  # the kernels that have any
 
 
 def generate(
@@ -90,7 +89,7 @@ def generate(
     body = _Function(module, program, set()).write("args")
     source = [*module.header, "", "", "def run(args, stream):", *(f"    {line}" for line in body), ""]
     artifact = Artifact("\n".join(source).lstrip(), tuple(module.kernels), module.constants)
-    return Generated(artifact, tuple(module.launches), peak_bytes(program), tuple(module.dots))
+    return Generated(artifact, tuple(module.launches), peak_bytes(program))
 
 
 class _Module:
@@ -100,7 +99,6 @@ class _Module:
         self, asserts: bool, chooser: Chooser | None, probe: Probe | None, unfit: frozenset[Kernel], overlap: bool
     ) -> None:
         self.asserts, self.chooser, self.probe, self.unfit, self.overlap = asserts, chooser, probe, unfit, overlap
-        self.dots: dict[Kernel, None] = {}
         self.header: list[str] = []
         self.kernels: dict[Kernel, str] = {}
         self.launches: list[Launch] = []
@@ -247,7 +245,6 @@ class _Function:
         self.module.launches.append(
             Launch(first.kernel, bytes_moved(nest), nest.origins, first.function, nest, self.program, first.tiling)
         )
-        self.module.dots |= dict.fromkeys(variant.kernel for variant in found if variant.has_dots)
         for number, variant in enumerate(found):
             if len(found) > 1:
                 tests = [f"{self.index(condition)} >= 0" for condition in variant.guards]

@@ -23,7 +23,7 @@ from millihenry.ir.ops import HALVES
 from millihenry.ir.program import Check, Effect, Nest, Origin, Store, View
 from millihenry.ir.values import Buffer
 from millihenry.runtime.artifact import Kernel, Parameter
-from millihenry.schedule.choice import choose
+from millihenry.schedule import choice
 from millihenry.schedule.cost import ranked
 from millihenry.schedule.flatten import outline
 from millihenry.schedule.space import VECTOR_BYTES, Outline
@@ -32,6 +32,7 @@ from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, assumptions
 
 NAMED_OPERATORS = 5
+FALLBACKS = 60  # tilings without dots, among which one that spills looks for a smaller one
 
 Chooser = Callable[[Outline, Tiling], Tiling]
 
@@ -46,7 +47,6 @@ class Variant:
     arguments: tuple[Any, ...]  # flat buffers, views for descriptors, indices, "scratch" and "faults"
     scratch: Index = 0
     checks: tuple[Check, ...] = ()  # those that report through "faults"
-    has_dots: bool = False
 
     @property
     def aligned(self) -> list[Buffer]:
@@ -74,7 +74,7 @@ def variants(
 ) -> tuple[Variant, ...]:
     """The kernels for addressed effects. The host runs the first whose guards hold; the last has none.
 
-    A kernel with dots that is `unfit` gives way to that of the next best tiling. If `settled` is given, the kernels
+    A kernel that is `unfit` gives way to that of the next best tiling. If `settled` is given, the kernels
     overlap the earlier ones, which write none of those buffers.
     """
     nest = Nest(effects)
@@ -105,7 +105,6 @@ def variants(
             arguments,
             restore(context.scratch),
             tuple(context.checks),
-            bool(context.grid.dots),
         )
 
     def fitting(make: Callable[[Tiling], Variant], tilings: Iterable[Tiling]) -> Variant:
@@ -117,8 +116,10 @@ def variants(
     space, default, multiples = specialised(effects, target)
     narrow, found = int32_guards(space), []
     for guards, extents in size_classes(space) if dots_in(nest) else [((), ())]:
-        tilings = [choice.tiling for choice in ranked(space, target, True, *extents)] if dots_in(nest) else []
-        tilings = tilings or [default]
+        if dots_in(nest):
+            tilings = [each.tiling for each in ranked(space, target, True, *extents)] or [default]
+        else:
+            tilings = choice.tilings(space, target, FALLBACKS) if unfit else [default]
         make = functools.partial(
             variant, space, guards=(*guards, *(narrow or ())), is_wide=narrow is None, multiples=multiples
         )
@@ -130,7 +131,7 @@ def variants(
     space = outline(nest, target)
     roomy = replace(target, shared_bytes=target.shared_bytes // 2)  # it is not built until it is needed, so it must fit
     make = functools.partial(variant, space, guards=(), is_wide=int32_guards(space) != (), multiples=None)
-    return *found, make(choose(space, roomy if dots_in(nest) else target, may_assume=False))
+    return *found, make(choice.choose(space, roomy if dots_in(nest) else target, may_assume=False))
 
 
 def _ever_smaller(tilings: Sequence[Tiling]) -> Iterator[Tiling]:

@@ -7,8 +7,6 @@ from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, neighbours
 
-RANKED = 12  # tilings without dots that are worth a trial
-
 
 def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
     """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint."""
@@ -17,10 +15,10 @@ def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
     return by_rules(outline, target, may_assume) or streaming.cheapest(outline, target, may_assume)[0].tiling
 
 
-def tilings(outline: Outline, target: Target) -> list[Tiling]:
-    """The fastest first. Where rules choose, their tiling and its neighbours."""
+def tilings(outline: Outline, target: Target, most: int = 12) -> list[Tiling]:
+    """The fastest first: with dots all, and without them the `most` best. Or that of the rules, and its neighbours."""
     if dots_in(outline.nest) and (found := cost.ranked(outline, target, True)):
         return [choice.tiling for choice in found]
     if default := by_rules(outline, target, True):
         return list(dict.fromkeys([default, *neighbours(outline, default, target)]))
-    return [choice.tiling for choice in streaming.cheapest(outline, target, True, RANKED)]
+    return [choice.tiling for choice in streaming.cheapest(outline, target, True, most)]

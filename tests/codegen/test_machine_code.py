@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import textwrap
 
 import pytest
 import torch
@@ -9,7 +10,11 @@ import triton
 
 from millihenry.codegen.build import inspect
 from millihenry.codegen.host import generate
+from millihenry.compiler.driver import pipeline
+from millihenry.compiler.driver.options import Options
+from millihenry.extend import parse
 from millihenry.runtime.artifact import Build
+from millihenry.schedule import streaming
 from millihenry.schedule.target import Target
 from tests.frontend.ops.test_scans import every_scan
 from tests.passes.harness import optimised
@@ -191,6 +196,20 @@ def test_dots_avoid_what_ptxas_assembles_wrongly():
     assert re.search(r"wgmma.mma_async\S* \{[^}]*\}, \{", ptx), "the left factor is not in registers"
     assert re.findall(r"wgmma.wait_group.sync.aligned (\d)", ptx)[-2:] == ["0", "0"]  # in the loop, and after it
     assert not re.search(r"add\.s64 .*, \d{19};", ptx)
+
+
+def test_a_row_that_spills_gives_way_to_a_smaller_block(monkeypatch):
+    def held_first(outline, *arguments):
+        return sorted(cheapest(outline, *arguments[:2], 2000), key=lambda each: "loop" in each.tiling.modes)
+
+    def built(gpus):
+        program = parse(textwrap.dedent(rows("f64", 512, 32768, CENTRED.replace("f32", "f64"))))
+        (launch,) = pipeline.compile_to_source(program, DEVICE, Target(), Options(), True, gpus).launches
+        return inspect(Build(launch.kernel, 90, aligned=True)).spill_bytes
+
+    cheapest = streaming.cheapest
+    monkeypatch.setattr(streaming, "cheapest", held_first)
+    assert built([]) > pipeline.TOLERATED_SPILL >= built([90])
 
 
 def test_no_instruction_computes_two_predicates(tmp_path):

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 import millihenry
 from millihenry import extend
 from millihenry.codegen.build import inspect
+from millihenry.ir.access import points
+from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.folds import reduce_by
 from millihenry.ir.loops import per_nest, with_results
 from millihenry.runtime.artifact import Build
@@ -20,6 +22,21 @@ from tests.support import DEVICE, TINY, check, compiled
 
 def halves(*shape):
     return torch.randn(shape, device=DEVICE).bfloat16()
+
+
+def test_heads_that_share_their_keys_are_the_rows_of_one_tile():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    args = (torch.randn(3, *shape, 16).bfloat16() for shape in [(8, 1), (2, 64), (2, 64)])
+    rows = []
+
+    def noted(outline, default):
+        rows.extend(points(as_dot(fold).m) for fold in dots_in(outline.nest))
+        return default
+
+    check(attend, *args, batch_invariant=True, tiling=noted)
+    assert {*rows} == {4}
 
 
 def test_a_llama_has_the_same_logits_alone_and_in_a_batch():

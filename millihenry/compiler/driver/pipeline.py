@@ -148,7 +148,7 @@ def compile_to_source(
 ) -> Compiled:
     """The result cannot run yet. `asserts` says that a failed bounds check is to be a device assert.
 
-    Kernels with dots are built for the capabilities `gpus`, and get a smaller tiling if they spill or do not fit.
+    Kernels are built for the capabilities `gpus`, and get a smaller tiling if they spill or do not fit.
     """
     if options.target:  # its instructions must still be the GPUs' own
         target = dataclasses.replace(options.target, capability=target.capability) if gpus else options.target
@@ -158,13 +158,15 @@ def compile_to_source(
     with generating(optimised):
         unfit: frozenset[Kernel] = frozenset()
         write = functools.partial(generate, optimised, asserts, chooser, overlap=options.overlap)
-        while found := _unfit((code := write(unfit=unfit)).dots, gpus) - unfit:
+        while found := _unfit((code := write(unfit=unfit)).artifact.kernels, gpus) - unfit:
             unfit |= found
     dump_code(dumper(options, steps[0].program), code.artifact, code.launches)
     return Compiled(None, program, optimised, code.launches, code.temp_bytes, code.artifact, device, steps, unfit)
 
 
 def _unfit(kernels: Sequence[Kernel], capabilities: Sequence[int]) -> frozenset[Kernel]:
+    if capabilities:
+        progress.note(f"building {len(kernels)} kernels")
     binaries = build_all(
         Build(each, capability, True) for each in kernels if not each.generic for capability in capabilities
     )
@@ -183,7 +185,6 @@ def verify_steps(compiled: Compiled, args: Sequence[Any]) -> None:
 def add_binaries(artifact: Artifact, device: torch.device) -> None:
     """Those that a call will probably need. The others are built when they are first launched."""
     if device.type == "cuda":
-        progress.note(f"building {len(artifact.kernels)} kernels")
         capability = versions.capability(device)
         artifact.binaries |= build_all(Build(each, capability, True) for each in artifact.kernels if not each.generic)
 

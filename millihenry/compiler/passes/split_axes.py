@@ -14,13 +14,13 @@ from millihenry.ir.program import Nest, Program
 
 
 def split_axes(program: Program) -> Program:
-    return per_nest(program, _refined, with_dots=False)
+    return per_nest(program, refined, with_dots=False)
 
 
-def _refined(nest: Nest) -> Nest:
+def refined(nest: Nest) -> Nest:
     for axis, unit in _cuts(nest):
         if (finer := split(nest, axis, unit)) is not None:
-            return _refined(finer)
+            return refined(finer)
     return nest
 
 

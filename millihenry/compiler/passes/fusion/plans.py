@@ -10,6 +10,7 @@ from typing import Literal
 
 from millihenry.compiler.passes.fusion.library import library_call
 from millihenry.compiler.passes.fusion.split_sums import splits
+from millihenry.compiler.passes.split_axes import refined
 from millihenry.ir.access import address_of, stride_along
 from millihenry.ir.contraction import as_dot, contraction, dequantises, dots_in
 from millihenry.ir.folds import combined
@@ -74,7 +75,7 @@ class Planner:
         if not any(map(contraction, nest.folds)):
             return self._measured(nest, self._timed([nest]))
         checks, stores = without_checks(nest) if dots_in(nest) else ([], nest)
-        *copies, whole = self._unpacked(stores)
+        *copies, whole = self._unpacked(refined(stores) if _lacks_rows(stores) else stores)
         ways = [[whole], *(splits(whole, self.program, self.names) if self.split_k and dots_in(whole) else ())]
         plans = (self._timed([*checks, *copies, *parts]) for parts in (*ways, *self._transposed(whole)))
         return self._measured(nest, min(plans, key=lambda plan: math.prod(plan.times)))
@@ -138,6 +139,12 @@ def without_checks(nest: Nest) -> tuple[list[Nest], Nest]:
         alike.setdefault(check.axes or next(iter(alike), ()), []).append(check)
     checks = [Nest(tuple(group), nest.origins) for group in alike.values()]
     return checks, Nest(nest.stores, nest.origins) if checks else nest
+
+
+def _lacks_rows(nest: Nest) -> bool:
+    """Whether its dots would be padded. A split may give them rows, as from heads that share their keys."""
+    found = [each for each in map(as_dot, nest.folds) if each]
+    return bool(found) and all(any(all(x.extent == 1 for x in side) for side in (each.m, each.n)) for each in found)
 
 
 def _packing(fold: Fold) -> int:
