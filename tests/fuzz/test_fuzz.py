@@ -53,8 +53,8 @@ def test_random_attention_agrees_with_eager():
     assert sum(map(attention.compare, range(12))) >= 8  # that many store no scores
 
 
-@pytest.mark.parametrize("seed", [21384, 22286, 50213, 30057])
-def test_the_gradient_of_a_sink_that_few_rows_decide(seed):
+@pytest.mark.parametrize("seed", [21384, 22286, 50213, 30057, 100319])
+def test_gradients_that_a_few_rows_decide_or_whose_terms_cancel(seed):
     attention.compare(seed)
 
 

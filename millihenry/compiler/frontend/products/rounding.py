@@ -39,6 +39,21 @@ def mark_needless_roundings(module: GraphModule) -> None:
             exact.add(node)
         elif node in large and not _is_users_cast(node) and not is_alias(node):
             node.meta = node.meta | {UNROUNDED: True}
+    for node in _row_sums(module, large.keys() - exact):
+        node.meta = node.meta | ({} if is_alias(node) or _is_users_cast(node) else {UNROUNDED: True})
+
+
+def _row_sums(module: GraphModule, unrounded: Collection[Node]) -> set[Node]:
+    """The backward's sums of such values that only flow back into them. Rounded, one would not cancel its own terms."""
+    after, found = dict[Node, None](), set[Node]()
+    for node in filter(is_backward, module.graph.nodes) if unrounded else ():
+        follows = any(x in after or (x in unrounded and _name(node) == "sum") for x in node.all_input_nodes)
+        if follows and node not in unrounded and _tolerates(node, set()):
+            after[node] = None
+    for node in reversed(after):
+        if all(user in found or user in unrounded for user in node.users):
+            found.add(node)
+    return found
 
 
 def _before_sums(module: GraphModule, large: Collection[Node]) -> list[Node]:
