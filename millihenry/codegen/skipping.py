@@ -51,6 +51,7 @@ class Skipping:
         if is_needed := mask([each for each in self.by_tile if self.axis not in axes_of(each)], scope.framed(())):
             stop = scope.assign(K.op("where", is_needed, stop, 0), "j")
         rows = [each for each in wanted_rows(grid.nest) if each not in shared_guards(grid.nest, grid.tiles)]
+        rows = [each for each in rows if all(grid.modes[axis] != "loop" for axis in axes_of(each))]
         if self.has_dots and (is_wanted := any_live(rows, scope.hoisted(()))):
             stop = scope.assign(K.op("where", is_wanted, stop, 0), "j")
         return begin, stop

@@ -58,6 +58,10 @@ def test_gradients_that_a_few_rows_decide_or_whose_terms_cancel(seed):
     attention.compare(seed)
 
 
+def test_a_mask_of_rows_that_are_themselves_a_loop():
+    attention.compare(101953)
+
+
 def plant(name, monkeypatch):
     module, attribute = PLANTED[name][0].rsplit(".", 1)
     for user in (support, oracle):  # on a GPU a stray access may pass unseen, or end the context
