@@ -7,7 +7,8 @@ RACE = $(BIN)/python benchmarks/race.py --jobs $(JOBS)
 FUZZ ?= --count 10000
 SANITIZED ?= $(addprefix ops/test_,indexing scans associative_scan jagged matmuls) test_attention test_masks test_flex
 OLDEST ?= .venv-oldest
-ON_OLDEST = driver/test_cache $(addprefix frontend/test_,gradients writes mutation streams user_lowerings) \
+ON_OLDEST = driver/test_cache codegen/test_kernel_ir runtime/test_binaries \
+	$(addprefix frontend/test_,gradients writes mutation streams user_lowerings) \
 	$(addprefix frontend/ops/test_,edge_values eager_errors eager_strides determinism)
 
 .PHONY: test test-oldest lint demo bench workflows fuzz sanitize conformance architectures
@@ -17,6 +18,7 @@ test: | $(BIN)/pytest
 
 test-oldest: | $(OLDEST)/bin/pytest
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 $(ON_OLDEST:%=tests/%.py) \
+		tests/codegen/test_machine_code.py::test_no_instruction_computes_two_predicates \
 		tests/fuzz/test_fuzz.py::test_random_programs_agree_with_eager \
 		tests/conformance/test_conformance.py::test_a_seeded_part_of_the_operator_database
 

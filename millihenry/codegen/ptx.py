@@ -18,6 +18,7 @@ _PREDICATE_OR = re.compile(r"\bor\.pred\s+([^,]+), ([^,]+), ([^;]+);")
 _OR_OF_INTEGERS = r"{ .reg .b32 flag; selp.b32 flag, 1, 0, \2; selp.b32 flag, 1, flag, \3; setp.ne.b32 \1, flag, 0; }"
 _PLOP3 = (0x81C, 0x89C)  # the opcodes of logic on predicates, for a thread and for a warp
 _UNUSED = 7  # the predicate that is always true
+_EXECUTABLE = 4  # ELF's SHF_EXECINSTR
 
 
 def made_safe(ptx: str) -> str:
@@ -30,8 +31,15 @@ def pairs_predicates(cubin: bytes) -> bool:
 
     Where it later computes the second again, it uses the truth table of the first. Release 13.3 does so too.
     """
-    instructions = struct.iter_unpack("<QQ", cubin[: len(cubin) // 16 * 16])
+    instructions = struct.iter_unpack("<QQ", _machine_code(cubin))
     return any(low & 0xFFF in _PLOP3 and low >> 24 == 0 and high >> 20 & 7 != _UNUSED for low, high in instructions)
+
+
+def _machine_code(cubin: bytes) -> bytes:
+    """The executable sections of the ELF file. An offset or a size elsewhere in it can look like an instruction."""
+    table, entry_bytes, count = struct.unpack_from("<Q10xHH", cubin, 40)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + n * entry_bytes) for n in range(count))
+    return b"".join(cubin[start : start + size] for flags, start, size in sections if flags & _EXECUTABLE)
 
 
 def with_unpaired_predicates(ptx: str) -> str:

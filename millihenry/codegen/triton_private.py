@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from triton import knobs
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
@@ -21,7 +22,10 @@ def compile_to_ptx(build: Build) -> tuple[str, int, tuple[tuple[int, ...], ...]]
     target = GPUTarget("cuda", build.capability, 32)
     backend = nvidia.CUDABackend(target)
     exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-    options = backend.parse_options({"num_warps": kernel.warps, "debug": kernel.asserts, **exact})
+    version = nvidia.ptx_get_version(_ptxas(build.capability).version)
+    options = backend.parse_options(
+        {"num_warps": kernel.warps, "debug": kernel.asserts, "ptx_version": version, **exact}
+    )
     aligned = [n for n, parameter in enumerate(kernel.parameters) if build.aligned and parameter.multiple_of_16]
     context = ir.context()
     with patched(SIGNED_ZEROS):
@@ -48,7 +52,13 @@ def compile_to_ptx(build: Build) -> tuple[str, int, tuple[tuple[int, ...], ...]]
 
 
 def assembler(capability: int) -> list[str]:
-    """The command for Triton's own copy of ptxas, with the flags that Triton gives it."""
-    ptxas = nvidia.get_ptxas(capability)
+    """The command, with the flags that Triton gives it."""
+    ptxas = _ptxas(capability)
     workaround = ["--regAllocOptLevel=2"] * ptxas.version.startswith("13.")  # Triton 3.8's, for a bug in those versions
     return [ptxas.path, f"--gpu-name={nvidia.sm_arch_from_capability(capability)}", "--fmad=false", *workaround]
+
+
+def _ptxas(capability: int) -> Any:
+    """Triton's own copy, whose faults we know. Once Inductor has compiled, TRITON_PTXAS_PATH names another."""
+    setting = vars(knobs.nvidia_knobs)["ptxas_blackwell" if capability >= 100 else "ptxas"]
+    return knobs.NvidiaTool.from_path(setting.default_path) or setting.get()

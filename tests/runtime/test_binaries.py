@@ -1,11 +1,13 @@
 """Kernels build for a GPU without one."""
 
+import struct
 import subprocess
 
 import pytest
 from handwritten import SCALE, kernel
 
 from millihenry.codegen.build import build, build_all, inspect
+from millihenry.codegen.ptx import pairs_predicates
 from millihenry.codegen.triton_private import assembler
 from millihenry.runtime.artifact import Build
 
@@ -44,6 +46,23 @@ def test_ptxas_13_gets_tritons_workaround():
         command = assembler(capability)
         is_13 = "release 13." in subprocess.check_output([command[0], "--version"], text=True)
         assert ("--regAllocOptLevel=2" in command) == is_13
+
+
+def test_the_assembler_that_inductor_puts_in_the_environment_is_not_used(monkeypatch, tmp_path):
+    wanted, other = Build(SCALE, 90, True), tmp_path / "ptxas"
+    expected = inspect.__wrapped__(wanted).binary
+    other.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 13.0, V13.0.88'\n")
+    other.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(other))
+    assert inspect.__wrapped__(wanted).binary == expected
+
+
+def test_only_machine_code_is_searched_for_paired_predicates():
+    """An offset of 0x81C in the file's tables looks like that instruction, and would cost a kernel all optimisation."""
+    cubin, lookalike = build(Build(SCALE, 90, True)).cubin, struct.pack("<QQ", 0x81C, 0)
+    last = cubin.rindex(struct.pack("<Q", 0x7918))  # a no-op, of those that pad the code
+    assert not pairs_predicates(cubin.ljust(1 << 16) + lookalike)
+    assert pairs_predicates(cubin[:last] + lookalike + cubin[last + 16 :])
 
 
 def test_scratch_memory_is_refused():
