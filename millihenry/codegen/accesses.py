@@ -1,6 +1,7 @@
 """Lowers loads, stores and checks, with masks that keep accesses 16 bytes wide wherever the addresses are aligned."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from millihenry.ir.program import Check, Store
 from millihenry.ir.values import Buffer, Load, Value, cast, const, index_value
 from millihenry.schedule.dots import descriptor, is_streamed
 from millihenry.schedule.space import VECTOR_BYTES
+from millihenry.schedule.tiling import WARP
 
 FAULTS = K.Var("faults", torch.int64)
 
@@ -83,11 +85,23 @@ def _sometimes(test: K.Expr | None, statement: K.Statement) -> K.Statement:
     return statement if test is None else K.If(test, (statement,))
 
 
+def _has_own_layout(node: Load, axes: tuple[Axis, ...], scope: Scope) -> bool:
+    """Triton lays out a load with an element for each thread as suits that load, and may spread this over the whole block.
+
+    It spreads no layout from a block of lower rank.
+    """
+    grid = scope.context.grid
+    return not (grid.dots or node.inputs) and math.prod(map(grid.blocks.__getitem__, axes)) >= WARP * grid.tiling.warps
+
+
 def load(node: Load, scope: Scope) -> K.Expr:
     grid, is_float = scope.context.grid, node.dtype.is_floating_point
     is_tile = grid.dots and is_streamed(node, grid.modes) and {*grid.frame(node.axes)} == {*scope.frame}
     if is_tile and (tile := load_tile(node, scope)):
         return tile
+    own = tuple(axis for axis in scope.frame if axis in node.axes)
+    if own != scope.frame and _has_own_layout(node, own, scope):
+        return scope.assign(K.Op("expand", (value(node, scope.framed(own)),), node.dtype, scope.shape(own)))
     conditions = [*grid.inside(node.axes), *node.guard]
     wanted = mask(conditions, scope)
 

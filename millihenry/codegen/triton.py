@@ -186,6 +186,9 @@ class _Printer:
                 return _ATOM, self.text(operands[0], _ATOM)
             case "broadcast" | "reshape":
                 return _ATOM, self.call(f"tl.{name}" + "_to" * (name == "broadcast"), *operands, _sizes(block.shape))
+            case "expand":
+                slices = ", ".join("None" if side.size == 1 else ":" for side in block.shape)
+                return _ATOM, f"{self.text(operands[0], _ATOM)}[{slices}]"
             case "contiguous":  # the pointers, and for each dimension the most consecutive elements for a thread
                 return _ATOM, self.call("tl.max_contiguous", operands[0], f"[{self.all(operands[1:])}]")
             case "neg" | "bit_not":
