@@ -18,8 +18,6 @@ class Executable:
     A call records no autograd history and ignores autocast. `build` makes the binaries that the artifact lacks.
     """
 
-    _boxed_call = True  # how AOTAutograd knows to pass the list
-
     def __init__(
         self, artifact: Artifact, device: torch.device, build: Callable[[Build], Binary] | None = None
     ) -> None:

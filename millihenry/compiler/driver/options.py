@@ -46,7 +46,7 @@ class Options(Settings):
     dump: a folder for the FX graph, the IR after each pass, the kernels and the host program.
     cuda_graphs: replays each graph as a CUDA graph.
     overlap: on sm_90 and later, a short kernel starts while the one before it still runs.
-    autotune: measures neighbours of each kernel's tiling, and keeps the fastest.
+    autotune: measures each kernel's likeliest tilings and the ways to compute a product, and keeps the fastest.
     """
 
     bounds: Literal["assert", "raise"] = "assert"

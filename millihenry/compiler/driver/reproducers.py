@@ -98,8 +98,6 @@ def _class(module: GraphModule, verbose: bool) -> str:
             setup += [_class(value, verbose), f"self.{name} = Graph()"]
         else:
             setup.append(f"self.{name} = {_example(value)}")
-    guards = module.graph.find_nodes(op="call_module")  # an export checks its inputs in one
-    setup += (f"self.{node.target} = lambda *args: None" for node in guards)
     code = module.graph.python_code("self", verbose=verbose)
     functions = "".join(
         f'{name} = resolve_name("{x.__module__}:{x.__name__}")\n'
