@@ -17,6 +17,7 @@ from millihenry.compiler.frontend import dynamo_private, torch_private
 from millihenry.compiler.frontend.capture import capture
 from millihenry.compiler.frontend.fx.origins import entry_of
 from millihenry.compiler.frontend.lowered import Lowered
+from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.runtime.cuda_graphs import GraphRunner, Runner
 
 
@@ -98,8 +99,8 @@ def _with_own_code(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _needing_gradients(tree: Any) -> list[torch.Tensor]:
     """Also those in the attributes of an object, such as a dataclass or a distribution."""
-    leaves = torch_private.flatten(tree)[0]
-    leaves += torch_private.flatten([getattr(x, "__dict__", None) for x in leaves if not callable(x)])[0]
+    leaves = pytree.tree_leaves(tree)
+    leaves += pytree.tree_leaves([getattr(x, "__dict__", None) for x in leaves if not callable(x)])
     return [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
 
 

@@ -16,10 +16,10 @@ from millihenry.compiler.driver.constants import require_constants
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.reproducers import Diagnosed
-from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.export.methods import trace_methods, written_state
 from millihenry.compiler.frontend.export.preparation import split_preparation
 from millihenry.compiler.frontend.export.trace import DEVICE, GPU, Exported, portable, trace
+from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.compiler.passes import everywhere
 from millihenry.ir.binding import bindings
 from millihenry.ir.index.atoms import Index
@@ -92,7 +92,7 @@ def as_exported(program: Program | Exported) -> Exported:
     program = dataclasses.replace(program, inputs=(*program.inputs, *unknown), constants=known | {DEVICE: device})
     program = everywhere(lambda each: portable(each, device, {}), program)
     names = [getattr(operand, "name", f"arg_{n}") for n, operand in enumerate(program.inputs)]
-    shape = torch_private.flatten(0 if len(program.outputs) == 1 else (0,) * len(program.outputs))[1]
+    shape = pytree.tree_structure(0 if len(program.outputs) == 1 else (0,) * len(program.outputs))
     result = trees.from_spec(shape, itertools.repeat(trees.LEAF))
     return Exported(program, names, dict.fromkeys(names, trees.LEAF), result, device=device)
 

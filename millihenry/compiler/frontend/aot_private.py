@@ -7,9 +7,6 @@ import torch
 import torch._dynamo
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
-from torch.utils import _pytree
-
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def aot_compile(

@@ -16,13 +16,10 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.variables.builder import TrackedFake
 from torch.fx import Node
-from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 from millihenry.compiler.frontend.torch_private import active_transforms, is_dual_level_open
 from millihenry.runtime.torch_private import has_saved_tensor_hooks
-
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def guard_offset(placeholder: Node) -> None:

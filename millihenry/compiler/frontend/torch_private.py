@@ -29,7 +29,6 @@ from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
 
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pytree = _pytree
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator

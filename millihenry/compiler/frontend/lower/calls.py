@@ -13,6 +13,7 @@ from millihenry.compiler.frontend.fx.storage import is_view
 from millihenry.compiler.frontend.lower.builder import Builder, Role
 from millihenry.compiler.frontend.lower.settings import Layout
 from millihenry.compiler.frontend.lower.tensor import Meta, Tensor
+from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.ir.index.arithmetic import dense_strides
 from millihenry.ir.program import Origin
 from millihenry.runtime import host
@@ -98,16 +99,16 @@ def call_higher_order(build: Builder, operator: Any, args: Any, kwargs: Any) -> 
         build.origin = Origin(wrapped.overloadpacket.__name__, build.origin.line)
     if role == "fallback":
         refuse_fallback(build, str(wrapped or f"higher_order.{operator.name()}"))
-    leaves, arguments = torch_private.flatten((args, kwargs))
-    results, returned = torch_private.flatten(build.result)
+    leaves, arguments = pytree.tree_flatten((args, kwargs))
+    results, returned = pytree.tree_flatten(build.result)
 
     def run(*values: Any) -> list[Any]:
-        positional, named = torch_private.unflatten(values, arguments)
-        return torch_private.flatten(operator(*positional, **named))[0][: len(results)]  # later ones are unused
+        positional, named = pytree.tree_unflatten(values, arguments)
+        return pytree.tree_leaves(operator(*positional, **named))[: len(results)]  # later ones are unused
 
     leaves = [getattr(leaf, "module", leaf) for leaf in leaves]  # a subgraph runs as it is
     flat = build.call(run, *leaves, result=results, role=role, pure=False, aliases=True)
-    return torch_private.unflatten(flat, returned)
+    return pytree.tree_unflatten(flat, returned)
 
 
 def layout_of(build: Builder, operator: Any) -> Layout:

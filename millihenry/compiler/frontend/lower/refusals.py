@@ -14,6 +14,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
 
@@ -27,7 +28,7 @@ _SMALL = 8
 
 def is_refused(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """For arguments as they are traced, with fake tensors."""
-    tensors = [x for x in torch_private.flatten((args, kwargs))[0] if isinstance(x, torch.Tensor)]
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     if operator.namespace != "aten" or operator.is_view or is_random or not (tensors or operator in _FILLS):
         return False

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.scans.tree import Step, tree_scan
+from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.ir.ops import DTYPES
 
 aten = torch.ops.aten
@@ -45,12 +46,12 @@ class _Inspection(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(operator, "overloadpacket", operator)
-        is_derived = any(id(x) in self.derived for x in torch_private.flatten((args, kwargs))[0])
+        is_derived = any(id(x) in self.derived for x in pytree.tree_leaves((args, kwargs)))
         if not is_derived or name in _SHAPED_AFRESH or getattr(operator, "namespace", "") == "prim":
             return operator(*args, **kwargs)
         if name in ELEMENTWISE or torch.Tag.pointwise in getattr(operator, "tags", ()):
             result = operator(*args, **kwargs)
-            self.derived |= {id(x): x for x in torch_private.flatten(result)[0] if isinstance(x, Tensor)}
+            self.derived |= {id(x): x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)}
             return result
         with self:  # in inference mode, composite operators arrive whole
             result = operator.decompose(*args, **kwargs) if hasattr(operator, "decompose") else NotImplemented

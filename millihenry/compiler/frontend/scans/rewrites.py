@@ -18,6 +18,7 @@ from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.storage import modules_in
 from millihenry.compiler.frontend.scans.pointwise import scan_leaves
 from millihenry.compiler.frontend.scans.tree import Step, interleave
+from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
 
@@ -56,7 +57,7 @@ def while_loop(test: Any, body: Any, state: Any, extras: Any) -> tuple[Any, ...]
     results = list(torch_private.while_loop(test, body, state, extras))
     for slot, result in enumerate(results):
         if isinstance(result, Tensor) and result.requires_grad:
-            (ran,) = torch_private.flatten(test(*state, *extras))[0]
+            (ran,) = pytree.tree_leaves(test(*state, *extras))
             results[slot] = torch.where(torch.as_tensor(ran), result, state[slot])
     return tuple(results)
 
