@@ -287,6 +287,17 @@ def statements(program: Program) -> Iterator[Statement]:
                     yield from statements(operand)
 
 
+def calls_in(program: Program) -> list[Call]:
+    """Those of nested programs too."""
+    return [statement for statement in statements(program) if isinstance(statement, Call)]
+
+
+def constants_in(program: Program) -> list[tuple[Buffer | Opaque, Any]]:
+    """Each with its value. Those of nested programs come last."""
+    operands = operands_in(tuple((call.args, call.kwargs) for call in calls_in(program)))
+    return [item for each in (program, *operands) if isinstance(each, Program) for item in each.constants.items()]
+
+
 def pinned(program: Program) -> set[Buffer]:
     """The buffers whose strides are seen from outside: inputs, constants, outputs, and those of calls."""
     calls = [(call.args, call.kwargs, call.results) for call in program.body if isinstance(call, Call)]

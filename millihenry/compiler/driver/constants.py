@@ -7,20 +7,14 @@ from typing import Any
 import torch
 
 from millihenry.compiler.passes import everywhere
-from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
+from millihenry.ir.program import Opaque, Program, constants_in
 from millihenry.ir.values import Buffer, IRError
 from millihenry.runtime.layouts import conform
 
 
-def _constants(program: Program) -> list[tuple[Buffer | Opaque, Any]]:
-    calls = tuple((each.args, each.kwargs) for each in statements(program) if isinstance(each, Call))
-    programs = (each for each in (program, *operands_in(calls)) if isinstance(each, Program))
-    return [item for each in programs for item in each.constants.items()]
-
-
 def constants_of(program: Program) -> dict[str, Any]:
     """By name, with those of nested programs. None stands for a missing value."""
-    return {key.name: value for key, value in _constants(program)}
+    return {key.name: value for key, value in constants_in(program)}
 
 
 def with_constants(program: Program, values: Mapping[str, Any]) -> Program:
@@ -36,7 +30,7 @@ def with_constants(program: Program, values: Mapping[str, Any]) -> Program:
 
 def require_constants(program: Program, device: torch.device | None = None) -> None:
     """Raises unless each has a value, and on the device if one is given."""
-    for key, value in _constants(program):
+    for key, value in constants_in(program):
         if value is None:
             raise IRError(
                 f"the constant {key.name} has no value, since text holds none: use parse(text, constants=original) "

@@ -24,7 +24,7 @@ from millihenry.compiler.passes import everywhere
 from millihenry.ir.binding import bindings
 from millihenry.ir.index.atoms import Index
 from millihenry.ir.interpreter import interpret
-from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
+from millihenry.ir.program import Opaque, Program, calls_in, operands_in
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer
 from millihenry.runtime import archive, host, trees
@@ -194,7 +194,7 @@ def _serving(wanted: Build) -> Build:
 
 
 def _interface(exported: Exported, program: Program, on_host: list[str], usage: Usage) -> Interface:
-    calls = [each for each in statements(program) if isinstance(each, Call)]
+    calls = calls_in(program)
     for call in calls:
         if any(isinstance(x, Opaque) and x != DEVICE for x in operands_in((call.target, call.args, call.kwargs))):
             raise ArtifactError(f"{call.origin.op or 'a call'} needs a Python object, which an artifact cannot hold")

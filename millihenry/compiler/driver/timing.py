@@ -16,7 +16,7 @@ from millihenry.compiler.driver.verification import private_copy
 from millihenry.ir.access import buffer_bytes
 from millihenry.ir.index.arithmetic import prod
 from millihenry.ir.index.atoms import estimate
-from millihenry.ir.program import Call, Program, View, operands_in, statements
+from millihenry.ir.program import Call, Program, View, calls_in, operands_in
 from millihenry.ir.values import Buffer
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.host import operator
@@ -54,7 +54,7 @@ class Timing(NamedTuple):
 
 
 def fallback_calls(program: Program) -> list[Call]:
-    return [each for each in statements(program) if isinstance(each, Call) and each.role == "fallback"]
+    return [call for call in calls_in(program) if call.role == "fallback"]
 
 
 def call_bytes(call: Call) -> int:
@@ -104,7 +104,7 @@ def time_graph(compiled: Compiled, args: Sequence[Any]) -> dict[Hashable, Timing
 def _turns(program: Program) -> dict[Hashable, Iterator[Call]]:
     """For each callee that falls back, its calls in the order of running. A nested program's have no fixed order."""
     calls: dict[Hashable, list[Call]] = {}
-    for call in (each for each in statements(program) if isinstance(each, Call)):
+    for call in calls_in(program):
         key = call.target if isinstance(call.target, str) else id(program.constants.get(call.target, call))
         calls.setdefault(key, []).append(call)
     outermost, fallbacks = set(program.body), set(fallback_calls(program))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from millihenry.ir.program import Call, Program, operands_in, statements
+from millihenry.ir.program import Program, constants_in
 from millihenry.ir.text.printer import to_text
 from millihenry.runtime.cuda_graphs import Runner
 
@@ -30,7 +30,7 @@ class Lowered:
     @staticmethod
     def of(program: Program, device: torch.device, saved: int = 0) -> Lowered:
         text = functools.cache(functools.partial(to_text, program))
-        return Lowered(lambda: program, text, list(_constants(program)), device, saved)
+        return Lowered(lambda: program, text, [value for _, value in constants_in(program)], device, saved)
 
     def changed(self, change: Callable[..., Program], *arguments: Any) -> Lowered:
         """After `change(program, *arguments)`, which must depend on nothing else."""
@@ -42,9 +42,3 @@ class Lowered:
 
 
 Compile = Callable[[Lowered], Runner]
-
-
-def _constants(program: Program) -> Iterator[Any]:
-    calls = [(call.args, call.kwargs) for call in statements(program) if isinstance(call, Call)]
-    for each in (program, *operands_in(tuple(calls))):
-        yield from each.constants.values() if isinstance(each, Program) else ()

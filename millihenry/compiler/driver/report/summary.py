@@ -14,7 +14,7 @@ from millihenry.compiler.driver.report.decisions import decisions
 from millihenry.compiler.driver.report.html import page
 from millihenry.compiler.driver.report.ranking import HEADER, Entry, entries, ranked, table_rows
 from millihenry.compiler.driver.timing import Timing, fallback_calls
-from millihenry.ir.program import Call, Program, count_checks, statements
+from millihenry.ir.program import Program, calls_in, count_checks
 from millihenry.ir.text.printer import to_text
 from millihenry.runtime.archive import write_atomically
 
@@ -62,8 +62,7 @@ class Report:
     @property
     def externs(self) -> list[str]:
         """The calls that are left to a library, or to the user's own operators and kernels, by design."""
-        calls = (each for program in self.programs for each in statements(program) if isinstance(each, Call))
-        return [call.callee for call in calls if call.role == "library"]
+        return [call.callee for program in self.programs for call in calls_in(program) if call.role == "library"]
 
     @property
     def fallbacks(self) -> list[str]:
