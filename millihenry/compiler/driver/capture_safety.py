@@ -75,8 +75,7 @@ def _call_obstacle(call: Call, program: Program) -> str | None:
 
 
 def _argument(call: Call, name: str, parameter: str) -> Operand:
-    names = torch_private.parameter_names(operator.attrgetter(name)(torch.ops))
-    return (dict(zip(names, call.args, strict=False)) | dict(call.kwargs)).get(parameter)
+    return torch_private.by_name(operator.attrgetter(name)(torch.ops), call.args, dict(call.kwargs)).get(parameter)
 
 
 def _tags(name: str) -> list[torch.Tag]:

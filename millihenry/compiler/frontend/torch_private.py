@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -98,8 +98,15 @@ def is_dual_level_open() -> bool:
     return forward_ad._current_level >= 0
 
 
-def parameter_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments in the order of its schema, with the defaults of those that it leaves out."""
+    parameters = operator._schema.arguments
+    given = {each.name: x for each, x in zip(parameters, args, strict=False)} | dict(kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in parameters}
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    return by_name(node.target, node.args, node.kwargs)
 
 
 def triton_kernel(kernel_number: int, constants_number: int) -> tuple[Any, dict[str, Any]]:

@@ -35,12 +35,9 @@ def is_built_in(node: Node) -> bool:
 
 def is_random(node: Node) -> bool:
     """Whether it takes numbers from a generator. Attention does so only for its dropout."""
-    target: Any = node.target
-    if torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    names = torch_private.parameter_names(target)
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p", 0) != 0)
+    return bool(torch_private.arguments_of(node).get("dropout_p", 1) != 0)
 
 
 def is_cheap(node: Node) -> bool:

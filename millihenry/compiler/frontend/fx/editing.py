@@ -54,7 +54,7 @@ def is_backward(node: Node) -> bool:
 
 def joined_dim(cat: Any) -> int:
     """Counted from the front."""
-    return (cat.args[1] if len(cat.args) > 1 else cat.kwargs.get("dim", 0)) % cat.meta["val"].ndim
+    return torch_private.arguments_of(cat)["dim"] % cat.meta["val"].ndim
 
 
 def only_moves(node: Node) -> bool:

@@ -379,16 +379,6 @@ def _is_arithmetic(target: Any) -> bool:
     return not isinstance(target, torch_private.HigherOrderOperator)
 
 
-@functools.cache
-def _parameters(target: Any) -> list[tuple[str, bool, Any]]:
-    return [(argument.name, argument.kwarg_only, argument.default_value) for argument in target._schema.arguments]
-
-
 def _by_schema(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    positional, named = list(args), {}
-    for name, is_named, default in _parameters(target)[len(args) :]:
-        if is_named:
-            named[name] = kwargs.get(name, default)
-        else:
-            positional.append(kwargs.get(name, default))
-    return positional, named
+    given = torch_private.by_name(target, args, kwargs)
+    return [given.pop(each.name) for each in target._schema.arguments if not each.kwarg_only], given

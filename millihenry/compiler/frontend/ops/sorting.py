@@ -13,6 +13,7 @@ from millihenry.compiler.frontend.lower.scatter import store_at
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor, scalar, with_item
 from millihenry.compiler.frontend.ops.counting import counting_sort, few_keys
 from millihenry.compiler.frontend.ops.pointwise import is_nan
+from millihenry.compiler.frontend.torch_private import arguments_of
 from millihenry.ir import sorting
 from millihenry.ir.folds import reduce_by
 from millihenry.ir.index.arithmetic import floordiv, loops
@@ -87,8 +88,7 @@ def _is_permutation(node: Any, dim: int) -> bool:
     """Whether it holds the positions that a sort along this dimension gave. Sorting those inverts them."""
     if node.target is not operator.getitem or node.args[1] != 1 or node.args[0].target not in SORTS:
         return False
-    earlier = node.args[0]
-    return (*earlier.args[1:], earlier.kwargs.get("dim", -1))[0] % node.meta["val"].ndim == dim
+    return arguments_of(node.args[0])["dim"] % node.meta["val"].ndim == dim
 
 
 @lowers(aten.topk.default)

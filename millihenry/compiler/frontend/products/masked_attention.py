@@ -23,7 +23,8 @@ from millihenry.compiler.frontend.fx.origins import name_of
 from millihenry.compiler.frontend.fx.storage import modules_in, owner
 from millihenry.compiler.frontend.products.large import LONGEST_SUM
 from millihenry.compiler.frontend.products.wide_bmm import by_head, laid_out_as, wide_bmm
-from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED, arguments_of
+from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED
+from millihenry.compiler.frontend.torch_private import arguments_of
 from millihenry.ir.contraction import LEAST_GROWTH
 from millihenry.ir.ops import HALVES
 

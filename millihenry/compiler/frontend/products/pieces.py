@@ -21,6 +21,7 @@ from millihenry.compiler.frontend.autograd.recomputation import is_cheap
 from millihenry.compiler.frontend.fx.editing import added, evaluated, joined_dim, traced
 from millihenry.compiler.frontend.fx.storage import escaping, is_alias, storage_keepers
 from millihenry.compiler.frontend.products.large import large_values
+from millihenry.compiler.frontend.torch_private import arguments_of
 
 aten = torch.ops.aten
 
@@ -128,7 +129,7 @@ def _is_elementwise(node: Any) -> bool:
 
 
 def _reduces_rows(node: Any) -> bool:
-    x, dims = node.args[0], node.args[1] if len(node.args) > 1 else None
+    x, dims = node.args[0], arguments_of(node)["dim"]
     last = (-1, x.meta["val"].ndim - 1)
     return x.meta["val"].is_floating_point() and not node.kwargs and any(dims in (dim, [dim]) for dim in last)
 

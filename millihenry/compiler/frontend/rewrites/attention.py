@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.storage import modules_in, tensors_in
+from millihenry.compiler.frontend.torch_private import arguments_of
 
 LARGEST_CONSTANT = 2**28  # elements
 CUDNN_FALSE = -65504.0  # the bias that some versions of PyTorch make of a False for cuDNN; for the others it is -inf
@@ -79,18 +80,14 @@ def drop_plain_masks(module: GraphModule) -> None:
             return True if torch.where(seen, shown, hidden).all() else None
 
     for call in calls:
-        names, given, name = torch_private.parameter_names(call.target), arguments_of(call), FUSED[str(call.target)]
+        given, name = arguments_of(call), FUSED[str(call.target)]
         mask, lengths = given.get(name), [given[x].meta["val"].shape[-2] for x in ("query", "key")]
         if mask not in constants or {*map(type, lengths)} != {int}:
             continue
         if (causal := is_causal(constants[mask], "cudnn" in str(call.target), *lengths)) is not None:
-            given |= {name: None, "is_causal": causal or given.get("is_causal", False)}
-            call.args, call.kwargs = tuple(map(given.pop, names[: len(call.args)])), given
+            given |= {name: None, "is_causal": causal or given["is_causal"]}
+            call.args, call.kwargs = tuple(map(given.pop, list(given)[: len(call.args)])), given
     module.graph.eliminate_dead_code(lambda node: node not in constants)
-
-
-def arguments_of(call: Any) -> dict[str, Any]:
-    return dict(zip(torch_private.parameter_names(call.target), call.args, strict=False)) | call.kwargs
 
 
 def _hides(bias: torch.Tensor, for_cudnn: bool) -> torch.Tensor:

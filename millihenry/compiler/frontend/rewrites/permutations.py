@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from millihenry.compiler.frontend.fx.editing import traced
+from millihenry.compiler.frontend.torch_private import arguments_of
 
 aten = torch.ops.aten
 
@@ -32,7 +33,7 @@ def gather_permuted_rows(module: GraphModule) -> None:
             or (repeats > 1 and not adds)
         ):
             continue
-        is_inverse = _sorted_keys(keys) is not None and not _is_descending(order)
+        is_inverse = _sorted_keys(keys) is not None and not arguments_of(order.all_input_nodes[0])["descending"]
         gather = functools.partial(_gathered, repeats if adds else None)
         result = traced(node, gather, base, keys if is_inverse else traced(node, _inverted, order), rows)
         node.replace_all_uses_with(result)
@@ -62,10 +63,6 @@ def _sorted_keys(order: Any) -> Any:
     sort: Any = order.args[0] if is_second else None
     is_sort = is_second and sort.target in (aten.sort.default, aten.sort.stable)
     return sort.args[0] if is_sort and order.meta["val"].ndim == 1 else None
-
-
-def _is_descending(order: Any) -> bool:
-    return any(order.args[0].args[2:]) or order.args[0].kwargs.get("descending", False)
 
 
 def _fills(base: Node, order: Node, rows: Node, repeats: int) -> bool:
