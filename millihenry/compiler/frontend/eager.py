@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from millihenry.compiler.frontend import dynamo_private, torch_private
 from millihenry.compiler.frontend.fx.origins import origin_of
-from millihenry.compiler.frontend.fx.storage import modules_in
+from millihenry.compiler.frontend.fx.storage import nodes_in
 
 _SYNCHRONISING = (torch.cuda.synchronize, torch.accelerator.synchronize)
 
@@ -63,7 +63,7 @@ def keeping_tangents(compiled: Callable[..., Any], module: GraphModule) -> Calla
 
 def refuse_streams(module: GraphModule) -> None:
     """Tracing drops or moves what orders streams: it has no data in common with the work that it orders."""
-    for node in (node for each in modules_in(module) for node in each.graph.nodes if node.op.startswith("call")):
+    for node in (node for node in nodes_in(module) if node.op.startswith("call")):
         given = (source.meta.get("example_value") for source in node.all_input_nodes)
         if (
             "stream" in node.meta.get("custom", {})

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from millihenry.compiler.frontend.export import export_private
+from millihenry.compiler.frontend.fx.storage import modules_in
 from millihenry.ir.index.arithmetic import size
 from millihenry.ir.index.atoms import estimate
 from millihenry.ir.program import Call, Program, View, operands_in
@@ -95,7 +96,7 @@ def with_masks_as_given(program: Program, arguments: int) -> Program:
 
 
 def keep_attention_whole(module: GraphModule) -> None:
-    for part in (each for each in module.modules() if isinstance(each, GraphModule)):
+    for part in modules_in(module):
         for node in part.graph.nodes:
             if node.target is ATTENTION:
                 node.target = _generic

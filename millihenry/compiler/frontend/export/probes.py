@@ -20,7 +20,7 @@ from torch.fx.node import map_arg
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.export import export_private
-from millihenry.compiler.frontend.fx.storage import modules_in, tensors_in
+from millihenry.compiler.frontend.fx.storage import nodes_in, tensors_in
 from millihenry.compiler.frontend.lower.tensor import stride_order
 from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.runtime import trees
@@ -85,7 +85,7 @@ def _arguments(exported: ExportedProgram, sizes: Sizes) -> Any:
 
 def _is_faithful(exported: ExportedProgram, retrace: Retrace | None, sizes: Sizes, arguments: Any = None) -> bool:
     """With no model to trace again, the program stands for it."""
-    if not all(_holds_at(node, sizes) for each in modules_in(exported.graph_module) for node in each.graph.nodes):
+    if not all(_holds_at(node, sizes) for node in nodes_in(exported.graph_module)):
         return False
     if retrace is None:
         return True

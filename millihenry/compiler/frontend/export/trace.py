@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from millihenry.compiler.frontend import aot_private, decompositions, torch_priv
 from millihenry.compiler.frontend.export import export_private, probes
 from millihenry.compiler.frontend.export.assignments import keeping_assignments
 from millihenry.compiler.frontend.export.attention import NotingBackends, keep_attention_whole, with_masks_as_given
-from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, is_alias
+from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, is_alias, nodes_in
 from millihenry.compiler.frontend.lower.tensor import stride_order
 from millihenry.compiler.frontend.mutation.writes import Writes
 from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
@@ -209,7 +209,7 @@ def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphMod
     outputs = graph.graph_copy(unlifted.graph, copies)
     graph.output(tuple(outputs))  # type: ignore[arg-type]
     module = GraphModule(unlifted, graph)
-    for node in _nodes(module):
+    for node in nodes_in(module):
         node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
         node.target = _lstm if node.target is aten.lstm.input else node.target
     return module, state
@@ -219,10 +219,6 @@ def _lstm(x: torch.Tensor, states: Sequence[torch.Tensor], *others: Any) -> tupl
     """PyTorch's decomposition gives the final states an extra dimension."""
     output, hidden, cell = aten.lstm.input(x, states, *others)
     return output, hidden.view_as(states[0]), cell.view_as(states[1])
-
-
-def _nodes(module: GraphModule) -> Iterator[Node]:
-    return (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
 
 
 def _lowered(
@@ -247,7 +243,9 @@ def _lowered(
     _drop_tokens(graph.graph, len(inputs))
     if len(graph.graph.output_node().args[0]) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise ValueError("a model that changes the shape or strides of an input in place cannot be exported")
-    fakes = [x for node in _nodes(graph) for x in pytree.tree_leaves(node.meta.get("val")) if export_private.is_fake(x)]
+    fakes = [
+        x for node in nodes_in(graph) for x in pytree.tree_leaves(node.meta.get("val")) if export_private.is_fake(x)
+    ]
     device = next((x.device for x in fakes if x.is_cuda), torch.device("cpu"))
     constants = _move_to_gpu(graph, fakes) if device.type == "cpu" else {}
     stages.rewritten(graph, JOINT_REWRITES)
@@ -288,7 +286,7 @@ def _drop_tokens(graph: Graph, inputs: int) -> None:
 def _move_to_gpu(graph: GraphModule, fakes: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Relabels a graph that was traced on the CPU. Returns the real constants, by the id of what stands for each."""
     constants, stand_ins = {}, []
-    for node in (node for node in _nodes(graph) if node.op == "get_attr"):
+    for node in (node for node in nodes_in(graph) if node.op == "get_attr"):
         owner, name = node.graph.owning_module, str(node.target)
         if isinstance(x := getattr(owner, name), torch.Tensor) and not export_private.is_fake(x):
             stand_ins.append(export_private.fake_like(x, fakes[0]))

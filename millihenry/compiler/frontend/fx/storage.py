@@ -48,6 +48,16 @@ def modules_in(root: GraphModule) -> list[GraphModule]:
     return [each for each in root.modules() if isinstance(each, GraphModule)]
 
 
+def nodes_in(root: GraphModule) -> Iterator[Node]:
+    """Those of nested graphs too."""
+    return (node for module in modules_in(root) for node in module.graph.nodes)
+
+
+def is_used(node: Node, slot: int) -> bool:
+    """Whether anything reads that member of its results."""
+    return any(user.target is not operator.getitem or (user.args[1] == slot and user.users) for user in node.users)
+
+
 def device_of(graph: Graph) -> torch.device:
     devices = (x.device for node in graph.nodes for x in tensors_in(node.meta.get("val")))
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))

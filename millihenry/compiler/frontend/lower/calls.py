@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import replace
-from operator import getitem
 from typing import Any
 
 import torch
 from torch.fx.node import map_aggregate
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.fx.storage import is_view
+from millihenry.compiler.frontend.fx.storage import is_used, is_view
 from millihenry.compiler.frontend.lower.builder import Builder, Role
 from millihenry.compiler.frontend.lower.settings import Layout
 from millihenry.compiler.frontend.lower.tensor import Meta, Tensor
@@ -75,10 +74,7 @@ def _used_results(build: Builder) -> Any:
     node = build.node
     if not isinstance(build.result, tuple) or node.meta.get("unbacked_bindings"):
         return build.result
-    if any(user.target is not getitem for user in node.users):
-        return build.result
-    used = {user.args[1] for user in node.users if user.users}
-    return tuple(meta if slot in used else None for slot, meta in enumerate(build.result))
+    return tuple(meta if is_used(node, slot) else None for slot, meta in enumerate(build.result))
 
 
 def call_function(build: Builder, function: Any, args: Any, kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from millihenry.compiler.frontend.decompositions.scatters import scatter_strided
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.fx.extents import overlaps_itself, shows
 from millihenry.compiler.frontend.fx.origins import origin_of
-from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, modules_in
+from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, modules_in, nodes_in
 from millihenry.compiler.frontend.mutation import functional_private as functional
 from millihenry.compiler.frontend.torch_private import pytree
 
@@ -46,10 +46,9 @@ class Writes(torch_private.TorchDispatchMode):
 
     def watch(self, root: GraphModule) -> None:
         """Has each of PyTorch's functions and the user's, in nested graphs too, run under this mode."""
-        for module in modules_in(root):
-            for node in module.graph.nodes:
-                if node.op in ("call_function", "call_method") and _may_write(node.target):
-                    node.op, node.target = "call_function", self._watched(node, _callable(node))
+        for node in nodes_in(root):
+            if node.op in ("call_function", "call_method") and _may_write(node.target):
+                node.op, node.target = "call_function", self._watched(node, _callable(node))
         inputs = root.graph.find_nodes(op="placeholder")
         with root.graph.inserting_before(next(node for node in root.graph.nodes if node.op != "placeholder")):
             root.graph.call_function(self._watched(None, self._begin), tuple(inputs))

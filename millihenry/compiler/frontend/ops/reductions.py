@@ -2,12 +2,12 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
+from millihenry.compiler.frontend.fx.storage import is_used
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import At, Scalar, Tensor, scalar
@@ -97,7 +97,7 @@ def extreme(largest: bool, x: Tensor, dim: int | None, keepdim: bool) -> list[Te
 
 
 def _extreme_and_position(largest: bool, build: Builder, x: Tensor, dim: int, keepdim: bool) -> tuple[Any, ...]:
-    if any(user.target is not operator.getitem or (user.args[1] == 1 and user.users) for user in build.node.users):
+    if is_used(build.node, 1):
         return tuple(build.store_all(extreme(largest, x, dim, keepdim)))
     return Rows(x, dim, keepdim).fold("maximum" if largest else "minimum", working(x.dtype)), None
 

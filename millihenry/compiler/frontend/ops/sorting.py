@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from millihenry.compiler.frontend.fx.storage import is_used
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.scatter import store_at
@@ -29,12 +30,6 @@ MOST_CHOSEN = 256  # from a longer row
 SORTS = aten.sort.default, aten.sort.stable
 
 Pair = tuple[Tensor, Tensor | None]  # values, and their positions if those are needed
-
-
-def _is_used(build: Builder, slot: int) -> bool:
-    return any(
-        user.target is not operator.getitem or (user.args[1] == slot and user.users) for user in build.node.users
-    )
 
 
 def _ranked(x: Tensor, dim: int, count: Index, rank: Callable[[Index], Index], descending: bool, stable: bool) -> Pair:
@@ -71,7 +66,9 @@ def sort(build: Builder, x: Tensor, dim: int, descending: bool, stable: bool | N
     if at_most(length, LONGEST):
         if keys and x.dtype != torch.bool:  # so that the kernel sees how few bits they take
             rows = rows.map(lambda key: apply("minimum", apply("maximum", key, keys[0]), keys[-1]))
-        return _results(build, _ranked(rows, dim, length, lambda i: i, descending, bool(stable) or _is_used(build, 1)))
+        return _results(
+            build, _ranked(rows, dim, length, lambda i: i, descending, bool(stable) or is_used(build.node, 1))
+        )
     if _is_permutation(build.node.args[0], dim):
         axes = loops(x.shape)
         place = indirect(scalar(length - 1, x.dtype) - x[axes] if descending else x[axes], length)
@@ -96,7 +93,7 @@ def topk(build: Builder, x: Tensor, k: Index, dim: int, largest: bool, is_sorted
     rows, dim = _rows(x, dim)
     if not x.ndim or x.dtype == torch.bool or not _is_short(rows.shape[dim], k):
         return build.call(aten.topk.default, x, k, dim, largest, is_sorted)
-    return _results(build, _ranked(rows, dim, k, lambda i: i, largest, _is_used(build, 1)))
+    return _results(build, _ranked(rows, dim, k, lambda i: i, largest, is_used(build.node, 1)))
 
 
 def largest_positions(build: Builder, x: Tensor, k: Index) -> Tensor:
@@ -112,7 +109,7 @@ def kthvalue(build: Builder, x: Tensor, k: Index, dim: int, keepdim: bool) -> tu
     rows, dim = _rows(x, dim)
     if x.dtype == torch.bool or not at_most(k, LONGEST) or not _is_short(rows.shape[dim], k):
         return build.call(aten.kthvalue.default, x, k, dim, keepdim)
-    return _results(build, _ranked(rows, dim, 1, lambda i: k - 1, False, _is_used(build, 1)))
+    return _results(build, _ranked(rows, dim, 1, lambda i: k - 1, False, is_used(build.node, 1)))
 
 
 def _median(x: Tensor, dim: int, with_position: bool) -> Pair:
@@ -142,7 +139,7 @@ def median(build: Builder, x: Tensor, dim: int, keepdim: bool) -> tuple[Any, ...
     rows, dim = _rows(x, dim)
     if not _has_median(x, rows.shape[dim]):
         return build.call(aten.median.dim, x, dim, keepdim)
-    return _results(build, _median(rows, dim, _is_used(build, 1)))
+    return _results(build, _median(rows, dim, is_used(build.node, 1)))
 
 
 @lowers(aten.median.default)

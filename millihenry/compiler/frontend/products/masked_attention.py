@@ -20,7 +20,7 @@ from millihenry.compiler.frontend.decompositions import early_private
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
 from millihenry.compiler.frontend.fx.editing import traced
 from millihenry.compiler.frontend.fx.origins import name_of
-from millihenry.compiler.frontend.fx.storage import modules_in, owner
+from millihenry.compiler.frontend.fx.storage import nodes_in, owner
 from millihenry.compiler.frontend.products.large import LONGEST_SUM
 from millihenry.compiler.frontend.products.wide_bmm import by_head, laid_out_as, wide_bmm
 from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED
@@ -41,8 +41,7 @@ def chooses_a_kernel(module: GraphModule) -> bool:
     flags = (
         getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in ("flash", "mem_efficient", "math", "cudnn")
     )
-    targets = (node.target for each in modules_in(module) for node in each.graph.nodes)
-    return not all(flags) or any("sdpa_kernel" in name_of(target) for target in targets)
+    return not all(flags) or any("sdpa_kernel" in name_of(node.target) for node in nodes_in(module))
 
 
 def write_out_masked_attention(module: GraphModule) -> None:
