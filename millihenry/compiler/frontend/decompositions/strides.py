@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.lower.tensor import stride_order
+from millihenry.compiler.frontend.fx.extents import in_order, memory_order
 from millihenry.compiler.frontend.ops.dtypes import working
 from millihenry.compiler.frontend.torch_private import pytree
 
@@ -30,12 +30,8 @@ def _hints(sizes: Sequence[Any]) -> list[int]:
     return [torch_private.hint(size) for size in sizes]
 
 
-def _order(x: Tensor) -> Order:
-    return stride_order(_hints(x.stride()))
-
-
 def _elementwise(a: Any, b: Any) -> Order | None:
-    return _order(a + b) if len(_tensors([a, b])) == 2 else None  # the sum is never computed
+    return memory_order(a + b) if len(_tensors([a, b])) == 2 else None  # the sum is never computed
 
 
 def _promoting(*args: Any) -> Order | None:
@@ -88,7 +84,7 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Order |
 
 def _like_first(x: Tensor, *args: Any) -> Order:
     """As `empty_like` gives, also where `x` has gaps or repeats."""
-    return _order(torch.empty_like(x))
+    return memory_order(torch.empty_like(x))
 
 
 def _ldexp(x: Tensor, exponent: Tensor) -> Order | None:
@@ -183,6 +179,4 @@ def _restrided(operator: Any, decomposition: Callable[..., Any] | None, rule: Ru
 
 
 def _laid_out(x: Tensor, order: Order) -> Tensor:
-    if list(order) == _order(x):
-        return x
-    return x.permute(*order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+    return x if list(order) == memory_order(x) else in_order(x, order)

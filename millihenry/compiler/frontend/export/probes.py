@@ -18,10 +18,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
-from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.export import export_private
+from millihenry.compiler.frontend.fx.extents import memory_order
 from millihenry.compiler.frontend.fx.storage import nodes_in, tensors_in
-from millihenry.compiler.frontend.lower.tensor import stride_order
 from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.runtime import trees
 
@@ -77,8 +76,7 @@ def _arguments(exported: ExportedProgram, sizes: Sizes) -> Any:
     def blank(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return _at(x, sizes)
-        order = stride_order(list(map(torch_private.hint, x.stride())))
-        return torch.empty_permuted(_shapes(x, sizes)[0], order, dtype=x.dtype, device=x.device)
+        return torch.empty_permuted(_shapes(x, sizes)[0], memory_order(x), dtype=x.dtype, device=x.device)
 
     return pytree.tree_unflatten(map(blank, export_private.user_inputs(exported)), exported.call_spec.in_spec)
 

@@ -17,8 +17,8 @@ from millihenry.compiler.frontend import aot_private, decompositions, torch_priv
 from millihenry.compiler.frontend.export import export_private, probes
 from millihenry.compiler.frontend.export.assignments import keeping_assignments
 from millihenry.compiler.frontend.export.attention import NotingBackends, keep_attention_whole, with_masks_as_given
+from millihenry.compiler.frontend.fx.extents import memory_order
 from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, is_alias, nodes_in
-from millihenry.compiler.frontend.lower.tensor import stride_order
 from millihenry.compiler.frontend.mutation.writes import Writes
 from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
 from millihenry.compiler.frontend.torch_private import pytree
@@ -103,8 +103,7 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
 
 def _order(x: torch.Tensor) -> list[int]:
     """The dimensions, outermost first. A tensor that repeats elements counts as row-major."""
-    strides = list(map(torch_private.hint, x.stride()))
-    return list(range(x.ndim)) if 0 in strides or x.is_contiguous() else stride_order(strides)
+    return list(range(x.ndim)) if 0 in map(torch_private.hint, x.stride()) or x.is_contiguous() else memory_order(x)
 
 
 def _dense_copy(x: torch.Tensor) -> torch.Tensor:

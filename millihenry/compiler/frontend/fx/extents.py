@@ -1,12 +1,22 @@
-"""Which elements of its storage a traced tensor shows. An answer that rests on a dynamic size adds a guard."""
+"""How a traced tensor lies in its storage. What it shows of that may rest on a dynamic size, which adds a guard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from millihenry.compiler.frontend import torch_private
+
+
+def memory_order(x: torch.Tensor) -> list[int]:
+    """The dimensions, outermost first. It goes by hints, and adds no guard."""
+    return sorted(range(x.ndim), key=lambda dim: -torch_private.hint(x.stride()[dim]))
+
+
+def in_order(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Dense, with its dimensions in this order in memory."""
+    return x.permute(*order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
 
 
 def _steps(x: torch.Tensor) -> list[tuple[Any, Any]]:

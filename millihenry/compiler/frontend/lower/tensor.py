@@ -78,7 +78,7 @@ class Tensor:
     @property
     def order(self) -> list[int]:
         """The dimensions, outermost in eager's memory first. It rests on hints, so use it only for speed."""
-        return list(range(self.ndim)) if self.strides is None else stride_order(self.strides)
+        return sorted(range(self.ndim), key=lambda dim: -estimate(self.strides[dim]) if self.strides else dim)
 
     def dim(self, dim: int) -> int:
         """A dimension that may count from the end."""
@@ -140,10 +140,6 @@ def scalar(number: Scalar | Value, dtype: torch.dtype) -> Value:
     if isinstance(number, Tensor):
         return cast(number[(0,) * number.ndim], dtype)
     return cast(number if isinstance(number, Value) else index_value(number), dtype)
-
-
-def stride_order(strides: Sequence[Index]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda dim: -estimate(strides[dim]))
 
 
 def with_item(items: Sequence[Index], position: int, item: Index) -> At:

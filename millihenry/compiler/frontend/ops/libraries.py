@@ -49,7 +49,7 @@ def convolution(build: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, 
     if x.ndim == 4 and (build.inference or x.dtype in HALVES):
         if _is_thin(weight, *settings):
             operands, settings = _width_as_channels(x, weight, meta.shape[3], *settings)
-        operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in operands]
+        operands = [build.require(each, _channels_last(each)) for each in operands]
         meta = Meta.dense(meta.shape, meta.dtype, CHANNELS_LAST)
     result = build.call(aten.convolution.default, *operands, None, *settings, result=meta)
     return _with_bias(result, bias)
@@ -82,7 +82,7 @@ def convolution_backward(build: Builder, grad: Tensor, x: Tensor, weight: Tensor
     if any(wanted) and (not channels_last.is_gpu(build.device) or x.ndim != 4 or x.dtype not in HALVES):
         return NotImplemented
     if any(wanted):
-        operands = [build.require(each, dense_strides(each.shape, CHANNELS_LAST)) for each in (grad, x, weight)]
+        operands = [build.require(each, _channels_last(each)) for each in (grad, x, weight)]
         metas = [
             Meta.dense(of.shape, of.dtype, CHANNELS_LAST) if on else None
             for of, on in zip((x, weight), wanted, strict=True)

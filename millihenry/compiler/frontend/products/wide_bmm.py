@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.lower.tensor import stride_order
+from millihenry.compiler.frontend.fx.extents import in_order, memory_order
 
 
 @torch.library.custom_op("millihenry::wide_bmm", mutates_args=())
@@ -33,5 +32,4 @@ def by_head(x: Tensor, query: Tensor) -> Tensor:
 
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
     """With the first three of its four dimensions in the other's order."""
-    order = [*stride_order([torch_private.hint(stride) for stride in like.stride()[:3]]), 3]
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    return in_order(x, [*(dim for dim in memory_order(like) if dim != 3), 3])
