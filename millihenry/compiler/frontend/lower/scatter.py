@@ -14,7 +14,6 @@ from millihenry.compiler.passes.invert_scatters import as_gather
 from millihenry.ir.index.arithmetic import Guard, guard, normal
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.program import Store
-from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Value, cast, index_value, indirect
 
 aten = torch.ops.aten
@@ -71,13 +70,8 @@ def _in_order(build: Builder, store: Store) -> Tensor:
         if axes[-1].extent != shape[len(index) - 1]:
             break
         del index[-1], axes[-1]  # whole rows need no index of their own
-
-    def stored(value: Value, axes: Sequence[Axis]) -> Tensor:
-        extents = tuple(axis.extent for axis in axes)
-        return build.store(Tensor(extents, value.dtype, lambda at: substitute(value, dict(zip(axes, at, strict=True)))))
-
     result = Meta.dense(shape or (1,), store.buffer.dtype)
     base = build.require(Tensor.of(store.base).reshape(result.shape), result.strides)
-    indices = [stored(index_value(i), axes) for i in index or [0]]  # they have been checked, and made safe
-    arguments = base, indices, stored(store.value, store.axes), store.combine == "add"
+    indices = [build.store(Tensor.over(axes, index_value(i))) for i in index or [0]]  # checked, and made safe
+    arguments = base, indices, build.store(Tensor.over(store.axes, store.value)), store.combine == "add"
     return build.call(aten.index_put.default, *arguments, result=result, role="fallback").reshape(shape)

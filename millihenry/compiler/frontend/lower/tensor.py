@@ -10,7 +10,7 @@ import torch
 
 from millihenry.compiler.frontend.lower.strided import reshaper
 from millihenry.ir.index.arithmetic import Guard, dense_strides, loops, normal, prod
-from millihenry.ir.index.atoms import Index, estimate
+from millihenry.ir.index.atoms import Axis, Index, estimate
 from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Buffer, Value, cast, const, holds, index_value, load, needed, where
 
@@ -56,6 +56,12 @@ class Tensor:
     @staticmethod
     def of(buffer: Buffer, strides: At | None = None) -> Tensor:
         return Tensor(buffer.shape, buffer.dtype, lambda at: load(buffer, at), buffer, True, strides, True)
+
+    @staticmethod
+    def over(axes: Sequence[Axis], value: Value) -> Tensor:
+        """With a dimension for each of these axes of the value."""
+        shape = tuple(axis.extent for axis in axes)
+        return Tensor(shape, value.dtype, lambda at: substitute(value, dict(zip(axes, at, strict=True))))
 
     @staticmethod
     def full(shape: Sequence[Index], value: Scalar | Value, dtype: torch.dtype) -> Tensor:
@@ -127,8 +133,7 @@ class Tensor:
     def evaluated(self) -> Tensor:
         """The same tensor, whose element function no longer calls those that it was made from."""
         axes = loops(self.shape, "e")
-        value = self[axes]
-        return replace(self, element=lambda at: substitute(value, dict(zip(axes, at, strict=True))))
+        return replace(self, element=Tensor.over(axes, self[axes]).element)
 
     def to(self, dtype: torch.dtype) -> Tensor:
         return self if dtype == self.dtype else self.map(lambda value: value, dtype)

@@ -16,8 +16,7 @@ from millihenry.compiler.frontend.scans.closures import split_invariants
 from millihenry.ir.folds import Values, combiner
 from millihenry.ir.index.arithmetic import loops
 from millihenry.ir.ops import DTYPES
-from millihenry.ir.rewrite import substitute
-from millihenry.ir.values import Apply, Combiner, Const, Load, Node, Value, cast, reapply, walk
+from millihenry.ir.values import Apply, Combiner, Const, Load, Node, cast, reapply, walk
 
 
 @lowers(torch_private.associative_scan)
@@ -72,8 +71,5 @@ def _as_combine(
             known[step] = reapply(step, [known.get(operand, operand) for operand in step.operands])
         return [*(known.get(result, result) for result in results), *later[count:]]
 
-    def leaf(value: Value) -> Tensor:
-        return Tensor(shape, value.dtype, lambda at: substitute(value, dict(zip(axes, at[1:], strict=True))))
-
-    leaves = [*xs, *map(leaf, fixed)]
+    leaves = [*xs, *(Tensor.over(axes, value).broadcast(shape) for value in fixed)]
     return combiner(combine, [x.dtype for x in leaves]), leaves

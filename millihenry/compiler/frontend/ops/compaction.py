@@ -10,10 +10,10 @@ from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.scatter import only_if, store_at
 from millihenry.compiler.frontend.lower.tensor import Meta, Tensor
 from millihenry.compiler.frontend.ops.assertions import check_equal
+from millihenry.compiler.frontend.ops.dtypes import counter
 from millihenry.compiler.frontend.ops.scans import running
 from millihenry.ir.index.arithmetic import dense_strides, equal, guard, linearise, loops, unflatten
 from millihenry.ir.index.atoms import Axis, Index, Size, estimate
-from millihenry.ir.index.ranges import interval
 from millihenry.ir.values import Value, apply, cast, const, holds, index_value, indirect, where
 
 aten = torch.ops.aten
@@ -34,8 +34,7 @@ def last(x: Tensor) -> Value:
 
 def _counts(build: Builder, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Whether each element of the flattened mask is true, as 0 or 1, and how many are up to and including it."""
-    dtype = torch.int32 if interval(mask.numel)[1] < 2**31 else torch.int64
-    flags = mask.reshape([mask.numel]).to(torch.bool).to(dtype)
+    flags = mask.reshape([mask.numel]).to(torch.bool).to(counter(mask.numel))
     return flags, build.store(running("add", flags, 0))
 
 

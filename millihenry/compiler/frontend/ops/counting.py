@@ -10,6 +10,7 @@ from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.scatter import only_if, store_at
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Scalar, Tensor, scalar, with_item
 from millihenry.compiler.frontend.ops.assertions import check_never
+from millihenry.compiler.frontend.ops.dtypes import counter
 from millihenry.compiler.frontend.ops.reductions import Rows
 from millihenry.compiler.frontend.ops.scans import running
 from millihenry.ir.access import inverse
@@ -45,13 +46,9 @@ def few_keys(build: Builder, x: Tensor) -> range | None:
     return None
 
 
-def _counter(most: Index) -> torch.dtype:
-    return torch.int32 if at_most(most, 2**31 - 1) else torch.int64
-
-
 def counting_sort(build: Builder, x: Tensor, dim: int, keys: range) -> Tensor:
     """The positions. An element follows all that have earlier `keys`, and the earlier ones that have its own."""
-    step, dtype = Axis("r", x.shape[dim]), _counter(x.shape[dim])
+    step, dtype = Axis("r", x.shape[dim]), counter(x.shape[dim])
 
     def matches(at: At, position: Index) -> Value:
         return apply(
@@ -79,7 +76,7 @@ def histc(build: Builder, x: Tensor, bins: Index, low: Scalar, high: Scalar) -> 
     first, last = scalar(low, dtype), scalar(high, dtype)
     if first is last:
         first, last = _own_range(build, x, dtype)
-    flat, counter = x.reshape([x.numel]), _counter(x.numel)
+    flat = x.reshape([x.numel])
 
     def bin_of(position: Index) -> Value:
         """Or -1."""
@@ -88,7 +85,7 @@ def histc(build: Builder, x: Tensor, bins: Index, low: Scalar, high: Scalar) -> 
         found = apply("minimum", cast(found, torch.int64), scalar(bins - 1, torch.int64))
         return where((number >= first) & (number <= last), found, -1)
 
-    return _histogram(build, bin_of, x.numel, bins, counter)
+    return _histogram(build, bin_of, x.numel, bins)
 
 
 def _own_range(build: Builder, x: Tensor, dtype: torch.dtype) -> tuple[Value, Value]:
@@ -101,9 +98,8 @@ def _own_range(build: Builder, x: Tensor, dtype: torch.dtype) -> tuple[Value, Va
     return first - margin, last + margin
 
 
-def _histogram(
-    build: Builder, bin_of: Callable[[Index], Value], count: Index, bins: Index, dtype: torch.dtype
-) -> Tensor:
+def _histogram(build: Builder, bin_of: Callable[[Index], Value], count: Index, bins: Index) -> Tensor:
+    dtype = counter(count)
     if at_most(prod([count, bins]), MOST_COMPARISONS):
         step = Axis("r", count)
         return Tensor((bins,), dtype, lambda at: reduce_by("add", step, cast(apply("eq", bin_of(step), at[0]), dtype)))

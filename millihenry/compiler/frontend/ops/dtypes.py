@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from millihenry.compiler.frontend.lower.tensor import Scalar, Tensor
+from millihenry.ir.index.atoms import Index
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.ops import HALVES
 
 
@@ -16,6 +18,11 @@ def working(dtype: torch.dtype) -> torch.dtype:
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are combined. It has atomics."""
     return dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def counter(most: Index) -> torch.dtype:
+    """The dtype to count in."""
+    return torch.int32 if at_most(most, 2**31 - 1) else torch.int64
 
 
 def promoted(*operands: Scalar) -> torch.dtype:

@@ -31,7 +31,6 @@ from millihenry.ir.index.arithmetic import (
 from millihenry.ir.index.atoms import Axis, Index, estimate, varies
 from millihenry.ir.index.ranges import at_most
 from millihenry.ir.program import Nest, Store
-from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Buffer, Load, Value, apply, cast, const, holds, where
 
 LEAST_PIXELS = 256  # of an image, beside which its own sums are few
@@ -165,8 +164,7 @@ def _without_margins(build: Builder, y: Tensor) -> tuple[Tensor, At]:
     in_zeros = fill is not None and fill.base is None and fill.value is const(0, y.dtype)
     if not (is_block and in_zeros and isinstance(store.value, Load)):
         return whole
-    inside = Tensor(shape, y.dtype, lambda at: substitute(store.value, dict(zip(store.axes, at, strict=True))))
-    return inside, starts[2:]
+    return Tensor.over(store.axes, store.value), starts[2:]
 
 
 def _summed(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true, sym_eq
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.storage import modules_in
@@ -112,11 +112,7 @@ def _interleaved(node: Node) -> tuple[Node, Node, Node] | None:
     shape = examples[0].shape
     lengths = shape[0], shape[0], shape[0] // 2, (shape[0] - 1) // 2
     fits = all(
-        y.dtype == examples[0].dtype and y.ndim == len(shape) and _is_shaped(y, (length, *shape[1:]))
+        y.dtype == examples[0].dtype and statically_known_true(sym_eq(tuple(y.shape), (length, *shape[1:])))
         for y, length in zip(examples, lengths, strict=True)
     )
     return (x, odds, evens) if fits else None
-
-
-def _is_shaped(x: Tensor, shape: Sequence[Any]) -> bool:
-    return all(statically_known_true(a == b) for a, b in zip(x.shape, shape, strict=True))
