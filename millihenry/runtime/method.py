@@ -12,7 +12,7 @@ from millihenry.runtime.artifact import Artifact, Binary, Build
 from millihenry.runtime.cuda_graphs import GraphRunner, Runner, Usage
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.interface import Interface
-from millihenry.runtime.layouts import conform, span
+from millihenry.runtime.layouts import conform, refuse_shared
 from millihenry.runtime.weights import Weights, placed
 
 # The older targets whose binaries a GPU also runs. CUDA promises that only on desktops, and sm_87 is a Jetson.
@@ -67,7 +67,7 @@ class Method:
         needed = self._strides(tuple(map(_observed, given, inputs)))
         bound = self._bind(device := self._device_of(given))
         if self._written:
-            self._refuse_overlaps(given)
+            refuse_shared([(inputs[n].name, x, n in self._written) for n, x in enumerate(given) if inputs[n].dtype])
         ready = [
             conform(x.detach().resolve_conj().resolve_neg(), strides) if wanted.dtype else x
             for x, wanted, strides in zip(given, inputs, needed, strict=True)
@@ -94,19 +94,6 @@ class Method:
         if device.type not in ("cuda", "cpu"):
             raise ValueError(f"the arguments are on the device {device}, but millihenry runs on CUDA and CPU tensors")
         return device
-
-    def _refuse_overlaps(self, given: Sequence[Any]) -> None:
-        inputs = self.interface.inputs
-        tensors = [(n, x) for n, x in enumerate(given) if inputs[n].dtype and x.numel()]
-        unfinished: list[tuple[int, int]] = []  # the end and position of each that reaches past this one's start
-        for position, x in sorted(tensors, key=lambda pair: pair[1].data_ptr()):
-            unfinished = [(end, other) for end, other in unfinished if end > x.data_ptr()]
-            for _, other in unfinished:
-                first, second = (position, other) if position in self._written else (other, position)
-                if first in self._written:
-                    shared = f"{inputs[first].name}, which shares memory with {inputs[second].name}"
-                    raise ValueError(f"the model writes to {shared}: clone one")
-            unfinished.append((x.data_ptr() + span(x) * x.itemsize, position))
 
     def _bind(self, device: torch.device) -> _Bound:
         weights, code = self._weights, self.code

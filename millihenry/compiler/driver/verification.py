@@ -11,6 +11,7 @@ from millihenry.ir.interpreter import interpret
 from millihenry.ir.program import Program, operands_in
 from millihenry.ir.values import Buffer
 from millihenry.runtime.host import operator
+from millihenry.runtime.layouts import with_own_storage
 from millihenry.runtime.torch_private import without_autocast
 
 ULPS = 4  # passes reorder sums, which is allowed to matter as much as this many ulps in the inputs do
@@ -20,9 +21,7 @@ Results = dict[str, Any]
 
 def private_copy(x: Any) -> Any:
     """With its own storage, in the same place within it."""
-    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
-        return x
-    return x.detach().new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return with_own_storage(x) if isinstance(x, torch.Tensor) and x.layout == torch.strided else x
 
 
 def check_results(stages: Sequence[tuple[str, Program]], args: Sequence[Any], device: torch.device) -> None:

@@ -19,7 +19,7 @@ from millihenry.compiler.frontend.fx.storage import DONATED, owner
 from millihenry.compiler.frontend.lowered import Compile, Lowered
 from millihenry.ir.program import Program
 from millihenry.runtime.cuda_graphs import Runner
-from millihenry.runtime.layouts import conform
+from millihenry.runtime.layouts import conform, with_own_storage
 from millihenry.runtime.torch_private import has_saved_tensor_hooks
 
 
@@ -122,8 +122,7 @@ class SavedTensors:
                 self._restore_layouts(args)
             elif tangents.donated and torch_private.keeps_graph():
                 for n in tangents.donated:
-                    x = args[n]
-                    args[n] = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+                    args[n] = with_own_storage(args[n])
             for n in reversed(absent):
                 del args[n]
             return variant(absent, not (self.layouts and tangents.donated))(args)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from millihenry.compiler.frontend.export.trace import Exported, StagesFor, identity, overlap, trace
+from millihenry.compiler.frontend.export.trace import Exported, StagesFor, identity, trace
+from millihenry.runtime.layouts import refuse_shared
 from millihenry.runtime.model import CompiledModel
 from millihenry.runtime.weights import PREFIX
 
@@ -33,10 +34,8 @@ def trace_methods(module: Any, methods: Mapping[str, Mapping[str, Any]], stages_
             renamed[old] = names[identity(x)]
         keys = {key.removeprefix(holder): name and renamed[name] for key, name in each.keys.items()}
         traced[method] = replace(each, state={name: copies[name] for name in renamed.values()}, keys=keys)
-    for name in dict.fromkeys(name for each in traced.values() for name in written_state(each)):
-        for other, x in originals.items():
-            if other != name and overlap(originals[name], x):
-                raise ValueError(f"the model writes to {name}, which shares memory with {other}: clone one")
+    written = {name for each in traced.values() for name in written_state(each)}
+    refuse_shared([(name, x, name in written) for name, x in originals.items()])
     return traced
 
 

@@ -26,7 +26,7 @@ from millihenry.compiler.passes import everywhere
 from millihenry.ir.index.atoms import leaves_of
 from millihenry.ir.program import Call, Opaque, Operand, Program
 from millihenry.runtime import archive, trees
-from millihenry.runtime.layouts import span
+from millihenry.runtime.layouts import refuse_shared, span
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
@@ -175,14 +175,7 @@ def _check_copies(weights: dict[str, torch.Tensor], program: Program, addressed:
     for position, (name, x) in enumerate(weights.items()):
         if position in addressed and not (fills_storage(x) and span(x) == x.numel()):
             raise ValueError(f"as_strided reads {name}, which is only a view of its storage: make it a clone")
-        for other, y in weights.items() if operands[position] in program.updates else ():
-            if other != name and overlap(x, y):
-                raise ValueError(f"the model writes to {name}, which shares memory with {other}: clone one")
-
-
-def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
-    start, end = max(x.data_ptr(), y.data_ptr()), min(each.data_ptr() + span(each) * each.itemsize for each in (x, y))
-    return start < end
+    refuse_shared([(name, x, operands[n] in program.updates) for n, (name, x) in enumerate(weights.items())])
 
 
 def _lifted(unlifted: GraphModule, real_names: dict[str, str]) -> tuple[GraphModule, dict[str, torch.Tensor]]:

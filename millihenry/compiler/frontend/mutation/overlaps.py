@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from millihenry.compiler.frontend import dynamo_private, torch_private
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.mutation.writes import Writes
-from millihenry.runtime.layouts import span
+from millihenry.runtime.layouts import overlapping
 
 
 def guard_overlaps(module: GraphModule, inputs: Sequence[Any], writes: Writes) -> None:
@@ -64,14 +64,12 @@ class _Overlaps:
 
     def _describe(self, tensors: Sequence[Any]) -> tuple[Collection[tuple[int, int, int]], Hashable]:
         """Each unmerged pair whose ranges of bytes meet, with their distance; and the bases of the merged ones."""
-        inner = [(n, x) for n, each in enumerate(tensors) for x in torch_private.inner_tensors(each) if x.numel()]
-        pairs, unfinished = set(), list[tuple[int, int, int]]()
-        for start, end, n in sorted((x.data_ptr(), x.data_ptr() + span(x) * x.itemsize, n) for n, x in inner):
-            unfinished = [each for each in unfinished if each[1] > start]
-            for earlier, _, other in unfinished:
-                if other != n and not self.written.isdisjoint((n, other)) and not self.merged >= {n, other}:
-                    pairs.add((other, n, start - earlier))
-            unfinished.append((start, end, n))
+        inner = ((n, x) for n, each in enumerate(tensors) for x in torch_private.inner_tensors(each))
+        pairs = {
+            (a, b, distance)
+            for a, b, distance in overlapping(inner)
+            if a != b and not self.written.isdisjoint((a, b)) and not self.merged >= {a, b}
+        }
         first: dict[Any, int] = {}
         bases = [(first.setdefault(tensors[n].untyped_storage(), n), self._base(tensors[n], n)) for n in self.merged]
         return pairs, tuple(bases)
