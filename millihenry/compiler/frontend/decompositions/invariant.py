@@ -11,7 +11,7 @@ from torch import Tensor
 from millihenry.compiler.frontend.decompositions import early_private
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
 from millihenry.compiler.frontend.decompositions.registry import Decomposition
-from millihenry.compiler.frontend.products.wide_bmm import laid_out_as, wide_bmm
+from millihenry.compiler.frontend.products.wide_bmm import causal, laid_out_as, wide_bmm
 from millihenry.ir.ops import HALVES
 
 aten = torch.ops.aten
@@ -61,8 +61,7 @@ def attention(
     scores = product(matrices(query), matrices(key).mT).view(*like.shape[:-1], key.shape[-2])
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+        scores = causal(scores)
     if attn_mask is not None:
         scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     peak = scores.detach().amax(-1, keepdim=True)

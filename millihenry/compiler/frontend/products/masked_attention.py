@@ -22,7 +22,7 @@ from millihenry.compiler.frontend.fx.editing import traced
 from millihenry.compiler.frontend.fx.origins import name_of
 from millihenry.compiler.frontend.fx.storage import nodes_in, owner
 from millihenry.compiler.frontend.products.large import LONGEST_SUM
-from millihenry.compiler.frontend.products.wide_bmm import by_head, laid_out_as, wide_bmm
+from millihenry.compiler.frontend.products.wide_bmm import by_head, causal, laid_out_as, wide_bmm
 from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED
 from millihenry.compiler.frontend.torch_private import arguments_of
 from millihenry.ir.contraction import LEAST_GROWTH
@@ -170,10 +170,7 @@ def _scores(given: dict[str, Any], query: Tensor, key: Tensor, bias: Tensor) -> 
     scores = products * _scale(given, query) + bias
     if given.get("overflows") and bias.dtype == torch.bfloat16:
         scores = scores.masked_fill(bias < _OVERFLOWS, -math.inf)
-    if not given.get("is_causal"):
-        return scores
-    rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-    return scores.masked_fill(columns > rows[:, None], -math.inf)
+    return causal(scores) if given.get("is_causal") else scores
 
 
 def _forward(given: dict[str, Any], like: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """What PyTorch's attention operators are written out with. Inside them, products are not rounded to half precision."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,6 +29,12 @@ def by_head(x: Tensor, query: Tensor) -> Tensor:
     """Keys or values, with a matrix for each of the query's heads, in one batch."""
     batch, heads = query.shape[:2]
     return x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(0, 2)
+
+
+def causal(scores: Tensor) -> Tensor:
+    """With each key hidden from the queries before it."""
+    rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    return scores.masked_fill(columns > rows[:, None], -math.inf)
 
 
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
