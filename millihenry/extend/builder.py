@@ -67,8 +67,7 @@ class Builder:
         if not -leaves[0].ndim <= dim < leaves[0].ndim:
             raise IndexError(f"a tensor of {leaves[0].ndim} dimensions has no dimension {dim} to scan")
         combine = symbolic.as_combiner(op, [leaf.dtype for leaf in leaves], is_tuple)
-        order = (lambda each: _flipped(each, each.dim(dim))) if reverse else (lambda each: each)
-        stored = self._build.store_all([*map(order, scanned(combine, [*map(order, leaves)], dim))])
+        stored = self._build.store_all(scanned(combine, leaves, dim, reverse))
         return symbolic.wrap(tuple(stored) if is_tuple else stored[0])
 
 
@@ -76,7 +75,3 @@ def _finished(x: Any, method: str) -> tensor.Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{method} takes a millihenry.extend.Tensor, not {x!r:.80}")
     return symbolic.finish(x)
-
-
-def _flipped(x: tensor.Tensor, dim: int) -> tensor.Tensor:
-    return tensor.Tensor(x.shape, x.dtype, lambda at: x[tensor.with_item(at, dim, x.shape[dim] - 1 - at[dim])])

@@ -16,7 +16,7 @@ from millihenry.ir.values import Combiner, Value, apply, index_value, where
 aten = torch.ops.aten
 
 
-def scanned(combine: Combiner, leaves: Sequence[Tensor], dim: int) -> list[Tensor]:
+def scanned(combine: Combiner, leaves: Sequence[Tensor], dim: int, reverse: bool = False) -> list[Tensor]:
     """The scan of tensors of one shape."""
     if not leaves[0].ndim:
         return list(leaves)
@@ -25,7 +25,7 @@ def scanned(combine: Combiner, leaves: Sequence[Tensor], dim: int) -> list[Tenso
 
     def member(slot: int) -> Tensor:
         def element(at: Sequence[Index]) -> Value:
-            return scan(combine, step, [leaf[with_item(at, dim, step)] for leaf in leaves], at[dim])[slot]
+            return scan(combine, step, [leaf[with_item(at, dim, step)] for leaf in leaves], at[dim], reverse)[slot]
 
         return Tensor(shape, leaves[slot].dtype, element)
 
