@@ -22,13 +22,6 @@ from millihenry.ir.ops import HALVES, kind
 from millihenry.ir.values import Const, IRError, Value, Wrapper
 
 _NUMBERS = itertools.count()  # keep every axis apart from every other, whatever it is called
-_COMPARISONS: dict[str, Callable[[Any], arithmetic.Guard]] = {  # of the left side less the right
-    "eq": lambda gap: (gap, -gap),
-    "ge": lambda gap: (gap,),
-    "gt": lambda gap: (gap - 1,),
-    "le": lambda gap: (-gap,),
-    "lt": lambda gap: (-gap - 1,),
-}
 
 
 class SizeBranchError(TypeError):
@@ -240,8 +233,8 @@ def _combine(op: str, a: Any, b: Any) -> Any:
             return floordiv(a, b) if op == "floordiv" else mod(a, b)
         if op == "ne":
             return ~(a == b)
-        if op in _COMPARISONS:
-            return Scalar(values.holds(_COMPARISONS[op](left - right)))
+        if op in arithmetic.COMPARISONS:
+            return Scalar(values.holds(arithmetic.COMPARISONS[op](left, right)))
     return apply(op, a, b)
 
 

@@ -335,6 +335,15 @@ def equal(left: Index, right: Index) -> Guard:
     return guard(left - right, right - left)
 
 
+COMPARISONS: dict[str, Callable[[Index, Index], Guard]] = {  # by the names of the operations on values
+    "lt": lambda a, b: guard(b - a - 1),
+    "le": lambda a, b: guard(b - a),
+    "gt": lambda a, b: guard(a - b - 1),
+    "ge": lambda a, b: guard(a - b),
+    "eq": equal,
+}
+
+
 def size(name: str, low: int | None = 0, high: int | None = None, hint: int = 1024) -> Size:
     hint = hint if low is None else max(hint, low)
     return Size(name, low, high, hint if high is None else min(hint, high))

@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from millihenry.ir import folds, sorting, values
-from millihenry.ir.index.arithmetic import Guard, equal, floordiv, guard, maximum, minimum, mod, normal
+from millihenry.ir.index.arithmetic import COMPARISONS, Guard, floordiv, guard, maximum, minimum, mod, normal
 from millihenry.ir.index.atoms import Axis, Index, atoms_of, axes_of, from_terms, multiplied, terms, total
 from millihenry.ir.ops import DTYPES, OPS, kind
 from millihenry.ir.text.notation import COMBINES, INFIX, TYPES
@@ -91,24 +91,20 @@ def _limited(index: Index) -> Index:
 
 def _on_indices(op: str, a: Index, b: Index) -> Any:
     """None for an operation that only values have."""
+    if op in COMPARISONS:
+        return Condition(COMPARISONS[op](a, b))
     if op in ("floordiv", "mod") and type(b) is int and b <= 0:
         raise IRError("an index must be divided by a positive number")
     if op == "mul" and len(terms(a)) * len(terms(b)) > 4 * MAX_TERMS:
         raise IRError(f"an index is limited to {MAX_TERMS} terms")
-    rules: dict[str, Callable[[], Any]] = {
+    rules: dict[str, Callable[[], Index]] = {
         "add": lambda: from_terms(total([terms(a), terms(b)])),
         "sub": lambda: from_terms(total([terms(a), terms(-b)])),
         "mul": lambda: from_terms(multiplied(terms(a), terms(b))),
         "floordiv": lambda: floordiv(a, b),
         "mod": lambda: mod(a, b),
-        "lt": lambda: Condition(guard(b - a - 1)),
-        "le": lambda: Condition(guard(b - a)),
-        "gt": lambda: Condition(guard(a - b - 1)),
-        "ge": lambda: Condition(guard(a - b)),
-        "eq": lambda: Condition(equal(a, b)),
     }
-    result = rules[op]() if op in rules else None
-    return _limited(result) if is_index(result) else result
+    return _limited(rules[op]()) if op in rules else None
 
 
 def conjunction(parts: Sequence[Any]) -> Condition:
