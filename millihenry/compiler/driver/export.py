@@ -16,15 +16,15 @@ from millihenry.compiler.driver.constants import require_constants
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.reproducers import Diagnosed
-from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.export.methods import trace_methods, written_state
 from millihenry.compiler.frontend.export.preparation import split_preparation
 from millihenry.compiler.frontend.export.trace import DEVICE, GPU, Exported, portable, trace
+from millihenry.compiler.frontend.torch_private import pytree
 from millihenry.compiler.passes import everywhere
 from millihenry.ir.binding import bindings
 from millihenry.ir.index.atoms import Index
 from millihenry.ir.interpreter import interpret
-from millihenry.ir.program import Call, Opaque, Program, operands_in, statements
+from millihenry.ir.program import Opaque, Program, calls_in, operands_in
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer
 from millihenry.runtime import archive, host, trees
@@ -92,7 +92,7 @@ def as_exported(program: Program | Exported) -> Exported:
     program = dataclasses.replace(program, inputs=(*program.inputs, *unknown), constants=known | {DEVICE: device})
     program = everywhere(lambda each: portable(each, device, {}), program)
     names = [getattr(operand, "name", f"arg_{n}") for n, operand in enumerate(program.inputs)]
-    shape = torch_private.flatten(0 if len(program.outputs) == 1 else (0,) * len(program.outputs))[1]
+    shape = pytree.tree_structure(0 if len(program.outputs) == 1 else (0,) * len(program.outputs))
     result = trees.from_spec(shape, itertools.repeat(trees.LEAF))
     return Exported(program, names, dict.fromkeys(names, trees.LEAF), result, device=device)
 
@@ -194,7 +194,7 @@ def _serving(wanted: Build) -> Build:
 
 
 def _interface(exported: Exported, program: Program, on_host: list[str], usage: Usage) -> Interface:
-    calls = [each for each in statements(program) if isinstance(each, Call)]
+    calls = calls_in(program)
     for call in calls:
         if any(isinstance(x, Opaque) and x != DEVICE for x in operands_in((call.target, call.args, call.kwargs))):
             raise ArtifactError(f"{call.origin.op or 'a call'} needs a Python object, which an artifact cannot hold")

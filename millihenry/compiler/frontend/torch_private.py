@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -29,7 +29,6 @@ from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.value_ranges import bound_sympy
 
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pytree = _pytree
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -99,8 +98,15 @@ def is_dual_level_open() -> bool:
     return forward_ad._current_level >= 0
 
 
-def parameter_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments in the order of its schema, with the defaults of those that it leaves out."""
+    parameters = operator._schema.arguments
+    given = {each.name: x for each, x in zip(parameters, args, strict=False)} | dict(kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in parameters}
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    return by_name(node.target, node.args, node.kwargs)
 
 
 def triton_kernel(kernel_number: int, constants_number: int) -> tuple[Any, dict[str, Any]]:

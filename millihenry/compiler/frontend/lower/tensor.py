@@ -10,7 +10,7 @@ import torch
 
 from millihenry.compiler.frontend.lower.strided import reshaper
 from millihenry.ir.index.arithmetic import Guard, dense_strides, loops, normal, prod
-from millihenry.ir.index.atoms import Index, estimate
+from millihenry.ir.index.atoms import Axis, Index, estimate
 from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Buffer, Value, cast, const, holds, index_value, load, needed, where
 
@@ -58,6 +58,12 @@ class Tensor:
         return Tensor(buffer.shape, buffer.dtype, lambda at: load(buffer, at), buffer, True, strides, True)
 
     @staticmethod
+    def over(axes: Sequence[Axis], value: Value) -> Tensor:
+        """With a dimension for each of these axes of the value."""
+        shape = tuple(axis.extent for axis in axes)
+        return Tensor(shape, value.dtype, lambda at: substitute(value, dict(zip(axes, at, strict=True))))
+
+    @staticmethod
     def full(shape: Sequence[Index], value: Scalar | Value, dtype: torch.dtype) -> Tensor:
         element = scalar(value, dtype)
         return Tensor(tuple(shape), dtype, lambda at: element)
@@ -78,7 +84,7 @@ class Tensor:
     @property
     def order(self) -> list[int]:
         """The dimensions, outermost in eager's memory first. It rests on hints, so use it only for speed."""
-        return list(range(self.ndim)) if self.strides is None else stride_order(self.strides)
+        return sorted(range(self.ndim), key=lambda dim: -estimate(self.strides[dim]) if self.strides else dim)
 
     def dim(self, dim: int) -> int:
         """A dimension that may count from the end."""
@@ -127,8 +133,7 @@ class Tensor:
     def evaluated(self) -> Tensor:
         """The same tensor, whose element function no longer calls those that it was made from."""
         axes = loops(self.shape, "e")
-        value = self[axes]
-        return replace(self, element=lambda at: substitute(value, dict(zip(axes, at, strict=True))))
+        return replace(self, element=Tensor.over(axes, self[axes]).element)
 
     def to(self, dtype: torch.dtype) -> Tensor:
         return self if dtype == self.dtype else self.map(lambda value: value, dtype)
@@ -140,10 +145,6 @@ def scalar(number: Scalar | Value, dtype: torch.dtype) -> Value:
     if isinstance(number, Tensor):
         return cast(number[(0,) * number.ndim], dtype)
     return cast(number if isinstance(number, Value) else index_value(number), dtype)
-
-
-def stride_order(strides: Sequence[Index]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda dim: -estimate(strides[dim]))
 
 
 def with_item(items: Sequence[Index], position: int, item: Index) -> At:

@@ -20,10 +20,11 @@ from millihenry.compiler.frontend.decompositions import early_private
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
 from millihenry.compiler.frontend.fx.editing import traced
 from millihenry.compiler.frontend.fx.origins import name_of
-from millihenry.compiler.frontend.fx.storage import modules_in, owner
+from millihenry.compiler.frontend.fx.storage import nodes_in, owner
 from millihenry.compiler.frontend.products.large import LONGEST_SUM
-from millihenry.compiler.frontend.products.wide_bmm import by_head, laid_out_as, wide_bmm
-from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED, arguments_of
+from millihenry.compiler.frontend.products.wide_bmm import by_head, causal, laid_out_as, wide_bmm
+from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED
+from millihenry.compiler.frontend.torch_private import arguments_of
 from millihenry.ir.contraction import LEAST_GROWTH
 from millihenry.ir.ops import HALVES
 
@@ -40,8 +41,7 @@ def chooses_a_kernel(module: GraphModule) -> bool:
     flags = (
         getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in ("flash", "mem_efficient", "math", "cudnn")
     )
-    targets = (node.target for each in modules_in(module) for node in each.graph.nodes)
-    return not all(flags) or any("sdpa_kernel" in name_of(target) for target in targets)
+    return not all(flags) or any("sdpa_kernel" in name_of(node.target) for node in nodes_in(module))
 
 
 def write_out_masked_attention(module: GraphModule) -> None:
@@ -170,10 +170,7 @@ def _scores(given: dict[str, Any], query: Tensor, key: Tensor, bias: Tensor) -> 
     scores = products * _scale(given, query) + bias
     if given.get("overflows") and bias.dtype == torch.bfloat16:
         scores = scores.masked_fill(bias < _OVERFLOWS, -math.inf)
-    if not given.get("is_causal"):
-        return scores
-    rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-    return scores.masked_fill(columns > rows[:, None], -math.inf)
+    return causal(scores) if given.get("is_causal") else scores
 
 
 def _forward(given: dict[str, Any], like: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Any:

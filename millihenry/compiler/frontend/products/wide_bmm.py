@@ -1,12 +1,12 @@
 """What PyTorch's attention operators are written out with. Inside them, products are not rounded to half precision."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from millihenry.compiler.frontend import torch_private
-from millihenry.compiler.frontend.lower.tensor import stride_order
+from millihenry.compiler.frontend.fx.extents import in_order, memory_order
 
 
 @torch.library.custom_op("millihenry::wide_bmm", mutates_args=())
@@ -31,7 +31,12 @@ def by_head(x: Tensor, query: Tensor) -> Tensor:
     return x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(0, 2)
 
 
+def causal(scores: Tensor) -> Tensor:
+    """With each key hidden from the queries before it."""
+    rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    return scores.masked_fill(columns > rows[:, None], -math.inf)
+
+
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
     """With the first three of its four dimensions in the other's order."""
-    order = [*stride_order([torch_private.hint(stride) for stride in like.stride()[:3]]), 3]
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    return in_order(x, [*(dim for dim in memory_order(like) if dim != 3), 3])
