@@ -17,6 +17,7 @@ from millihenry.ir.index.atoms import Axis, Index, axes_of, indirects_of
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Check, Store
 from millihenry.ir.values import Buffer, Load, Value, cast, const, index_value
+from millihenry.schedule.candidates import frames
 from millihenry.schedule.dots import descriptor, is_streamed
 from millihenry.schedule.space import VECTOR_BYTES
 from millihenry.schedule.tiling import WARP
@@ -85,13 +86,15 @@ def _sometimes(test: K.Expr | None, statement: K.Statement) -> K.Statement:
     return statement if test is None else K.If(test, (statement,))
 
 
-def _has_own_layout(node: Load, axes: tuple[Axis, ...], scope: Scope) -> bool:
-    """Triton lays out a load with an element for each thread as suits that load, and may spread this over the whole block.
+def _narrow_frame(node: Load, scope: Scope) -> tuple[Axis, ...]:
+    """The axes of a row or a column that is loaded in its own rank before it meets a whole block.
 
-    It spreads no layout from a block of lower rank.
+    With an element for each thread it gets its own layout, which Triton may spread to any block of the same rank.
     """
-    grid = scope.context.grid
-    return not (grid.dots or node.inputs) and math.prod(map(grid.blocks.__getitem__, axes)) >= WARP * grid.tiling.warps
+    grid, own = scope.context.grid, tuple(axis for axis in scope.frame if axis in node.axes)
+    if grid.dots or node.inputs or math.prod(grid.blocks[axis] for axis in own) < WARP * grid.tiling.warps:
+        return ()
+    return () if any({*own} == frame.intersection(scope.frame) for frame in frames(grid.outline)) else own
 
 
 def load(node: Load, scope: Scope) -> K.Expr:
@@ -99,8 +102,7 @@ def load(node: Load, scope: Scope) -> K.Expr:
     is_tile = grid.dots and is_streamed(node, grid.modes) and {*grid.frame(node.axes)} == {*scope.frame}
     if is_tile and (tile := load_tile(node, scope)):
         return tile
-    own = tuple(axis for axis in scope.frame if axis in node.axes)
-    if own != scope.frame and _has_own_layout(node, own, scope):
+    if own := _narrow_frame(node, scope):
         return scope.assign(K.Op("expand", (value(node, scope.framed(own)),), node.dtype, scope.shape(own)))
     conditions = [*grid.inside(node.axes), *node.guard]
     wanted = mask(conditions, scope)

@@ -138,8 +138,10 @@ class _Count:
             np.clip(layout.lanes[axis] * layout.run_of(axis) * stride / LINE, 1, layout.lanes[axis])
             for axis, stride in stream.strides.items()
         )
-        self.add(accesses=elements / width * times, lines=elements / width * times * lines * self.tilings.warps)
         is_staged = (stream.is_load and any(at)) & (self.tilings.stages > 1) & (width * stream.itemsize >= 4)
+        repeated = (layout.lanes[axis] for axis, stride in stream.strides.items() if stride < stream.itemsize)
+        lines = lines * np.where(is_staged, math.prod(repeated), 1)  # an asynchronous copy does not broadcast
+        self.add(accesses=elements / width * times, lines=elements / width * times * lines * self.tilings.warps)
         nbytes = self.add_footprint(stream, times, is_staged)
         self.add(staged_bytes=(is_staged + 1.0 * is_turned) * nbytes * count * times)
         self.add(shared_bytes=is_staged * nbytes * count * (self.tilings.stages - 1))
