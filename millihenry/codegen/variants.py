@@ -117,9 +117,9 @@ def variants(
     narrow, found = int32_guards(space), []
     for guards, extents in size_classes(space) if dots_in(nest) else [((), ())]:
         if dots_in(nest):
-            tilings = [each.tiling for each in ranked(space, target, True, *extents)] or [default]
+            tilings = [each.tiling for each in ranked(space, target, True, *extents)] or [default.tiling]
         else:
-            tilings = choice.tilings(space, target, FALLBACKS) if unfit else [default]
+            tilings = choice.tilings(space, target, FALLBACKS) if unfit else [default.tiling]
         make = functools.partial(
             variant, space, guards=(*guards, *(narrow or ())), is_wide=narrow is None, multiples=multiples
         )
@@ -131,7 +131,7 @@ def variants(
     space = outline(nest, target)
     roomy = replace(target, shared_bytes=target.shared_bytes // 2)  # it is not built until it is needed, so it must fit
     make = functools.partial(variant, space, guards=(), is_wide=int32_guards(space) != (), multiples=None)
-    return *found, make(choice.choose(space, roomy if dots_in(nest) else target, may_assume=False))
+    return *found, make(choice.choices(space, roomy if dots_in(nest) else target, may_assume=False)[0].tiling)
 
 
 def _ever_smaller(tilings: Sequence[Tiling]) -> Iterator[Tiling]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from millihenry.compiler.driver.costs import tiled_seconds
 from millihenry.ir.contraction import as_dot
 from millihenry.ir.index.atoms import Axis, varies
 from millihenry.ir.loops import fresh_names, per_nest, rfactor, unused_names, with_results
@@ -25,14 +24,14 @@ def tilings(outline: Outline, target: Target | None = None) -> list[Tiling]:
 def estimate_tiling(outline: Outline, tiling: Tiling, target: Target | None = None) -> float:
     """The seconds that one kernel takes. It raises if the tiling cannot be right."""
     assumptions(outline, tiling)
-    return tiled_seconds(outline, tiling, _target(target))
+    return choice.tiled_seconds(outline, tiling, _target(target))
 
 
 def estimate(program: Program) -> float:
     """The seconds that a program's nests take, each under its default tiling."""
     if not isinstance(program, Program):
         raise TypeError(f"estimate takes a Program, not {program!r:.80}")
-    return sum(estimates.generated(nest, program)[0] for nest in program.nests)
+    return sum(estimates.seconds(nest, program) for nest in program.nests)
 
 
 def split_reduction(program: Program, fold: Fold, length: int) -> Program:

@@ -2,23 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from millihenry.ir.index.atoms import Axis, estimate, varies
+from millihenry.ir.index.atoms import Axis, estimate
 from millihenry.ir.index.ranges import interval
+from millihenry.ir.interning import memoised
 from millihenry.schedule.space import Dim, Outline
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import MOST_WARPS, WARP, Tiling, longest, must_hold, power_of_two
+from millihenry.schedule.tiling import MOST_WARPS, WARP, Tiling, can_hold, longest, must_hold, power_of_two
 
 MOST_ELEMENTS = 2**20  # of a block, in Triton
 MOST_UNROLLED = 4096  # operations in one thread's code: building takes more than linear time in them
 MOST_PER_THREAD = 64  # elements
+MOST_SHAPES = 2**14  # of blocks, that are listed for one kernel
 STAGES = 3
 
 Array = Any  # of floats, with an element for each tiling
+_Options = dict[str, list[int]]  # the blocks that a dimension may have in each mode
 
 
 class Tilings(NamedTuple):
@@ -44,10 +47,11 @@ class Tilings(NamedTuple):
         blocks = {axis: each[wanted] for axis, each in self.blocks.items()}
         return Tilings(blocks, self.modes, self.warps[wanted], self.stages[wanted])
 
-    def size(self, axes: Iterable[Axis]) -> Array:
-        return math.prod((self.blocks[axis] for axis in axes), start=np.ones_like(self.warps))
+    def size(self, axes: Collection[Axis]) -> Array:
+        return math.prod(self.blocks[axis] for axis in axes) if axes else np.ones_like(self.warps)
 
 
+@memoised
 def frames(outline: Outline) -> list[frozenset[Axis]]:
     """The sets of dimensions that share a block. Those that never meet do not multiply."""
     nest, spread = outline.nest, frozenset(dim.axis for dim in outline.dims if dim.spread)
@@ -57,13 +61,30 @@ def frames(outline: Outline) -> list[frozenset[Axis]]:
 
 def candidates(outline: Outline, target: Target, may_assume: bool) -> Iterator[Tilings]:
     """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint."""
-    options = [_options(outline, dim, target, may_assume) for dim in outline.dims]
-    for modes in itertools.product(*options):
-        sizes = [each[mode] for each, mode in zip(options, modes, strict=True)]
+    for modes, sizes in _shapes(outline, [_options(outline, dim, target, may_assume) for dim in outline.dims]):
         *blocks, warps, stages = _product([*sizes, _powers(MOST_WARPS), [1, STAGES][: 1 + ("loop" in modes)]])
         every = Tilings(dict(zip((dim.axis for dim in outline.dims), blocks, strict=True)), modes, warps, stages)
         if len((found := every.where(_is_sensible(outline, every, target))).warps):
             yield found
+
+
+def _shapes(outline: Outline, options: list[_Options]) -> Iterator[tuple[tuple[str, ...], list[list[int]]]]:
+    """Each set of modes, with its blocks. If those would be too many, the serial dimensions share one limit."""
+    if math.prod(sum(map(len, each.values())) for each in options) <= MOST_SHAPES:
+        groups = [options]
+    else:
+        pairs, limits = list(zip(outline.dims, options, strict=True)), _powers(MOST_ELEMENTS)
+        groups = [[each if dim.spread else _largest(each, limit) for dim, each in pairs] for limit in limits]
+    for number, group in enumerate(groups):
+        for modes in itertools.product(*group) if group not in groups[:number] else ():
+            yield modes, [each[mode] for each, mode in zip(group, modes, strict=True)]
+
+
+def _largest(options: _Options, limit: int) -> _Options:
+    """The largest block within the limit, or else the least."""
+    blocks = [(block, mode) for mode, sizes in options.items() for block in sizes]
+    block, mode = max((each for each in blocks if each[0] <= limit), default=min(blocks))
+    return {mode: [block]}
 
 
 def forced_block(dim: Dim) -> int:
@@ -74,15 +95,14 @@ def forced_block(dim: Dim) -> int:
     return power_of_two(most)
 
 
-def _options(outline: Outline, dim: Dim, target: Target, may_assume: bool) -> dict[str, list[int]]:
-    length, most = power_of_two(estimate(longest(dim))), interval(longest(dim))[1]
+def _options(outline: Outline, dim: Dim, target: Target, may_assume: bool) -> _Options:
+    length = power_of_two(estimate(longest(dim)))
     if dim.spread:
         return {"grid": _powers(min(length, target.row))}
     if must_hold(outline, dim):
         return {"held": [forced_block(dim)]}
-    is_bounded = most <= length or (may_assume and not varies(dim.axis.extent - dim.start))
-    can_hold = is_bounded and length <= target.row
-    return ({"held": [length]} if can_hold else {}) | {"loop": _powers(min(length // (1 + can_hold), target.row))}
+    fits = can_hold(dim, may_assume) and length <= target.row
+    return ({"held": [length]} if fits else {}) | {"loop": _powers(min(length // (1 + fits), target.row))}
 
 
 def _powers(most: int) -> list[int]:

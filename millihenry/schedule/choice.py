@@ -1,24 +1,37 @@
-"""Chooses a kernel's tiling: the one that is estimated to be fastest."""
+"""Prices a kernel's tilings by the part of the cost function that suits it, and chooses the cheapest."""
 
 from millihenry.ir.contraction import dots_in
 from millihenry.schedule import cost, streaming
 from millihenry.schedule.rules import by_rules
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import Tiling, neighbours
+from millihenry.schedule.tiling import Choice, Tiling, neighbours
+from millihenry.schedule.work import Counter
 
 
-def choose(outline: Outline, target: Target, may_assume: bool) -> Tiling:
-    """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint."""
+def choices(outline: Outline, target: Target, may_assume: bool = True, most: int = 1) -> list[Choice]:
+    """The fastest first: with dots all that fit, without them the `most` best, and where rules tile just theirs.
+
+    With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint.
+    """
     if dots_in(outline.nest) and (found := cost.ranked(outline, target, may_assume)):
-        return found[0].tiling
-    return by_rules(outline, target, may_assume) or streaming.cheapest(outline, target, may_assume)[0].tiling
+        return found
+    if tiling := by_rules(outline, target, may_assume):
+        return [Choice(cost.floor_seconds(outline.nest, target), tiling, is_priced=False)]
+    return streaming.cheapest(outline, target, may_assume, most)
 
 
 def tilings(outline: Outline, target: Target, most: int = 12) -> list[Tiling]:
-    """The fastest first: with dots all, and without them the `most` best. Or that of the rules, and its neighbours."""
-    if dots_in(outline.nest) and (found := cost.ranked(outline, target, True)):
-        return [choice.tiling for choice in found]
-    if default := by_rules(outline, target, True):
-        return list(dict.fromkeys([default, *neighbours(outline, default, target)]))
-    return [choice.tiling for choice in streaming.cheapest(outline, target, True, most)]
+    """Those that are worth trying. The rules' one comes with its neighbours."""
+    best, *others = choices(outline, target, most=most)
+    later = [each.tiling for each in others] if best.is_priced else neighbours(outline, best.tiling, target)
+    return list(dict.fromkeys([best.tiling, *later]))
+
+
+def tiled_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:
+    """Blocks that leave a dot no tensor cores make it an ordinary reduction."""
+    if dots_in(outline.nest) and (work := Counter(outline).work(tiling)):
+        return cost.seconds(work, tiling, target)
+    if by_rules(outline, target, True):
+        return cost.floor_seconds(outline.nest, target)
+    return streaming.tiled_seconds(outline, tiling, target)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from millihenry.ir.access import Access, bytes_moved
 from millihenry.ir.contraction import as_dot, dots_in
@@ -41,12 +42,12 @@ def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] =
     start = c["restart" if tiling.persistent and count > 1 else "start"] * 1e-6
     hidden = 2.5 if tiling.stages > 2 else 1  # one stage is being read, and one is not yet free
     late = c["late"] * work.late_bytes * share / target.bandwidth
-    alone = start + _overlapped([busy + stalls, waiting], hidden) + late
+    alone = start + overlapped([busy + stalls, waiting], hidden) + late
     least, most = sorted([count * busy, waves * alone])
     on_chip, memory = most + least / 100, c["memory"] * work.memory_bytes / target.bandwidth  # the lesser breaks ties
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
     tail = 1 + work.is_uneven / (3 * waves)  # the longest programs are left running
-    return launch + _overlapped([on_chip, memory], c["overlap"]) * tail
+    return launch + overlapped([on_chip, memory], c["overlap"]) * tail
 
 
 def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = DOTS) -> float:
@@ -56,11 +57,11 @@ def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = DOTS) -
     matrices = [each for each in accesses if len(each.axes) > 1]
     flops *= c["library_tensor" if all(pattern_of(each).is_vector for each in matrices) else "library_unaligned"]
     parts = [flops / target.tensor_rate, c["library_memory"] * bytes_moved(nest) / target.bandwidth]
-    return c["library_launch"] * target.launch_seconds + _overlapped(parts, c["library_overlap"])
+    return c["library_launch"] * target.launch_seconds + overlapped(parts, c["library_overlap"])
 
 
-def memory_bound_seconds(nest: Nest, target: Target) -> float:
-    """Of a nest without dots, roughly and quickly: whatever its tiling."""
+def floor_seconds(nest: Nest, target: Target) -> float:
+    """Of a nest without dots, from its bytes and its instructions alone: about the best that a tiling can do."""
     return target.launch_seconds + max(bytes_moved(nest) / target.bandwidth, arithmetic_seconds(nest, target))
 
 
@@ -73,7 +74,7 @@ def shared_bytes(work: Work, tiling: Tiling) -> int:
     )
 
 
-def _overlapped(times: Iterable[float], power: float) -> float:
+def overlapped(times: Iterable[Any], power: float) -> Any:
     """Between their sum, for a power of 1, and the longest."""
     return sum(each**power for each in times) ** (1 / power)
 

@@ -9,11 +9,9 @@ from millihenry.ir.index.atoms import Atom, Index, Size
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.values import Fold
-from millihenry.schedule.cost import library_seconds, memory_bound_seconds, ranked
+from millihenry.schedule.cost import floor_seconds, library_seconds, ranked
 from millihenry.schedule.flatten import addressed
-from millihenry.schedule.rules import by_rules
 from millihenry.schedule.specialise import Resizing, specialised
-from millihenry.schedule.streaming import tiled_seconds
 from millihenry.schedule.target import Target, target_of
 from millihenry.schedule.tiling import power_of_two
 
@@ -22,10 +20,30 @@ GROWN = 2048  # what a dynamic size may well come to, whatever it was in the fir
 Times = tuple[float, float]  # in seconds: at the size hints, and once dynamic sizes have grown
 
 
+def seconds(nest: Nest, program: Program) -> float:
+    """Under the tiling that it will get, at the size hints. Infinite if no tiling of its dots fits."""
+    return _seconds(addressed(nest, program)[0], target_of(program))
+
+
+def floor(nest: Nest, program: Program) -> float:
+    """Of a nest without dots. It takes no search."""
+    return floor_seconds(nest, target_of(program))
+
+
+def is_priced(nest: Nest, program: Program) -> bool:
+    """Whether its estimate knows of its tiling. That of a nest which rules tile is only its floor."""
+    return specialised(addressed(nest, program)[0], target_of(program))[1].is_priced
+
+
 def generated(nest: Nest, program: Program) -> Times:
-    """Infinite if no tiling of its dots fits."""
+    """For planning products. A neighbour that has none counts at its floor, since its reductions are not yet split."""
     effects, target = addressed(nest, program)[0], target_of(program)
-    return _generated(effects, target), _generated(_grown(effects), target)
+    price = (
+        _seconds
+        if dots_in(nest) or matrix_vector_products(nest)
+        else lambda each, target: floor_seconds(Nest(each), target)
+    )
+    return price(effects, target), price(_grown(effects), target)
 
 
 def by_library(nest: Nest, program: Program) -> Times:
@@ -42,15 +60,11 @@ def fills_the_gpu(fold: Fold, program: Program) -> float:
 
 
 @memoised
-def _generated(effects: tuple[Effect, ...], target: Target) -> float:
+def _seconds(effects: tuple[Effect, ...], target: Target) -> float:
     if any(needs_dot(fold) and not as_dot(fold) for fold in Nest(effects).folds):
         return math.inf
-    if not dots_in(nest := Nest(effects)):
-        if matrix_vector_products(nest) and not by_rules((found := specialised(effects, target))[0], target, True):
-            return tiled_seconds(*found[:2], target)
-        return memory_bound_seconds(nest, target)
-    choices = ranked(specialised(effects, target)[0], target, True)
-    return choices[0].seconds if choices else math.inf
+    space, chosen, _ = specialised(effects, target)
+    return math.inf if dots_in(Nest(effects)) and not ranked(space, target, True) else chosen.seconds
 
 
 class _Growth(Resizing):

@@ -1,4 +1,4 @@
-"""Whether a nest's reductions fill the GPU as they are, and how to split them if not."""
+"""Whether a nest's reductions fill the GPU as they are, and the splits of them that are worth pricing."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from millihenry.ir.index.ranges import factor
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Fold, Load, walk
 from millihenry.schedule.space import SHORT_RUN, large_accesses, parallel_axes, vector_length
-from millihenry.schedule.target import Target, target_of
+from millihenry.schedule.target import target_of
 from millihenry.schedule.tiling import power_of_two
 
 COLUMN_BLOCK = 32  # the results that one program computes in an outer reduction, where they are contiguous
@@ -52,14 +52,18 @@ def _is_padded(fold: Fold, nest: Nest) -> bool:
     return any(isinstance(length, Indirect) and fold.axis not in length.axes for length in lengths)
 
 
+def may_be_long(fold: Fold, nest: Nest, program: Program) -> bool:
+    """Whether a program might not keep its terms in registers, beside the other values of a usual kernel."""
+    length = estimate(fold.axis.extent) * rows_per_program(nest, program)
+    return varies(fold.axis.extent) or length > target_of(program).row // 4
+
+
 def long_reductions(nest: Nest, program: Program) -> list[Fold]:
-    long = [f for f in nest.folds if f.at is None and not varies(f.axis.extent) and f.axes <= set(nest.axes)]
-    long = [fold for fold in long if not _is_padded(fold, nest)]
-    columns = rows_per_program(nest, program) if long else 1
-    return [fold for fold in long if estimate(fold.axis.extent) * columns > target_of(program).row // min(columns, 4)]
+    plain = (f for f in nest.folds if f.at is None and not varies(f.axis.extent) and f.axes <= set(nest.axes))
+    return [fold for fold in plain if may_be_long(fold, nest, program) and not _is_padded(fold, nest)]
 
 
-def needs_split(nest: Nest, program: Program) -> bool:
+def is_underfilled(nest: Nest, program: Program) -> bool:
     """Whether the nest has long reductions, and too few programs to work on them."""
     if not long_reductions(nest, program):
         return False
@@ -73,14 +77,6 @@ def can_host_column_sums(nest: Nest, program: Program) -> bool:
     return (
         plain and 0 < max((4 * estimate(fold.axis.extent) for fold in nest.folds), default=0) <= target_of(program).row
     )
-
-
-def prefers_online(fold: Fold, nest: Nest, program: Program) -> bool:
-    """Whether a reduction that depends on another should run in the same pass, to read memory once."""
-    is_rewritten = any({*store.axes} - {*parallel_axes(nest)} for store in nest.stores)
-    on_chip = target_of(program).row // (1 if is_rewritten else 2)  # in registers, or for halves in the cache
-    is_long = estimate(fold.axis.extent) * rows_per_program(nest, program) > on_chip
-    return varies(fold.axis.extent) or is_long or needs_split(nest, program)
 
 
 @dataclass(frozen=True)
@@ -101,32 +97,34 @@ class Split:
         return inner, normal((chunk * self.length + inner) * self.interleave + sum(offset))
 
 
-def choose_split(fold: Fold, nest: Nest, program: Program, shared: bool) -> Split:
-    """With `shared`, another nest holds the rows that the fold runs across, and could take a chunk in each program."""
-    columns = rows_per_program(nest, program)
-    length = _chunk_length(estimate(fold.axis.extent), max(points(fold.axes), 1), columns, shared, target_of(program))
-    if any(each.order for each in nest.folds):  # its chunks must be subtrees
-        return Split(power_of_two(length))
-    return Split(length, _interleave(fold, nest, program) if columns > 1 and not shared else 1)
+def splits(fold: Fold, nest: Nest, program: Program) -> list[Split]:
+    """The first gives each SM several programs. The second has fewer partial results."""
+    target, columns, rows = target_of(program), rows_per_program(nest, program), max(points(fold.axes), 1)
+    # For each chunk. One program takes several chunks of a few columns.
+    programs = rows if columns == 1 else 1 / 4 if rows < SHORT_RUN else math.ceil(rows / (4 * columns))
+    extent, least = estimate(fold.axis.extent), max(4 * target.block // columns, 2)
+    length = power_of_two(max(extent * programs / (PROGRAMS_PER_SM * target.processors), least))
+    is_free = columns > 1 and not any(each.order for each in nest.folds)  # the chunks of a fixed order are subtrees
+    interleave = _interleave(fold, nest, program) if is_free else 1
+    return [Split(each, interleave) for each in (length, 4 * length) if each < extent]
 
 
-def split_by_sample(nest: Nest, program: Program) -> tuple[Index, Split] | None:
-    """For column sums over each sample's rows: the samples, and chunks that suit a kernel which holds those rows."""
-    target, first = target_of(program), next(iter(nest.folds), None)
-    if first is None or rows_per_program(nest, program) == 1 or any(varies(x.extent) for x in (first.axis, *nest.axes)):
-        return None
-    if any((fold.axis, fold.axes, fold.height, fold.order) != (first.axis, first.axes, 1, None) for fold in nest.folds):
-        return None
-    ordered = by_stride(
-        [*(axis for axis in nest.axes if axis in first.axes), first.axis], [main_address(nest, program)]
-    )
-    samples, columns = ordered[: (place := ordered.index(first.axis))], ordered[place + 1 :]
-    extent, rows = estimate(first.axis.extent), estimate(first.axis.extent) * points(samples)
-    if points(samples) < 2 or bytes_moved(nest) / target.bandwidth < 4 * target.launch_seconds:
-        return None
-    chunks = max(extent // _chunk_length(rows, points(columns), COLUMN_BLOCK, True, target), 2)
-    is_worth_it = extent >= chunks * max(target.block // 64, 2)  # or the partial results would rival the data
-    return (prod(axis.extent for axis in samples), Split(-(-extent // chunks))) if is_worth_it else None
+def splits_for_a_host(nest: Nest, program: Program) -> list[Split]:
+    """Of column sums, over all rows or over each sample's: chunks that suit a kernel which holds those rows."""
+    target, first = target_of(program), nest.folds[0]
+    if rows_per_program(nest, program) == 1 or any(varies(axis.extent) for axis in (first.axis, *nest.axes)):
+        return []
+    if any((x.axis, x.axes, x.height, x.at, x.order) != (first.axis, first.axes, 1, None, None) for x in nest.folds):
+        return []
+    own = [*(axis for axis in nest.axes if axis in first.axes), first.axis]
+    ordered = by_stride(own, [main_address(nest, program)])
+    samples, width = points(ordered[: (place := ordered.index(first.axis))]), points(ordered[place + 1 :])
+    extent, least = estimate(first.axis.extent), max(target.block // 64, 2)
+    # Wide programs are few to an SM, and their partial results are large. So make fewer, in whole waves.
+    share = extent * samples * min(power_of_two(width / target.block), 4) / (PROGRAMS_PER_SM * target.processors)
+    length = max(power_of_two(share) if width <= target.block else 4 * math.ceil(share / 4), least)
+    lengths = (each if samples == 1 else -(-extent // max(extent // each, 2)) for each in (length, 2 * length))
+    return [Split(each) for each in dict.fromkeys(lengths) if least <= each < extent]
 
 
 def chunks_of_long_rows(fold: Fold, nest: Nest, program: Program) -> tuple[int, Index] | None:
@@ -157,16 +155,3 @@ def _interleave(fold: Fold, nest: Nest, program: Program) -> int:
         return 1
     unit = COLUMN_BLOCK if stride < SHORT_RUN and points(fold.axes) > stride else vector
     return math.gcd(unit // math.gcd(stride, unit), factor(fold.axis.extent))
-
-
-def _chunk_length(extent: int, rows: int, columns: int, shared: bool, target: Target) -> int:
-    wanted, least = PROGRAMS_PER_SM * target.processors, max(4 * target.block // columns, 2)
-    if not shared or columns == 1:
-        # For each chunk. One program takes several chunks of a few columns.
-        programs = rows if columns == 1 else 1 / 4 if rows < SHORT_RUN else math.ceil(rows / (4 * columns))
-        return max(power_of_two(extent * programs / wanted), least)
-    if rows <= target.block:
-        return max(power_of_two(extent / wanted), least // 8, 2)
-    # Wide programs are few to an SM, and their partial results are large. So make fewer, in whole waves.
-    wanted //= min(power_of_two(rows / target.block), 4)
-    return max(-(-extent // (4 * wanted)) * 4, least // 8)

@@ -7,14 +7,13 @@ import math
 from typing import NamedTuple
 
 from millihenry.ir.index.atoms import estimate, indirects_of, varies
-from millihenry.ir.index.ranges import interval
 from millihenry.ir.ops import OPS
 from millihenry.ir.sorting import sorts_in
 from millihenry.ir.values import Apply, Load
 from millihenry.schedule.candidates import MOST_UNROLLED, forced_block, frames
 from millihenry.schedule.space import Dim, Outline, large_accesses
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import WARP, Tiling, by_rounds, can_chain, longest, must_hold, power_of_two
+from millihenry.schedule.tiling import WARP, Tiling, by_rounds, can_chain, can_hold, longest, must_hold, power_of_two
 
 MEASURED_BLOCK = 1024  # the `Target.block` that the launches are for
 STAGED_BYTES = 80 * 1024  # of shared memory for loads in flight, so that two programs still fit on an SM
@@ -104,11 +103,10 @@ class _Partial:
         if columns is not None:
             blocks[columns] = _fit_block(columns, min(8 * self.vector, max(block // 2, 1)))
         for dim in self.serial:
-            length, most = power_of_two(estimate(longest(dim))), interval(longest(dim))[1]
-            is_bounded = most <= length or (may_assume and not varies(dim.axis.extent - dim.start))
+            length = power_of_two(estimate(longest(dim)))
             if must_hold(self.outline, dim):
                 self.modes[dim], blocks[dim] = "held", forced_block(dim)
-            elif is_bounded and self._is_worth_holding(dim, length):
+            elif can_hold(dim, may_assume) and self._is_worth_holding(dim, length):
                 self.modes[dim], blocks[dim] = "held", length
         for dim in self.loops:
             is_long = estimate(dim.axis.extent) > (8 if columns is None else 2) * block

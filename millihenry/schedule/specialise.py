@@ -11,11 +11,11 @@ from millihenry.ir.interning import memoised
 from millihenry.ir.program import Effect, Nest
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Buffer, Load, Value
-from millihenry.schedule.choice import choose
+from millihenry.schedule.choice import choices
 from millihenry.schedule.flatten import outline
 from millihenry.schedule.space import Outline, large_accesses
 from millihenry.schedule.target import Target
-from millihenry.schedule.tiling import Tiling
+from millihenry.schedule.tiling import Choice
 
 INT32_LIMIT = 2**31 - 2**21  # leaves room for a block that reaches past the end of a dimension
 SIZE_CLASSES = [(0, 32, 16), (33, 1024, 256), (1025, 0, 8192)]  # from, to (or without end), and a typical size
@@ -88,12 +88,12 @@ def int32_guards(flat: Outline) -> Guard | None:
 
 
 @memoised
-def specialised(effects: tuple[Effect, ...], target: Target) -> tuple[Outline, Tiling, Divisibility]:
+def specialised(effects: tuple[Effect, ...], target: Target) -> tuple[Outline, Choice, Divisibility]:
     """How addressed effects run while their sizes stay near the hints."""
     nest = Nest(effects)
     multiples = Divisibility(nest, target)
     space = outline(nest.rebuilt(multiples) if multiples.units else nest, target)
-    return space, choose(space, target, may_assume=True), multiples
+    return space, choices(space, target)[0], multiples
 
 
 def size_classes(space: Outline) -> list[tuple[Guard, tuple[tuple[Axis, int], ...]]]:

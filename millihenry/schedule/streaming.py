@@ -7,6 +7,7 @@ import numpy as np
 from millihenry.ir.index.atoms import estimate
 from millihenry.schedule.candidates import Array, Tilings, candidates
 from millihenry.schedule.coefficients import COEFFICIENTS
+from millihenry.schedule.cost import overlapped
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Choice, Tiling
@@ -14,6 +15,8 @@ from millihenry.schedule.traffic import Traffic, traffic
 
 GROWTH = 16  # of a dynamic size past its hint, at which a tiling should still be good
 MOST_PROGRAMS, MOST_THREADS, MOST_REGISTERS = 32, 2048, 255  # on an SM; of a thread
+STEP_SECONDS = 0.25e-6  # the least that a step took, in kernels of a few programs
+PORT = 3  # instructions of one thread that take as long as a byte from L2 to its SM
 INSTRUCTIONS = ("ops", "index_ops", "accesses", "shuffles", "conversions", "steps")
 REGISTERS = ("loaded", "totals", "kept", "temporaries")
 
@@ -37,11 +40,13 @@ def seconds(t: Traffic, target: Target, c: Mapping[str, float] = COEFFICIENTS["s
     waiting = (c["start"] + weighted("waits", "loop_waits", "barriers")) * 1e-6
     alone = waiting + l1 + np.maximum(issue, issued * c["dependent"] * 1e-9)
     paces = memory, count * issue, count * l1, np.maximum(count / fitting, 1) * alone, count * c["dispatch"] * 1e-6
-    total = sum(each ** c["overlap"] for each in paces) ** (1 / c["overlap"])
+    total = overlapped(paces, c["overlap"])
     total += c["exposed"] * issue * count ** (1 - c["hidden"])  # arithmetic that no other program's loads cover
     # Under pressure for registers, and in a loop that is not staged, ptxas puts each load just before its use.
     total *= (1 + c["pressure"] * wanted / MOST_REGISTERS) * (1 + c["unstaged"] * (t.loop_waits > 0))
-    return c["launch"] * target.launch_seconds + total
+    # However few the programs are, each step of a loop waits for memory, and an SM takes in only so much.
+    starved = t.steps * STEP_SECONDS, count * t.memory_bytes / t.programs * slot * PORT
+    return c["launch"] * target.launch_seconds + np.max([total, *starved], 0)
 
 
 def tiled_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:

@@ -8,6 +8,7 @@ from millihenry.ir.access import Access, access_bytes, stride_along
 from millihenry.ir.index.arithmetic import linear, normal, replace
 from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, axes_of, estimate
 from millihenry.ir.index.ranges import factor
+from millihenry.ir.interning import memoised
 from millihenry.ir.values import Load
 from millihenry.schedule.space import VECTOR_BYTES, Outline, large_accesses
 
@@ -30,6 +31,7 @@ class Stream(NamedTuple):
     depth: int  # 2 if its address is loaded
 
 
+@memoised
 def streams(outline: Outline) -> list[Stream]:
     accesses: list[Access] = [*outline.nest.loads, *outline.nest.stores]
     alike, large = collections.defaultdict[object, list[Access]](list), {*large_accesses(outline.nest)}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from millihenry.ir.contraction import dots_in, needs_dot
 from millihenry.ir.index.arithmetic import extreme
 from millihenry.ir.index.atoms import Index, estimate, varies
-from millihenry.ir.index.ranges import at_most
+from millihenry.ir.index.ranges import at_most, interval
 from millihenry.ir.program import Store
 from millihenry.ir.sorting import wanted
 from millihenry.ir.values import Sort
@@ -41,6 +41,7 @@ class Tiling:
 class Choice(NamedTuple):
     seconds: float
     tiling: Tiling
+    is_priced: bool = True  # otherwise rules chose it, and the seconds are the floor
 
 
 def power_of_two(least: float) -> int:
@@ -57,6 +58,12 @@ def must_hold(outline: Outline, dim: Dim) -> bool:
     """No loop order serves scans in both directions, and a sort gives all of its positions at once."""
     scans = outline.scans(dim)
     return len({scan.reverse for scan in scans}) > 1 or any(isinstance(each, Sort) for each in scans)
+
+
+def can_hold(dim: Dim, may_assume: bool) -> bool:
+    """Whether the block that covers its hint covers it always, or may be assumed to."""
+    is_bounded = interval(longest(dim))[1] <= power_of_two(estimate(longest(dim)))
+    return is_bounded or (may_assume and not varies(dim.axis.extent - dim.start))
 
 
 def by_rounds(fold: Sort) -> bool:

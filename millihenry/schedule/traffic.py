@@ -10,6 +10,7 @@ import numpy as np
 
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.index.atoms import Axis, Binary, FloorDiv, Mod, atoms_of, axes_of, estimate
+from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest
 from millihenry.ir.values import Fold, Load, Node, Value, walk
 from millihenry.schedule.candidates import Array, Tilings, frames
@@ -223,11 +224,13 @@ class _Count:
         return Traffic(**self.totals)
 
 
+@memoised
 def _cost(node: Node) -> float:
     is_wide = any(isinstance(each, Value) and each.dtype.itemsize == 8 for each in (node, *node.inputs))
     return instructions(node) * (WIDE if is_wide else 1)
 
 
+@memoised
 def _index_work(nest: Nest) -> Mapping[frozenset[Axis], float]:
     """The instructions of its divisions and masks, for each shape of block."""
     pending, seen, found = list(nest.indices), set[Binary](), collections.Counter[frozenset[Axis]]()

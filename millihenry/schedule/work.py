@@ -82,7 +82,8 @@ def arithmetic_seconds(nest: Nest, target: Target) -> float:
 
 
 def domain(node: Node) -> frozenset[Axis]:
-    return node.axes | {node.axis} if isinstance(node, Fold) else node.axes
+    """A scan takes a step for each position at which it is read."""
+    return (node.axes - axes_of(node.at or 0)) | {node.axis} if isinstance(node, Fold) else node.axes
 
 
 def flops_of(fold: Fold) -> int:
@@ -305,3 +306,13 @@ def _fits_l1(access: Access) -> bool:
 def _only_in(quotient: FloorDiv, address: object) -> bool:
     others = (atom for atom in atoms_of(address) if atom is not quotient)
     return isinstance(quotient.left, Axis) and quotient.left not in axes_of(*others)
+
+
+def tensor_work(outline: Outline, tiling: Tiling, target: Target) -> tuple[int, float]:
+    """The FLOPs of its matrix products, but for those that a mask skips, and the least seconds that they take."""
+    dots = dots_in(outline.nest)
+    if not (weighted := sum(flops_of(fold) * slowness(fold) for fold in dots)):
+        return 0, 0.0
+    work = Counter(outline).work(tiling)
+    live = min(work.flops * work.programs / weighted, 1) if work else 1
+    return round(live * sum(map(flops_of, dots))), live * weighted / target.tensor_rate

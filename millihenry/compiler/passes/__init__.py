@@ -12,7 +12,6 @@ from millihenry.compiler.passes.free_early import free_early
 from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
 from millihenry.compiler.passes.fusion.fuse_vectors import fuse_vectors
-from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
 from millihenry.compiler.passes.gather_scalars import gather_scalars
 from millihenry.compiler.passes.inline import inline
 from millihenry.compiler.passes.invert_scatters import invert_scatters
@@ -72,7 +71,6 @@ def default_passes() -> list[Pass]:
         narrow_folds,
         merge_reductions,
         split_reductions,
-        share_sweeps,
         balance_rows,
         skip_hidden_loads,
         combine_runs,

@@ -1,4 +1,4 @@
-"""Online reductions: on a row too long for registers, computes two dependent statistics in one pass.
+"""Online reductions: computes dependent statistics of a long row in one pass, where that is estimated to be faster.
 
     m = reduce(maximum, [x[r] ...]); s = reduce(add, [fast_exp(x[r] - m) ...])
 becomes
@@ -8,25 +8,40 @@ With `m` the maximum of x and `mean` its mean, for any k, `sum(exp(x - k))` is `
 `sum((x - k) ** 2)` is `sum((x - mean) ** 2) + n * (mean - k) ** 2`. Both right-hand sums have a one-pass combiner.
 """
 
+from collections.abc import Collection
+
+from millihenry.compiler.passes.fusion.splits import fastest
+from millihenry.compiler.passes.weighted_sums import with_weighted_sums
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
 from millihenry.ir.index.arithmetic import guard
+from millihenry.ir.index.atoms import Index, varies
 from millihenry.ir.loops import per_nest
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Rewriter, substitute
 from millihenry.ir.values import Apply, Fold, Node, Projection, Value, apply, const, holds, walk, where
-from millihenry.schedule.reductions import prefers_online
+from millihenry.schedule import estimates
+from millihenry.schedule.reductions import may_be_long
 
 
 def merge_reductions(program: Program) -> Program:
-    return per_nest(program, lambda nest: _merged(nest, program), with_dots=False)
+    return per_nest(program, lambda nest: _fastest_form(nest, program), with_dots=False)
 
 
-def _merged(nest: Nest, program: Program) -> Nest:
+def _fastest_form(nest: Nest, program: Program) -> Nest:
+    """Fewer passes take more instructions."""
+    long = {fold.axis.extent for fold in nest.folds if fold.height > 1 and may_be_long(fold, nest, program)}
+    online = _merged(nest, long)
+    forms = list(dict.fromkeys([nest, online, with_weighted_sums(online, long)]))
+    if len(forms) == 1 or any(map(varies, long)) or not estimates.is_priced(nest, program):
+        return forms[-1]
+    return min(forms, key=lambda form: fastest(form, program).seconds)
+
+
+def _merged(nest: Nest, extents: Collection[Index]) -> Nest:
     for fold in nest.folds:
-        is_sum = fold.at is None and simple_op(fold.combine) == "add"
-        changes = is_sum and fold.height > 1 and fold.axes <= {*nest.axes} and _online(fold)
-        if changes and prefers_online(fold, nest, program):
-            return _merged(nest.rebuilt(Rewriter(changes)), program)
+        is_sum = fold.at is None and simple_op(fold.combine) == "add" and fold.axis.extent in extents
+        if changes := is_sum and fold.height > 1 and fold.axes <= {*nest.axes} and _online(fold):
+            return _merged(nest.rebuilt(Rewriter(changes)), extents)
     return nest
 
 

@@ -10,7 +10,7 @@ Arithmetic becomes symbolic only where its range shows that it cannot wrap, so n
 from collections.abc import Callable
 
 from millihenry.ir.bounds import as_index, as_shifted, fits, never_negative
-from millihenry.ir.index.arithmetic import equal, floordiv, guard, maximum, minimum, mod, normal
+from millihenry.ir.index.arithmetic import COMPARISONS, equal, floordiv, maximum, minimum, mod, normal
 from millihenry.ir.index.atoms import Index, atoms_of, varies
 from millihenry.ir.index.ranges import at_most, nonnegative, within
 from millihenry.ir.loops import per_nest
@@ -31,14 +31,6 @@ _ARITHMETIC: dict[str, Callable[..., Index | None]] = {
     "minimum": minimum,
     "maximum": maximum,
 }
-_COMPARISONS: dict[str, Callable[[Index, Index], Value]] = {
-    "lt": lambda a, b: holds(guard(b - a - 1)),
-    "le": lambda a, b: holds(guard(b - a)),
-    "gt": lambda a, b: holds(guard(a - b - 1)),
-    "ge": lambda a, b: holds(guard(a - b)),
-    "eq": lambda a, b: holds(equal(a, b)),
-    "ne": lambda a, b: ~holds(equal(a, b)),
-}
 MOST_DEPTH = 8  # of nested divisions and extrema; past it, values are cheaper to compile than indices
 
 
@@ -55,8 +47,10 @@ def _symbolic(value: Value) -> Value | None:
     operands = [as_index(operand) for operand in value.operands]
     if None in operands or any(atom.depth > MOST_DEPTH for atom in atoms_of(*operands)):
         return None
-    if value.op in _COMPARISONS:
-        return _COMPARISONS[value.op](*operands)
+    if value.op in COMPARISONS:
+        return holds(COMPARISONS[value.op](*operands))
+    if value.op == "ne":
+        return ~holds(equal(*operands))
     index = _ARITHMETIC[value.op](*operands) if value.op in _ARITHMETIC else None
     return cast(index_value(index), value.dtype) if index is not None and fits(index, value.dtype) else None
 

@@ -1,78 +1,136 @@
-"""Where a nest has too few rows to fill the GPU, splits its reductions into partial results and a second nest.
+"""Splits reductions into partial results and their totals, where that is estimated to be faster.
 
     y[()] = reduce(add, [x[r] for r in range(65536)])
 becomes
     for c in loops(16): partial[c] = reduce(add, [x[4096 * c + r] for r in range(4096)])
     y[()] = reduce(add, [partial[c] for c in range(16)])
 
+That fills the GPU where rows are few. It also lets a neighbour that reads or makes the same terms compute the partial
+results, a chunk in each program, as the kernel of a norm's input gradient does for its weight gradient.
 This is sound because a reduction's combiner is associative and commutative.
 """
 
-from collections.abc import Iterator
+import collections
+import functools
+import math
+from collections.abc import Collection, Iterator
 
-from millihenry.ir.access import by_stride
-from millihenry.ir.contraction import contraction
-from millihenry.ir.index.arithmetic import prod
-from millihenry.ir.index.atoms import Axis, varies
-from millihenry.ir.loops import fresh_names, per_nest, rfactor, stored, unused_names, with_results
-from millihenry.ir.program import Nest, Program, Store
-from millihenry.ir.rewrite import Substitution
-from millihenry.ir.values import Fold, load
-from millihenry.schedule import reductions as schedule
+import networkx as nx
+
+from millihenry.compiler.passes.fusion.chunked_rows import partial_results, shares_enough, with_chunked_rows
+from millihenry.compiler.passes.fusion.merging import NEARBY_READERS, bytes_saved, merge_nests
+from millihenry.compiler.passes.fusion.splits import (
+    beats,
+    cheapest,
+    divided,
+    fastest,
+    seconds_after,
+    splits_of,
+    trial_names,
+    with_stored,
+)
+from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.dataflow import dependences
+from millihenry.ir.index.atoms import estimate
+from millihenry.ir.loops import fresh_names, per_nest
+from millihenry.ir.program import Nest, Program
+from millihenry.ir.values import Buffer, Projection, walk
+from millihenry.schedule import estimates, reductions
+from millihenry.schedule.reductions import Split
 from millihenry.schedule.space import parallel_axes
+from millihenry.schedule.target import target_of
+
+MOST_HOSTS = 2  # that are priced for one reduction
 
 
 def split_reductions(program: Program, split_k: bool = True) -> Program:
-    names = fresh_names(program, "partial")
-    # A kernel that reduces rows can also sum their columns, if each of its programs has one chunk of the rows.
-    hosts = [
-        n
-        for n in program.nests
-        if schedule.can_host_column_sums(n, program) and schedule.rows_per_program(n, program) == 1
-    ]
-    hosted = {(b, prod(a.extent for a in parallel_axes(n))) for n in hosts for b in (*n.reads, *n.writes)}
+    names, neighbours = fresh_names(program, "partial"), _Neighbours(program)
+    splits, hosts = dict[Nest, Split | None](), dict[Nest, Split]()
+    for nest in program.nests:
+        if nest.folds and not dots_in(nest) and (split_k or not any(map(contraction, nest.folds))):
+            splits[nest] = _choose(nest, neighbours, hosts, program)
 
-    def split_all(nest: Nest) -> list[Nest]:
-        if any(fold.at is not None for fold in nest.folds) or not split_k and any(map(contraction, nest.folds)):
+    def split(nest: Nest, how: Split | None) -> list[Nest]:
+        if how is None:
             return [nest]
-        if found := schedule.split_by_sample(nest, program):
-            (samples, split), first = found, nest.folds[0]
-            rows = prod([samples, first.axis.extent])
-            if any((x.buffer, rows) in hosted for x in nest.loads if x.axes > first.axes):
-                return _split_lowest(nest, [*nest.folds], split, program, names)
-        if not schedule.needs_split(nest, program):
-            return [nest]
-        shared = any((buffer, fold.axis.extent) in hosted for buffer in nest.reads for fold in nest.folds)
-        first = min(long := schedule.long_reductions(nest, program), key=lambda fold: fold.height)
-        if any(varies(axis.extent) for axis in first.axes):
-            return [nest]
-        *earlier, rest = _split_lowest(nest, long, schedule.choose_split(first, nest, program, shared), program, names)
-        return [*earlier, *(split_all(rest) if len(earlier) == 2 else [rest])]
+        *earlier, rest = divided(nest, how, program, names)
+        return [*earlier, *split(rest, fastest(rest, program).split if len(earlier) > 1 else None)]
 
-    return per_nest(program, split_all, with_dots=False)
+    def planned(nest: Nest) -> list[Nest]:
+        return (
+            _as_host(nest, program, names) if nest in hosts and not splits.get(nest) else split(nest, splits.get(nest))
+        )
+
+    return _with_hosts(per_nest(program, planned)) if any(splits.values()) else program
 
 
-def _split_lowest(
-    nest: Nest, long: list[Fold], split: schedule.Split, program: Program, names: Iterator[str]
-) -> list[Nest]:
-    """Splits the reductions that need no other long one. If others need them, their results are stored too."""
-    first = min(long, key=lambda fold: fold.height)
-    folds = [fold for fold in long if (fold.height, fold.axis, fold.axes) == (first.height, first.axis, first.axes)]
-    address = schedule.main_address(nest, program)
-    rows, unused = by_stride([axis for axis in nest.axes if axis in first.axes], [address]), unused_names(nest)
-    outer = [Axis(next(unused), count) for count in split.counts(first.axis.extent)]
-    inner, position = split.within(first.axis.extent, outer, next(unused))
-    layout = [*rows, *outer]
-    if schedule.rows_per_program(nest, program) > 1:  # an outer reduction's partial results lie as its data does
-        layout = by_stride([*outer, *rows], [Substitution({first.axis: position}).index(address)])
-    partials, finals, results = list[Store](), list[Store](), {}
-    for fold in folds:
-        stores, results[fold] = rfactor(fold, outer, inner, position, layout, names)
-        partials += stores
-        if len(folds) < len(long):
-            stores = [stored(next(names), rows, total) for total in results[fold]]
-            finals, results[fold] = finals + stores, [load(store.buffer, rows) for store in stores]
-    return [
-        *(Nest(tuple(stores), nest.origins) for stores in (partials, finals) if stores),
-        with_results(nest, results),
-    ]
+def _choose(nest: Nest, neighbours: "_Neighbours", hosts: dict[Nest, Split], program: Program) -> Split | None:
+    """In a host, or else alone. A host is added to `hosts`, and all that it takes have the same chunks."""
+    plain, by_rows = splits_of(nest, program)[:1], reductions.splits_for_a_host(nest, program)
+    if not plain and not by_rows:
+        return None
+    halves = [Split(-(-estimate(nest.folds[0].axis.extent) // 2))]  # for columns that fill the GPU as they are
+    for host in neighbours.of(nest):
+        *statistics, rows = _as_host(host, program, trial_names())
+        splits = [hosts[host]] if host in hosts else by_rows if rows.folds else plain or halves * len(statistics)
+        floor = estimates.floor(rows, program) + 2 * target_of(program).launch_seconds
+        price = functools.partial(_seconds_in, rows, neighbours.precedes(host, nest), nest, program)
+        seconds, split = cheapest(dict.fromkeys(splits, floor), price)
+        if split and beats(seconds + sum(fastest(x, program).seconds for x in statistics), [host, nest], program):
+            hosts[host] = split
+            return split
+    return fastest(nest, program).split if plain else None
+
+
+def _seconds_in(host: Nest, is_earlier: bool, nest: Nest, program: Program, split: Split) -> float:
+    partial, *later = divided(nest, split, program, trial_names())
+    first, second = (host, partial) if is_earlier else (partial, host)
+    merged = with_chunked_rows(first, second, partial_results([partial, *later]), program)
+    return estimates.seconds(merged, program) + seconds_after(later, program) if merged else math.inf
+
+
+def _as_host(nest: Nest, program: Program, names: Iterator[str]) -> list[Nest]:
+    """If its rows leave no registers for the sums of their columns, it stores its own reductions first."""
+    rows = parallel_axes(nest)
+    used = walk((effect.value for effect in nest.effects), into_folds=False)
+    results = {
+        x.fold: [Projection(x.fold, n) for n in range(len(x.fold.operands))] for x in used if isinstance(x, Projection)
+    }
+    is_plain = all(fold.at is None and fold.axes <= {*rows} for fold in results) and nest.axes != rows
+    if not results or not is_plain or reductions.can_host_column_sums(nest, program):
+        return [nest]
+    return with_stored(nest, results, rows, names)
+
+
+def _with_hosts(program: Program) -> Program:
+    partials = partial_results(program.nests)
+
+    def if_faster(first: Nest, second: Nest, _: Collection[Buffer]) -> Nest | None:
+        merged = with_chunked_rows(first, second, partials, program)
+        return merged if merged and beats(estimates.seconds(merged, program), [first, second], program) else None
+
+    return merge_nests(program, if_faster)
+
+
+class _Neighbours:
+    def __init__(self, program: Program) -> None:
+        self.program, self.places = program, {statement: number for number, statement in enumerate(program.body)}
+        self.graph, self.users = dependences(program), collections.defaultdict[Buffer, list[Nest]](list)
+        for nest in (nest for nest in program.nests if nest.stores and not dots_in(nest)):
+            for buffer in (*nest.reads, *nest.writes):
+                self.users[buffer].append(nest)
+
+    def precedes(self, one: Nest, other: Nest) -> bool:
+        return self.places[one] < self.places[other]
+
+    def of(self, nest: Nest) -> list[Nest]:
+        """Those that could spare it the most of its reads, and need neither its totals nor anything in between."""
+        near = dict.fromkeys(other for buffer in nest.reads for other in self.users[buffer][-NEARBY_READERS:])
+        sharing = (other for other in near if other is not nest and shares_enough(other, nest))
+        ranked = sorted(sharing, key=lambda other: -bytes_saved(other, nest))
+        return [other for other in ranked[:MOST_HOSTS] if not self._is_separated(other, nest)]
+
+    def _is_separated(self, host: Nest, nest: Nest) -> bool:
+        first, last = sorted((self.places[host], self.places[nest]))
+        between = nx.restricted_view(self.graph.subgraph(range(first, last + 1)), [], [(self.places[host], last)])
+        return nx.has_path(between, first, last)

@@ -49,7 +49,7 @@ def summarise_masks(program: Program) -> Program:
     with_rows = {summary for found in uses.values() for masked, (summary, _) in found.items() if masked.needs_live_key}
     for nest, found in uses.items():
         for summary in {summary for summary, _ in found.values()}:
-            seconds[summary] += estimates.generated(nest, program)[0]
+            seconds[summary] += estimates.seconds(nest, program)
     buffers, body = dict[_Summary, Buffer](), list[Statement]()
     for statement in program.body:
         if isinstance(statement, Nest) and uses.get(statement):

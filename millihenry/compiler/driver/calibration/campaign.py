@@ -13,13 +13,11 @@ import torch
 
 from millihenry.compiler.driver.calibration import fit, measure, records
 from millihenry.compiler.driver.calibration.kernels import CASES, kernels_of
-from millihenry.ir.contraction import dots_in
 from millihenry.runtime.artifact import Artifact
 from millihenry.runtime.executable import Executable
 from millihenry.runtime.graph_capture import Pool
-from millihenry.schedule import cost, streaming
+from millihenry.schedule.choice import choices
 from millihenry.schedule.coefficients import COEFFICIENTS
-from millihenry.schedule.rules import by_rules
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling
@@ -66,10 +64,7 @@ def _built(name: str, target: Target, known: Collection[str]) -> dict[str, dict[
 
 
 def _sample(outline: Outline, target: Target, draw: random.Random) -> list[Tiling]:
-    if dots_in(outline.nest):
-        ranked = cost.ranked(outline, target, True)[:DRAWN_FROM]
-    else:
-        ranked = [] if by_rules(outline, target, True) else streaming.cheapest(outline, target, True, DRAWN_FROM)
+    ranked = [each for each in choices(outline, target, most=DRAWN_FROM)[:DRAWN_FROM] if each.is_priced]
     return [each.tiling for each in ranked[:BEST] + draw.sample(ranked[BEST:], min(OTHERS, len(ranked[BEST:])))]
 
 

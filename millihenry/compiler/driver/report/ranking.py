@@ -5,15 +5,16 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from millihenry.codegen.host import Launch
-from millihenry.compiler.driver.costs import tensor_work, tiled_seconds
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.timing import Timing, call_bytes, fallback_calls
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.program import Call, Origin
-from millihenry.schedule.cost import memory_bound_seconds
+from millihenry.schedule.choice import tiled_seconds
+from millihenry.schedule.cost import floor_seconds
 from millihenry.schedule.flatten import addressed
 from millihenry.schedule.specialise import specialised
 from millihenry.schedule.target import Target, target_of
+from millihenry.schedule.work import tensor_work
 
 HEADER = ("kernel", "count", "bytes moved", "FLOPs", "us", "floor", "lost", "line")
 
@@ -47,7 +48,7 @@ def of_launch(launch: Launch, timing: Timing | None) -> Entry:
         seconds = tiled_seconds(outline, launch.tiling, target)
         flops, arithmetic = tensor_work(outline, launch.tiling, target)
     else:
-        seconds, flops, arithmetic = memory_bound_seconds(launch.nest, target), 0, 0
+        seconds, flops, arithmetic = floor_seconds(launch.nest, target), 0, 0
     time, floor = timing[:2] if timing else (1e6 * seconds, _copying(launch.bytes_moved, target))
     if flops:
         floor = max(floor, 1e6 * (target.launch_seconds + arithmetic))

@@ -6,21 +6,21 @@ becomes
     for i, j in loops(8, 64): y[i, j] = x[i, j] - reduce(maximum, [x[i, r] for r in range(64)])
 
 The second nest's loads from the first are replaced by the stored expressions, which is sound for any two nests.
-The rest of this file decides whether the result is a good kernel: nothing is computed twice, no parallelism is lost.
+The result is kept if it computes no reduction twice, and, where it is less parallel, is estimated to be faster.
 """
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
-from millihenry.ir.access import bytes_moved, footprints, inverse, points, windowed
+from millihenry.ir.access import bytes_moved, inverse, points, windowed
 from millihenry.ir.contraction import dots_in
-from millihenry.ir.index.arithmetic import prod
 from millihenry.ir.index.atoms import Axis, estimate, varies
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import moved
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Sort
-from millihenry.schedule.reductions import can_host_column_sums, needs_split, rows_per_program
+from millihenry.schedule import estimates
+from millihenry.schedule.reductions import is_underfilled
 from millihenry.schedule.space import grid_axes
 from millihenry.schedule.target import Target, target_of
 
@@ -66,7 +66,11 @@ def _fused(program: Program, first: Nest, second: Nest) -> Nest | str:
         return "a program would need what other programs compute"
     if not _scans_fit(merged, target_of(program)):
         return "their scans cannot share a loop"
-    return merged if _is_good(merged, first, second, program) else "their shapes differ, or parallelism would be lost"
+    if not _keeps_folds_parallel(merged, first, second):
+        return "their shapes differ, or parallelism would be lost"
+    return (
+        merged if _is_faster(merged, first, second, program) else "so much parallelism would be lost that it is slower"
+    )
 
 
 def shares_windows(first: Nest, second: Nest) -> bool:
@@ -144,29 +148,31 @@ def _scans_fit(nest: Nest, target: Target) -> bool:
     return True
 
 
-def _is_good(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
+def _keeps_folds_parallel(merged: Nest, first: Nest, second: Nest) -> bool:
+    """Whether only a part without reductions gives up parallel axes, and every store is made once."""
     rows = grid_axes(merged)
     if not merged.folds:
         # One domain, which checks may cover in part. Ragged loops stay as they were.
         widest = max((grid_axes(part) for part in (first, second)), key=len)
         return rows == widest and all(grid_axes(part) == rows for part in (first, second) if part.stores)
-    longest = max(estimate(fold.axis.extent) for fold in merged.folds)
-    for part in (first, second):
-        own = grid_axes(part)
-        if own != rows if part.folds else not rows <= own and bool(part.stores):
-            return False
-        serial = max(points(set(effect.axes) - rows) for effect in part.effects)
-        if own - rows and (serial > SERIAL_PER_FOLD * longest or needs_split(merged, program)):
-            return False
-        is_long = own - rows and rows_per_program(merged, program) == 1 and not can_host_column_sums(merged, program)
-        if is_long and _has_column_sums(part, rows, program):
-            return False  # rows this long cannot also hold the column sums, and sharing a kernel with those saves more
-    return True
+    parts = (part for part in (first, second) if part.folds or part.stores)
+    return all(grid_axes(part) == rows if part.folds else rows <= grid_axes(part) for part in parts)
 
 
-def _has_column_sums(nest: Nest, rows: set[Axis], program: Program) -> bool:
-    """Whether another nest folds across these rows of all that this one reads in bulk."""
-    read, count = footprints(nest.loads), prod(axis.extent for axis in rows)
-    bulk = {buffer for buffer, size in read.items() if 2 * size > max(read.values())}
-    across = (other for other in program.nests if any(fold.axis.extent == count for fold in other.folds))
-    return len(bulk) > 1 and any(bulk <= {*other.reads} and points(grid_axes(other)) != count for other in across)
+def _is_faster(merged: Nest, first: Nest, second: Nest, program: Program) -> bool:
+    """It moves fewer bytes, so it takes pricing only if the parallel axes that are left do not fill the GPU."""
+    rows = grid_axes(merged)
+    serial = [{*each.axes} - rows for part in (first, second) if grid_axes(part) - rows for each in part.effects]
+    if not serial or not merged.folds:
+        return True
+    if max(map(points, serial)) > SERIAL_PER_FOLD * max(estimate(fold.axis.extent) for fold in merged.folds):
+        return False
+    if not is_underfilled(merged, program):
+        return True
+    if not first.folds or {*first.writes}.isdisjoint(second.reads):
+        return False  # `split_reductions` can join these, and keep them parallel
+    if any(type(axis.extent) is not int for axes in serial for axis in axes):
+        return False  # the loops may grow without bound
+    # Apart they could be split, and would then come close to their floors.
+    apart = estimates.floor(first, program) + estimates.floor(second, program) + target_of(program).launch_seconds
+    return estimates.seconds(merged, program) < apart and estimates.is_priced(merged, program)

@@ -19,7 +19,7 @@ from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.program import Call, Nest, Program, Statement
 from millihenry.ir.values import Buffer
 from millihenry.schedule import estimates
-from millihenry.schedule.reductions import needs_split
+from millihenry.schedule.reductions import is_underfilled
 from millihenry.schedule.space import grid_axes
 
 
@@ -75,7 +75,7 @@ def _keeps_its_programs(nest: Nest, reader: Nest, program: Program) -> bool:
     """Whether it is as parallel as its parts: no product has come to lie inside another reduction."""
     rows, products = grid_axes(nest), matrix_vector_products(nest)
     wanted = {*grid_axes(reader), *(axis for fold in products for axis in fold.axes if axis.extent != 1)}
-    return bool(products) and wanted <= rows and not needs_split(nest, program)
+    return bool(products) and wanted <= rows and not is_underfilled(nest, program)
 
 
 def _terms(nests: Iterable[Nest]) -> int:

@@ -1,4 +1,4 @@
-"""Computes a split reduction's partial results in the kernel that makes or reads the same rows.
+"""Joins a split reduction's partial results to the nest that makes or reads the same rows, by cutting those alike.
 
     for i, j in loops(64, 8): dx[i, j] = g[i, j] * w[j]
     for c, j in loops(4, 8): partial[c, j] = reduce(add, [g[16 * c + r, j] for r in range(16)])
@@ -10,14 +10,13 @@ becomes
 So a norm's weight gradient is computed in the kernel of its input gradient, with an accumulator for each column.
 """
 
-import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES, join
-from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
-from millihenry.ir.access import by_stride, bytes_moved, inverse, points, windowed
+from millihenry.compiler.passes.fusion.merging import bytes_saved
+from millihenry.ir.access import by_stride, bytes_moved, inverse, windowed
 from millihenry.ir.contraction import dots_in
 from millihenry.ir.index.arithmetic import prod, unflatten
 from millihenry.ir.index.atoms import Axis, Mod, axes_of
@@ -28,26 +27,25 @@ from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Buffer, Load, Projection
 from millihenry.schedule.reductions import Split, can_host_column_sums, main_address
 from millihenry.schedule.space import grid_axes, parallel_axes
-from millihenry.schedule.target import target_of
-
-MOST_LOADS = 24  # of a kernel that reads windows, beyond which it has no registers for more accumulators
 
 Partials = Mapping[Buffer, Sequence[int]]  # of split reductions: the dimensions that number the chunks
 
 
-def share_sweeps(program: Program) -> Program:
-    partials = dict(_partial_results(program))
-    return merge_nests(program, functools.partial(_shared, program, partials)) if partials else program
-
-
-def _partial_results(program: Program) -> Iterator[tuple[Buffer, list[int]]]:
+def partial_results(nests: Sequence[Nest]) -> Partials:
     """The buffers that one reduction writes, and another with the same combiner finishes."""
-    made = {s.buffer: s.value.fold for n in program.nests for s in n.stores if isinstance(s.value, Projection)}
-    for fold in (fold for nest in program.nests for fold in nest.folds if fold.at is None):
+    made = {s.buffer: s.value.fold for nest in nests for s in nest.stores if isinstance(s.value, Projection)}
+    found = {}
+    for fold in (fold for nest in nests for fold in nest.folds if fold.at is None):
         for each in fold.operands:
             if isinstance(each, Load) and each.buffer in made and made[each.buffer].combine is fold.combine:
                 dims = [dim for dim, index in enumerate(each.index) if fold.axis in axes_of(index)]
-                yield each.buffer, sorted(dims, key=lambda dim: isinstance(each.index[dim], Mod))
+                found[each.buffer] = sorted(dims, key=lambda dim: isinstance(each.index[dim], Mod))
+    return found
+
+
+def shares_enough(first: Nest, second: Nest) -> bool:
+    """To be worth pricing."""
+    return 4 * bytes_saved(first, second) >= min(bytes_moved(first), bytes_moved(second))
 
 
 def _split_of(nest: Nest, partials: Partials) -> tuple[Split, tuple[Axis, ...]] | None:
@@ -61,10 +59,9 @@ def _split_of(nest: Nest, partials: Partials) -> tuple[Split, tuple[Axis, ...]] 
     return None
 
 
-def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: object) -> Nest | None:
+def with_chunked_rows(first: Nest, second: Nest, partials: Partials, program: Program) -> Nest | None:
+    """One nest for both, of which either may have the partial results."""
     if dots_in(first) or dots_in(second):
-        return None
-    if (windowed(first) or windowed(second)) and len(first.loads) + len(second.loads) > MOST_LOADS:
         return None
     if not windowed(second).isdisjoint(first.writes):
         return None  # each tap would compute it again
@@ -74,10 +71,8 @@ def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: 
     found = _split_of(partial, partials)
     if found is None or len(first.nodes) + len(second.nodes) > MOST_NODES or other.bases and not other.folds:
         return None
-    if 4 * bytes_saved(first, second) < min(bytes_moved(first), bytes_moved(second)):
+    if not shares_enough(first, second):
         return None
-    if all(fold.axes <= {*found[1]} for fold in partial.folds) and other.folds and not _split_of(other, partials):
-        return None  # a total has few terms beside the rows that they come from, which tile better on their own
     is_earlier, (other, partial) = other is first, aligned(other, partial, program)
     if (found := _split_of(partial, partials)) is None:
         return None
@@ -88,7 +83,7 @@ def _shared(program: Program, partials: Partials, first: Nest, second: Nest, _: 
     if inlined is None or cut is None:
         return None
     merged = join(cut, inlined) if is_earlier else join(inlined, cut)
-    if merged is None or points(parallel_axes(merged)) < target_of(program).processors:
+    if merged is None:
         return None
     samples = columns & grid_axes(other)
     return merged if grid_axes(merged) == ({*found[1], *samples} if other.folds else grid_axes(partial)) else None
