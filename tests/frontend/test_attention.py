@@ -123,6 +123,16 @@ def test_grouped_heads_in_another_layout_with_a_learned_bias(bias):
     assert largest(run(fn, *args, torch.randn(bias).to(bf16), grad=True)) < 2 * 130 * 140
 
 
+def test_repeated_heads_are_not_saved_for_the_backward():
+    def fn(q, k, v, keep):
+        k, v = ((x @ x[0, 0, :16])[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, keep)
+
+    q, k, v = (torch.randn(1, heads, 144, 16).to(bf16) / 2 for heads in (8, 2, 2))
+    backward = run(fn, q, k, v, torch.rand(144, 144) < 0.7, grad=True)[-1].lowered
+    assert sum(x.numel == q.numel() for x in backward.inputs) <= 3  # the queries, the result and its gradient
+
+
 @pytest.mark.parametrize("dtype", [bf16, torch.float16])
 def test_a_head_that_is_no_power_of_two(dtype):
     assert largest(run(attention(WEIGHTS["causal"][0]), *qkv(200, width=24, dtype=dtype))) == 200 * 24

@@ -17,8 +17,9 @@ SMALL = [2, 2, 3, 3, 4, 4, 5, 6, 7]
 MACHINES = [
     (None, [8, 13, 31, 32, 33, 64, 127, 257, 1023, 1024, 1025, 2049], 12000),
     ("Target(processors=4, block=8, row=32)", [8, 9, 12, 15, 16, 17, 31, 32, 33, 67], 500),
-    ("Target(processors=4, block=8, row=32)", [8, 9, 13, 16, 33, 40, 64, 129], 500),
+    ("Target(processors=4, block=8, row=32, launch_seconds=1e-9)", [8, 9, 13, 16, 33, 40, 64, 129], 500),
     ("Target(processors=1, block=4, row=64)", [8, 9, 11, 12, 16, 17, 37], 300),
+    ("Target(processors=8, block=16, row=64, launch_seconds=1e-9, l2_bytes=1)", [3, 8, 17, 65, 131, 260], 3000),
     ("Target(processors=2, block=64, row=256)", [8, 13, 31, 32, 33, 63, 64, 65, 131, 257, 523], 3000),
 ]
 

@@ -356,7 +356,7 @@ def channel_groups(d):
 def normalise(d):
     x = d.pick("f")
     dim = d.dim(x)
-    match d.choice("softmax", "log_softmax", "layer_norm", "rms", "cross_entropy", "batch_norm"):
+    match d.choice("softmax", "log_softmax", "layer_norm", "rms", "cross_entropy", "batch_norm", "weighted"):
         case "batch_norm":  # eager's gradient on CPU misreads a strided weight
             require(x.ndim > 1 and x.finite and (weight := d.like(x.shape[1:2], x.dtype)).finite)
             d.let(f"F.batch_norm({x}, None, None, {weight}.contiguous(), training=True, eps=1.0)", rounded=True)
@@ -364,6 +364,11 @@ def normalise(d):
             weight, bias = (d.like(x.shape[-1:], x.dtype) for _ in range(2))
             require(x.finite and weight.finite and bias.finite)
             d.let(f"F.layer_norm({x}, {x}.shape[-1:], {weight}, {bias}, eps=1.0)", rounded=True)
+        case "weighted":
+            require(x.finite and (y := d.like(x.shape, x.dtype)).finite)
+            weights = d.choice(f"{x}.softmax({dim})", f"{x}.log_softmax({dim}).exp()")
+            term = d.choice(f"{y}.tanh()", f"{x}.log_softmax({dim})", f"({x}.log_softmax({dim}) - {y}.log_softmax({dim}))")
+            d.let(f"({weights} * {term}).sum({dim})", rounded=True)
         case "rms":
             d.let(f"{x} * ({x}.square().mean({dim}, keepdim=True) + 1).rsqrt()", rounded=True)
         case "cross_entropy":

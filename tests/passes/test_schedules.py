@@ -6,7 +6,6 @@ import torch
 from millihenry.compiler.passes import default_passes
 from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
-from millihenry.compiler.passes.fusion.share_sweeps import share_sweeps
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.order_folds import order_folds
 from millihenry.compiler.passes.split_reductions import split_reductions
@@ -44,6 +43,70 @@ def test_an_online_softmax_keeps_infinities_and_nan():
     assert "online_softmax" in to_text(after([merge_reductions], STATISTIC.format(n=70, **SOFTMAX), x=x))
 
 
+def policy_terms(new, old):
+    new, old = new.log_softmax(-1), old.log_softmax(-1)
+    return (new.exp() * (new - old)).sum(-1), -(new.exp() * new).sum(-1)
+
+
+def expected_value(x, values):
+    return ((x * 0.5).softmax(-1) * values).sum(-1)
+
+
+def unnormalised(x, y):
+    return ((x - x.amax(-1, keepdim=True)).exp() * (y - y.amax(-1, keepdim=True))).sum(-1)
+
+
+SLOW_MEMORY = Target(processors=4, block=8, row=32, bandwidth=1e7, l2_bytes=1)  # a second pass is never worth it
+
+
+def passes_of(report):
+    return max(fold.height for each in report.kernels for fold in each.nest.folds)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [policy_terms, expected_value, unnormalised])
+def test_sums_that_a_softmax_weights_take_one_pass(fn, dynamic):
+    x, y = torch.randn(16, 71) * 3, torch.randn(16, 71) * 3
+    far, near = (x + 1e4, y - 1e4), (x, x + y / 1000)  # neither may lose digits
+    also = [far, near, (x, x.clone()), *[(torch.randn(5, 200), torch.randn(5, 200))] * dynamic]
+    assert passes_of(check(fn, x, y, also=also, dynamic=dynamic, target=SLOW_MEMORY)) == 1
+
+
+@pytest.mark.parametrize("fn", [policy_terms, expected_value, unnormalised])
+@pytest.mark.parametrize("special", [-torch.inf, torch.inf, torch.nan, torch.finfo(torch.float32).min])
+def test_weighted_sums_give_eagers_results_under_masks_and_infinities(fn, special):
+    x, y = torch.randn(2, 16, 71)
+    for row, columns in enumerate([slice(40), slice(30, None), 9]):
+        x[row, columns] = y[row + 3, columns] = x[row + 6, columns] = y[row + 6, columns] = special
+    x[9] = special
+    if fn is unnormalised:
+        y = y.clamp(min=-1e30)  # or eager's own sum overflows
+    assert passes_of(check(fn, x, y, target=SLOW_MEMORY)) == 1
+
+
+@pytest.mark.parametrize(("launch", "nests"), [(1e-9, 2), (1.0, 1)])
+def test_the_estimate_decides_whether_a_split_is_worth_a_launch(launch, nests):
+    text = """
+        def program(x: f32[400]):
+            y = f32[()]
+            with nest():
+                y[()] = reduce(add, [x[r] for r in range(400)])
+            return y
+    """
+    assert len(after([split_reductions], text, Target(4, 8, 32, launch_seconds=launch)).nests) == nests
+
+
+@pytest.mark.parametrize(("launch", "kernels"), [(1e-9, 3), (1.0, 1)])
+def test_the_estimate_decides_whether_a_fusion_is_worth_its_parallelism(launch, kernels):
+    report = check(lambda x: x - x.sum(), torch.randn(400), target=Target(4, 8, 32, launch_seconds=launch))
+    assert len(report.kernels) == kernels
+
+
+def test_rows_of_many_different_lengths_do_not_multiply_the_tilings():
+    rows = [torch.randn(64, 300 + 97 * n) for n in range(10)]
+    assert len(check(lambda *rows: sum(each.sum(1) for each in rows), *rows).kernels) == 1
+
+
 @pytest.mark.parametrize(("rows", "nests"), [(1, 2), (32, 1)])
 def test_a_long_reduction_splits_where_rows_are_few(rows, nests):
     text = f"""
@@ -55,7 +118,7 @@ def test_a_long_reduction_splits_where_rows_are_few(rows, nests):
                 y[i] = position
             return y
     """
-    assert len(after([split_reductions], text).body) == nests
+    assert len(after([split_reductions], text, Target(4, 8, 32, launch_seconds=1e-9)).body) == nests
 
 
 @pytest.mark.parametrize(
@@ -73,7 +136,7 @@ def test_column_sums_ride_along_and_read_odd_rows_side_by_side(rows, width, less
                 columns[j] = reduce(add, [x[r, j] for r in range({rows})])
             return y, columns
     """
-    program = after([split_reductions, share_sweeps], text, Target(processors=4, block=16, row=64))
+    program = after([split_reductions], text, Target(processors=4, block=16, row=64))
     (reader,) = (nest for nest in program.nests if program.inputs[0] in nest.reads)
     assert max(store.buffer.numel for store in reader.stores if store.value.height) % (width * phases) == 0
     assert (len(reader.axes) == 4) == (phases > 1)
@@ -90,7 +153,7 @@ def test_the_name_of_an_axis_means_nothing():
                 sums[{name}] = reduce(add, [x[{name}, r] for r in range(8)])
             return y, sums
     """
-    assert [len(after([share_sweeps], text.format(name=name)).nests) for name in ("i", "chunk")] == [2, 2]
+    assert [len(after([split_reductions], text.format(name=name)).nests) for name in ("i", "chunk")] == [2, 2]
 
 
 def test_column_sums_of_a_result_join_those_of_the_input():
@@ -107,7 +170,7 @@ def test_column_sums_of_a_result_join_those_of_the_input():
                 after[j] = reduce(add, [y[r, j] for r in range(256)])
             return y, before, after
     """
-    program = after([split_reductions, share_sweeps], text, Target(processors=4, block=16, row=64))
+    program = after([split_reductions], text, Target(processors=4, block=16, row=64))
     assert written(program)[0] == ["partial0", "partial1", "y"]
 
 
@@ -123,7 +186,7 @@ def test_a_total_rides_along_with_the_nest_that_makes_or_reads_its_terms(term):
                 total[()] = reduce(add, [{term} for r in range(1421)])
             return y, total
     """
-    program = after([split_reductions, share_sweeps], text, Target(processors=4, block=16, row=64))
+    program = after([split_reductions], text, Target(processors=4, block=16, row=64))
     assert written(program) == [["partial0", "y"], ["total"]]
 
 
@@ -214,7 +277,7 @@ def test_groups_of_channels_that_lie_side_by_side_are_reduced_as_columns(positio
                 y[g] = where_at
             return y
     """
-    program = after([order_folds, split_reductions], text, Target(processors=4, block=16, row=64))
+    program = after([order_folds, split_reductions], text, Target(16, 16, 64, launch_seconds=1e-9))
     assert program.nests[0].writes[0].shape[-2:] == (4, 3)
 
 

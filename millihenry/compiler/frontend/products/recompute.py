@@ -33,7 +33,10 @@ def recompute_large_products(joint: GraphModule) -> None:
     products = (user for node in large for user in (node, *node.users) if user.target in PRODUCTS)
     for factor in (owner(factor) for product in products for factor in product.all_input_nodes):
         if factor.target is aten.clone.default and factor.all_input_nodes[0].target is aten.expand.default:
-            recompute(factor)
+            views = [factor]
+            for view in views:  # to save a view would keep all of the copy
+                views += filter(is_alias, view.users)
+                recompute(view)
     pending, masks = list(large), spread_values(nodes)
     for node in pending:
         pending += (source for source in node.all_input_nodes if source in masks and source not in pending)
