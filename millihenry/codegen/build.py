@@ -20,6 +20,7 @@ from millihenry.schedule.tiling import WARP
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+TOLERATED_SPILL = 64  # bytes of a thread
 _LINE_INFO = re.compile(r"^\s*\.(?:loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
 
 
@@ -68,6 +69,11 @@ def _run_ptxas(wanted: Build, ptx: str, *flags: str) -> tuple[bytes, str]:
         if result.returncode:
             raise RuntimeError(f"ptxas could not assemble {wanted.kernel.name}:\n{result.stderr}")
         return Path(folder, "kernel.bin").read_bytes(), result.stderr
+
+
+def fits(binary: Binary, target: Target) -> bool:
+    """One that does not gives way to a smaller tiling."""
+    return binary.spill_bytes <= TOLERATED_SPILL and binary.shared_bytes <= target.shared_bytes
 
 
 def build(wanted: Build) -> Binary:

@@ -55,8 +55,11 @@ def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = DOTS) -
     flops = sum(flops_of(fold) * slowness(fold) for fold in dots_in(nest))
     accesses: list[Access] = [*nest.loads, *nest.stores]
     matrices = [each for each in accesses if len(each.axes) > 1]
-    flops *= c["library_tensor" if all(pattern_of(each).is_vector for each in matrices) else "library_unaligned"]
-    parts = [flops / target.tensor_rate, c["library_memory"] * bytes_moved(nest) / target.bandwidth]
+    is_aligned = all(pattern_of(each).is_vector for each in matrices)
+    tensor, memory = (
+        ("library_tensor", "library_memory") if is_aligned else ("library_unaligned", "library_scalar_loads")
+    )
+    parts = [c[tensor] * flops / target.tensor_rate, c[memory] * bytes_moved(nest) / target.bandwidth]
     return c["library_launch"] * target.launch_seconds + overlapped(parts, c["library_overlap"])
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from millihenry.codegen.build import inspect
+from millihenry.codegen.build import TOLERATED_SPILL, inspect
 from millihenry.codegen.host import generate
 from millihenry.compiler.driver import pipeline
 from millihenry.compiler.driver.options import Options
@@ -209,7 +209,7 @@ def test_a_row_that_spills_gives_way_to_a_smaller_block(monkeypatch):
 
     cheapest = streaming.cheapest
     monkeypatch.setattr(streaming, "cheapest", held_first)
-    assert built([]) > pipeline.TOLERATED_SPILL >= built([90])
+    assert built([]) > TOLERATED_SPILL >= built([90])
 
 
 def test_no_instruction_computes_two_predicates(tmp_path):

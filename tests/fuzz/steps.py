@@ -367,7 +367,9 @@ def normalise(d):
         case "weighted":
             require(x.finite and (y := d.like(x.shape, x.dtype)).finite)
             weights = d.choice(f"{x}.softmax({dim})", f"{x}.log_softmax({dim}).exp()")
-            term = d.choice(f"{y}.tanh()", f"{x}.log_softmax({dim})", f"({x}.log_softmax({dim}) - {y}.log_softmax({dim}))")
+            term = d.choice(
+                f"{y}.tanh()", f"{x}.log_softmax({dim})", f"({x}.log_softmax({dim}) - {y}.log_softmax({dim}))"
+            )
             d.let(f"({weights} * {term}).sum({dim})", rounded=True)
         case "rms":
             d.let(f"{x} * ({x}.square().mean({dim}, keepdim=True) + 1).rsqrt()", rounded=True)

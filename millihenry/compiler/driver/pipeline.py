@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from millihenry.codegen.build import build, build_all
+from millihenry.codegen.build import build, build_all, fits
 from millihenry.codegen.host import Launch, generate
 from millihenry.compiler.driver import progress
 from millihenry.compiler.driver.constants import constants_of, require_constants, with_constants
@@ -36,8 +36,6 @@ from millihenry.runtime import versions
 from millihenry.runtime.artifact import Artifact, Build, Kernel
 from millihenry.runtime.executable import Executable
 from millihenry.schedule.target import Target
-
-TOLERATED_SPILL = 64  # bytes of a thread
 
 
 @dataclass(frozen=True)
@@ -171,10 +169,7 @@ def _unfit(kernels: Sequence[Kernel], capabilities: Sequence[int]) -> frozenset[
         Build(each, capability, True) for each in kernels if not each.generic for capability in capabilities
     )
     return frozenset(
-        wanted.kernel
-        for wanted, binary in binaries.items()
-        if binary.spill_bytes > TOLERATED_SPILL
-        or binary.shared_bytes > Target.of_architecture(wanted.capability).shared_bytes
+        x.kernel for x, binary in binaries.items() if not fits(binary, Target.of_architecture(x.capability))
     )
 
 

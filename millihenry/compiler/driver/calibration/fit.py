@@ -65,9 +65,9 @@ def _of_dots(records: Sequence[Record], target: Target) -> Timings:
     groups, estimates = list[Sequence[float]](), list[Callable[[Numbers], float]]()
     for record in records:
         outline, own = kernel(record.text, target)[1], replace(target, bandwidth=record.bandwidth * 1e9)
-        counter = Counter(outline)
-        works = {tiling: work for tiling in record.timings if (work := counter.work(tiling))}
-        groups += [[record.timings[tiling] for tiling in works]] * bool(works)
+        counter, timings = Counter(outline), record.timings
+        works = {tiling: work for tiling in timings if (work := counter.work(tiling))}
+        groups += [[timings[tiling] for tiling in works]] * bool(works)
         estimates += (functools.partial(cost.seconds, work, tiling, own) for tiling, work in works.items())
         if LIBRARY in record.microseconds:
             groups.append([record.microseconds[LIBRARY]])

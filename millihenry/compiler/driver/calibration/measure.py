@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from millihenry.codegen.build import inspect
+from millihenry.codegen.build import fits, inspect
 from millihenry.codegen.host import generate
 from millihenry.compiler.driver.calibration.records import kernel
 from millihenry.compiler.passes.fusion.library import library_call
@@ -32,7 +32,7 @@ def built(text: str, tiling: Tiling, target: Target) -> Artifact | None:
     artifact = generate(kernel(text, target)[0], True, lambda *_: tiling).artifact
     wanted = Build(artifact.kernels[0], target.capability, True)
     artifact.binaries[wanted] = binary = inspect(wanted).binary
-    return artifact if binary.shared_bytes <= target.shared_bytes else None
+    return artifact if fits(binary, target) else None
 
 
 def by_library(text: str, target: Target) -> Artifact | None:

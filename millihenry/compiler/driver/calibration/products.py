@@ -12,21 +12,21 @@ from millihenry.compiler.frontend.decompositions.custom import fast_exp
 Case = tuple[Any, ...]  # a function and its arguments
 
 
-def half(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16)
+def given(*shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = False) -> Tensor:
+    return torch.empty(shape, dtype=dtype, requires_grad=grad)
 
 
 def plain(m: int, n: int, k: int, layout: str = "nt") -> Case:
-    a, b = half(m, k) if layout[0] == "n" else half(k, m).t(), half(k, n) if layout[1] == "n" else half(n, k).t()
+    a, b = given(m, k) if layout[0] == "n" else given(k, m).t(), given(k, n) if layout[1] == "n" else given(n, k).t()
     return torch.mm, a, b
 
 
 def activated(m: int, n: int, k: int) -> Case:
-    return lambda x, w, b: F.gelu(F.linear(x, w, b)), half(m, k), half(n, k), half(n)
+    return lambda x, w, b: F.gelu(F.linear(x, w, b)), given(m, k), given(n, k), given(n)
 
 
 def residual(m: int, n: int, k: int) -> Case:
-    return lambda x, w, r: (F.linear(x, w) + r).relu(), half(m, k), half(n, k), half(m, n)
+    return lambda x, w, r: (F.linear(x, w) + r).relu(), given(m, k), given(n, k), given(m, n)
 
 
 def gated(m: int, n: int, k: int, saves: bool = False) -> Case:
@@ -34,7 +34,7 @@ def gated(m: int, n: int, k: int, saves: bool = False) -> Case:
         gate, up = F.linear(x, first), F.linear(x, second)
         return F.silu(gate) * up, *[gate, up] * saves
 
-    return fn, half(m, k), half(n, k), half(n, k)
+    return fn, given(m, k), given(n, k), given(n, k)
 
 
 def gate_gradient(m: int, n: int, k: int) -> Case:
@@ -42,11 +42,11 @@ def gate_gradient(m: int, n: int, k: int) -> Case:
         y = x @ w
         return y * F.silu(gate), torch.ops.aten.silu_backward(y * up, gate)
 
-    return fn, half(m, k), half(k, n), half(m, n), half(m, n)
+    return fn, given(m, k), given(k, n), given(m, n), given(m, n)
 
 
 def scaled(m: int, n: int, k: int) -> Case:
-    return lambda x, w, a, b: (F.linear(x, w) * a.rsqrt() + b).relu(), half(m, k), half(n, k), half(n), half(n)
+    return lambda x, w, a, b: (F.linear(x, w) * a.rsqrt() + b).relu(), given(m, k), given(n, k), given(n), given(n)
 
 
 def normed(m: int, n: int, k: int) -> Case:
@@ -54,28 +54,28 @@ def normed(m: int, n: int, k: int) -> Case:
         y = F.rms_norm(x, [k])
         return F.linear(y, w), y
 
-    return fn, half(m, k), half(n, k)
+    return fn, given(m, k), given(n, k)
 
 
 def summed(m: int, n: int, k: int) -> Case:
-    return lambda a, b, c, d: a @ b + c @ d, half(m, k), half(k, n), half(m, k), half(k, n)
+    return lambda a, b, c, d: a @ b + c @ d, given(m, k), given(k, n), given(m, k), given(k, n)
 
 
 def reduced(m: int, n: int, k: int) -> Case:
-    return lambda x, w, b: (b - F.linear(x, w)).float().amin(1), half(m, k), half(n, k), half(n)
+    return lambda x, w, b: (b - F.linear(x, w)).float().amin(1), given(m, k), given(n, k), given(n)
 
 
 def chained(m: int, n: int, k: int) -> Case:
     return (
         lambda x, a, b: x + F.linear(F.gelu(F.linear(F.layer_norm(x, [k]), a)), b),
-        half(m, k),
-        half(n, k),
-        half(k, n),
+        given(m, k),
+        given(n, k),
+        given(k, n),
     )
 
 
 def int8(m: int, n: int, k: int) -> Case:
-    return lambda x, w, s: F.linear(x, w.to(x.dtype)) * s, half(m, k), torch.empty(n, k, dtype=torch.int8), half(n)
+    return lambda x, w, s: F.linear(x, w.to(x.dtype)) * s, given(m, k), torch.empty(n, k, dtype=torch.int8), given(n)
 
 
 def int4(m: int, n: int, k: int) -> Case:
@@ -83,19 +83,24 @@ def int4(m: int, n: int, k: int) -> Case:
         codes = torch.stack([packed & 15, packed >> 4], -1).view(n, -1, 128)
         return F.linear(x, ((codes.to(x.dtype) - 8) * scales[..., None]).flatten(1))
 
-    return fn, half(m, k), torch.empty(n, k // 2, dtype=torch.uint8), half(n, k // 128)
+    return fn, given(m, k), torch.empty(n, k // 2, dtype=torch.uint8), given(n, k // 128)
 
 
 def coded(m: int, n: int, k: int) -> Case:
-    return lambda x, w, table: F.linear(x, table[w.long()]), half(m, k), torch.empty(n, k, dtype=torch.uint8), half(256)
+    return (
+        lambda x, w, table: F.linear(x, table[w.long()]),
+        given(m, k),
+        torch.empty(n, k, dtype=torch.uint8),
+        given(256),
+    )
 
 
 def batched(count: int, m: int, n: int, k: int) -> Case:
-    return torch.bmm, half(count, m, k), half(count, n, k).mT
+    return torch.bmm, given(count, m, k), given(count, n, k).mT
 
 
 def scored(count: int, length: int, width: int) -> Case:
-    return lambda q, k, v: F.silu(q @ k.mT) @ v, *(half(count, length, width) for _ in range(3))
+    return lambda q, k, v: F.silu(q @ k.mT) @ v, *(given(count, length, width) for _ in range(3))
 
 
 def changed(scores: Tensor, kind: str, bias: Tensor) -> Tensor:
@@ -110,7 +115,7 @@ def attended(count: int, length: int, width: int, kind: str = "causal") -> Case:
     def fn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Any:
         return changed(q @ k.mT, kind, bias).softmax(-1) @ v
 
-    return fn, *(half(count, length, width) for _ in range(3)), half(length, length)
+    return fn, *(given(count, length, width) for _ in range(3)), given(length, length)
 
 
 def attended_back(count: int, length: int, width: int, to: str, kind: str = "causal", groups: int = 1) -> Case:
@@ -125,19 +130,19 @@ def attended_back(count: int, length: int, width: int, to: str, kind: str = "cau
         results = (scores.mT @ q, weights.to(q.dtype).mT @ grad)[: 1 + (to == "both")]
         return [x.unflatten(0, (-1, groups)).sum(1) if groups > 1 else x for x in results]
 
-    q, k = half(count, length, width), half(count // groups, length, width)
-    return fn, q, k, k.clone(), q.clone(), half(length, length), *(torch.empty(count, length, 1) for _ in range(3))
+    q, k = given(count, length, width), given(count // groups, length, width)
+    return fn, q, k, k.clone(), q.clone(), given(length, length), *(torch.empty(count, length, 1) for _ in range(3))
 
 
 def normalised(length: int, width: int) -> Case:
-    return lambda a, b: (a @ b.T).float().logsumexp(-1), half(length, width), half(length, width)
+    return lambda a, b: (a @ b.T).float().logsumexp(-1), given(length, width), given(length, width)
 
 
 def decoded(count: int, queries: int, length: int, width: int) -> Case:
     def fn(q: Tensor, k: Tensor, v: Tensor) -> Any:
         return (q @ k.mT).softmax(-1) @ v
 
-    return fn, half(count, queries, width), half(count, length, width), half(count, length, width)
+    return fn, given(count, queries, width), given(count, length, width), given(count, length, width)
 
 
 CASES: list[tuple[Any, ...]] = [
@@ -161,7 +166,8 @@ CASES: list[tuple[Any, ...]] = [
     *((int8, *sizes) for sizes in [(16, 28672, 4096), (1024, 4096, 4096)]),
     *((int4, *sizes) for sizes in [(16, 57344, 4096), (64, 8192, 4096)]),
     (coded, 16, 14336, 4096),
-    *((batched, *sizes) for sizes in [(256, 512, 512, 64), (4096, 64, 64, 64)]),
+    *((batched, *sizes) for sizes in [(256, 512, 512, 64), (4096, 64, 64, 64), (8192, 50, 50, 32), (8192, 50, 32, 50)]),
+    *((batched, *sizes) for sizes in [(1024, 197, 197, 64), (1024, 197, 64, 197), (16384, 17, 17, 16)]),
     *((scored, *sizes) for sizes in [(64, 2048, 64), (64, 2048, 128)]),
     *((attended, *sizes) for sizes in [(32, 4096, 128), (128, 2048, 64), (16, 4096, 256), (64, 1024, 128, "full")]),
     *((attended, *sizes) for sizes in [(64, 2048, 128, "capped"), (1024, 512, 32, "biased")]),

@@ -7,13 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from millihenry.compiler.driver.calibration.products import Case
+from millihenry.compiler.driver.calibration.products import Case, given
+from millihenry.compiler.frontend.scans.api import associative_scan
 
 f32, bf16 = torch.float32, torch.bfloat16
-
-
-def given(*shape: int, dtype: torch.dtype = bf16, grad: bool = False) -> Tensor:
-    return torch.empty(shape, dtype=dtype, requires_grad=grad)
 
 
 def image(batch: int, channels: int, side: int, last: bool, grad: bool = False) -> Tensor:
@@ -195,6 +192,21 @@ def log_accumulated(batch: int, length: int, width: int) -> Case:
     return lambda x, y: (x.logcumsumexp(1) - y).exp(), *(given(batch, length, width, dtype=f32) for _ in "xy")
 
 
+def recurrent(batch: int, length: int, width: int, reverse: bool = False) -> Case:
+    def step(earlier: Any, later: Any) -> Any:
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    def fn(decay: Tensor, x: Tensor) -> Any:
+        return associative_scan(step, (decay.exp(), x), dim=1, reverse=reverse)[1]
+
+    return fn, *(given(batch, length, width, dtype=f32, grad=True) for _ in "xy")
+
+
+def crossed(batch: int, rows: int, width: int) -> Case:
+    """A loop in which rows meet columns."""
+    return lambda x, y: (x * y.mT).tanh().sum(1), given(batch, rows, width), given(batch, width, rows)
+
+
 def vector(rows: int, width: int, bits: int = 16, gated: bool = False) -> Case:
     def product(x: Tensor, w: Tensor, scales: Tensor) -> Any:
         if bits == 4:
@@ -304,7 +316,7 @@ CASES: list[tuple[Any, ...]] = [
         depthwise, (128, 96, 56, True, 3), (128, 32, 112, True, 3), (128, 96, 112, True, 3, 2), (256, 672, 14, True, 5)
     ),
     *_of(depthwise, (128, 144, 56, True, 5, 2), (64, 128, 56, False, 3), (256, 1152, 7, True, 3)),
-    *_of(causal, (8, 4096, 2048, 4), (32, 1024, 1536, 3)),
+    *_of(causal, (8, 4096, 2048, 4), (32, 1024, 1536, 3), (12, 2048, 3072, 4)),
     *_of(max_pooled, (64, 64, 112, True), (64, 64, 112, False)),
     *_of(blurred, (8, 2048), (512, 258)),
     *_of(resized, (16, 128, 64, True), (16, 128, 64, False)),
@@ -312,6 +324,8 @@ CASES: list[tuple[Any, ...]] = [
     *_of(accumulated, (8192, 4096, 1), (262144, 128, 1), (1024, 50000, 1), (32, 1024, 1024), (256, 256, 1024, bf16)),
     *_of(accumulated, (4096, 12000, 1, bf16), (8, 2048, 2048)),
     *_of(log_accumulated, (8192, 3000, 1), (16, 2048, 1024)),
+    *_of(recurrent, (24, 2048, 1024), (96, 384, 512), (12288, 3072, 1, True)),
+    *_of(crossed, (16, 2048, 2048), (64, 512, 1536)),
     *_of(vector, (2048, 2048), (2048, 5632), (4096, 14336), (32000, 2048), (768, 3072), (5632, 2048, 16, True)),
     *_of(vector, (2048, 2048, 8), (2048, 5632, 8), (5632, 2048, 8, True), (14336, 4096, 8, True)),
     *_of(vector, (2048, 2048, 4), (2048, 5632, 4), (5632, 2048, 4, True), (32000, 2048, 4), (4096, 14336, 4)),
