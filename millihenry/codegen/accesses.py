@@ -94,7 +94,7 @@ def _narrow_frame(node: Load, scope: Scope) -> tuple[Axis, ...]:
     grid, own = scope.context.grid, tuple(axis for axis in scope.frame if axis in node.axes)
     if grid.dots or node.inputs or math.prod(grid.blocks[axis] for axis in own) < WARP * grid.tiling.warps:
         return ()
-    return () if any({*own} == frame.intersection(scope.frame) for frame in frames(grid.outline)) else own
+    return own if any({*own} < frame.intersection(scope.frame) for frame in frames(grid.outline)) else ()
 
 
 def load(node: Load, scope: Scope) -> K.Expr:

@@ -32,7 +32,7 @@ from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, assumptions
 
 NAMED_OPERATORS = 5
-FALLBACKS = 60  # tilings without dots, among which one that spills looks for a smaller one
+FALLBACKS = 1000  # tilings without dots, among which one that spills looks for a smaller one
 
 Chooser = Callable[[Outline, Tiling], Tiling]
 
@@ -116,10 +116,7 @@ def variants(
     space, default, multiples = specialised(effects, target)
     narrow, found = int32_guards(space), []
     for guards, extents in size_classes(space) if dots_in(nest) else [((), ())]:
-        if dots_in(nest):
-            tilings = [each.tiling for each in ranked(space, target, True, *extents)] or [default.tiling]
-        else:
-            tilings = choice.tilings(space, target, FALLBACKS) if unfit else [default.tiling]
+        tilings = _by_rank(space, default.tiling, target, extents)
         make = functools.partial(
             variant, space, guards=(*guards, *(narrow or ())), is_wide=narrow is None, multiples=multiples
         )
@@ -134,7 +131,16 @@ def variants(
     return *found, make(choice.choices(space, roomy if dots_in(nest) else target, may_assume=False)[0].tiling)
 
 
-def _ever_smaller(tilings: Sequence[Tiling]) -> Iterator[Tiling]:
+def _by_rank(space: Outline, default: Tiling, target: Target, extents: Sequence[Any]) -> Iterator[Tiling]:
+    """The others are listed only if the first is unfit."""
+    if dots_in(space.nest) and (found := ranked(space, target, True, *extents)):
+        yield from (each.tiling for each in found)
+    else:
+        yield default
+        yield from choice.tilings(space, target, FALLBACKS)
+
+
+def _ever_smaller(tilings: Iterable[Tiling]) -> Iterator[Tiling]:
     """In order, but without those that are as large as an earlier one."""
     most = math.inf
     for tiling in tilings:

@@ -18,7 +18,7 @@ MOST_PROGRAMS, MOST_THREADS, MOST_REGISTERS = 32, 2048, 255  # on an SM; of a th
 STEP_SECONDS = 0.25e-6  # the least that a step took, in kernels of a few programs
 PORT = 3  # instructions of one thread that take as long as a byte from L2 to its SM
 INSTRUCTIONS = ("ops", "index_ops", "accesses", "shuffles", "conversions", "steps")
-REGISTERS = ("loaded", "totals", "kept", "temporaries")
+REGISTERS = ("loaded", "totals", "kept", "temporaries", "edges")
 
 
 def seconds(t: Traffic, target: Target, c: Mapping[str, float] = COEFFICIENTS["streaming"]) -> Array:
@@ -35,9 +35,11 @@ def seconds(t: Traffic, target: Target, c: Mapping[str, float] = COEFFICIENTS["s
     slot = target.processors / target.scalar_rate  # the seconds of one thread's instruction, on a busy SM
     issue, l1 = issued * threads * slot, weighted("lines", "staged_bytes", "cache_bytes") * slot
     in_l2 = t.reread_bytes * np.minimum(fitting, count) * target.processors / (c["l2"] * target.l2_bytes + 1)
-    extra = t.reread_bytes * in_l2**2 / (1 + in_l2**2) + weighted("runs", "partial_stores")
+    extra = t.reread_bytes * in_l2**2 / (1 + in_l2**2) + weighted(
+        "runs", "short_loads", "short_stores", "partial_stores"
+    )
     memory = c["memory"] * (t.memory_bytes + t.programs * extra) / target.bandwidth
-    waiting = (c["start"] + weighted("waits", "loop_waits", "barriers")) * 1e-6
+    waiting = (c["start"] + weighted("waits", "loop_waits", "stalls", "barriers")) * 1e-6
     alone = waiting + l1 + np.maximum(issue, issued * c["dependent"] * 1e-9)
     paces = memory, count * issue, count * l1, np.maximum(count / fitting, 1) * alone, count * c["dispatch"] * 1e-6
     total = overlapped(paces, c["overlap"])

@@ -2,11 +2,12 @@
 
 import collections
 import itertools
+import math
 from typing import NamedTuple
 
 from millihenry.ir.access import Access, access_bytes, stride_along
 from millihenry.ir.index.arithmetic import linear, normal, replace
-from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, axes_of, estimate
+from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, Mod, atoms_of, axes_of, estimate
 from millihenry.ir.index.ranges import factor
 from millihenry.ir.interning import memoised
 from millihenry.ir.values import Load
@@ -24,6 +25,7 @@ class Stream(NamedTuple):
     strides: dict[Axis, float]  # in bytes, the least first
     gaps: list[int]  # in bytes, between the constants
     along: Axis | None  # where it is contiguous
+    period: float  # how many elements along that lie together
     is_aligned: bool  # so that it moves vectors along that
     is_large: bool
     is_load: bool
@@ -58,6 +60,10 @@ def _stream(outline: Outline, alike: list[Access], is_large: bool) -> Stream:
         dict(sorted(strides.items(), key=lambda item: item[1])),
         [size * (later - earlier) for earlier, later in itertools.pairwise(sorted(map(_shift, alike)))],
         along,
+        min(
+            (x.right for x in atoms_of(address) if isinstance(x, Mod) and x.left is along and type(x.right) is int),
+            default=math.inf,
+        ),
         along is not None and all(factor(start) % width == 0 for start in starts),
         is_large,
         is_load,

@@ -33,12 +33,15 @@ class Traffic(NamedTuple):
     reread_bytes: Array  # in later passes, which L2 may or may not serve
     cache_bytes: Array  # to and from L2, in whole sectors
     runs: Array  # of consecutive bytes
+    short_loads: Array  # the parts of cache lines that runs leave to other programs
+    short_stores: Array
     partial_stores: Array  # runs that end inside a sector
     lines: Array  # that L1 looks up
     staged_bytes: Array  # that pass through shared memory
     shared_bytes: Array  # that it occupies
     waits: Array  # for memory, one after another
     loop_waits: Array  # in the later steps of a loop that does not fetch ahead
+    stalls: Array  # steps of such a loop that end in a transposed store, which no load of the next can overtake
     barriers: Array
     # Instructions of one thread:
     ops: Array
@@ -52,6 +55,7 @@ class Traffic(NamedTuple):
     totals: Array
     kept: Array  # from before a reduction until after it
     temporaries: Array
+    edges: Array  # for the stores at the ends of a peeled row, which go one element at a time
 
 
 class _Layout(NamedTuple):
@@ -139,15 +143,21 @@ class _Count:
             np.clip(layout.lanes[axis] * layout.run_of(axis) * stride / LINE, 1, layout.lanes[axis])
             for axis, stride in stream.strides.items()
         )
+        if stream.along in layout.lanes:
+            lanes = layout.lanes[stream.along]
+            lines = np.maximum(lines, np.minimum(lanes * layout.run_of(stream.along) / stream.period, lanes))
         is_staged = (stream.is_load and any(at)) & (self.tilings.stages > 1) & (width * stream.itemsize >= 4)
         repeated = (layout.lanes[axis] for axis, stride in stream.strides.items() if stride < stream.itemsize)
         lines = lines * np.where(is_staged, math.prod(repeated), 1)  # an asynchronous copy does not broadcast
         self.add(accesses=elements / width * times, lines=elements / width * times * lines * self.tilings.warps)
         nbytes = self.add_footprint(stream, times, is_staged)
         self.add(staged_bytes=(is_staged + 1.0 * is_turned) * nbytes * count * times)
-        self.add(shared_bytes=is_staged * nbytes * count * (self.tilings.stages - 1))
+        block_bytes = self.tilings.size(stream.axes) * stream.itemsize
+        self.add(shared_bytes=is_staged * block_bytes * count * (self.tilings.stages - 1))
+        self.add(edges=elements * (not stream.is_load and any(x.start != 0 for x in self.outline.dims)))
         if is_turned:
             self.add(barriers=2 * times, shuffles=elements * times)
+            self.add(stalls=(not stream.is_load and any(at)) * (self.tilings.stages == 1) * times)
         if stream.axes != frame:  # Triton gives a load its own layout if it has an element for each thread
             least = WARP * self.tilings.warps if stream.is_load else 2
             self.add(conversions=count * times * (self.tilings.size(stream.axes) >= least))
@@ -163,12 +173,15 @@ class _Count:
         runs = times
         for axis, stride in stream.strides.items():
             length, joins = self.extents[axis] / self.tiles[axis], stride <= np.maximum(run, SECTOR)
-            run, runs = np.where(joins, run + (length - 1) * stride, run), runs * np.where(joins, 1, length)
+            together = np.where(joins, np.minimum(length, stream.period if axis is stream.along else np.inf), 1)
+            run, runs = run + (together - 1) * stride, runs * length / together
             reach, nbytes = reach + (length - 1) * stride, nbytes * (length if stride else 1)
         is_ragged = stream.along is not None and not stream.is_aligned
         copies = 1 + sum(np.where(is_staged, 1, np.minimum(gap / reach, 1)) for gap in stream.gaps)
         if not stream.is_cached:
             self.add(cache_bytes=(np.maximum(run, SECTOR) + SECTOR * is_ragged) * runs * copies, runs=runs)
+            short = {"short_loads" if stream.is_load else "short_stores": runs * np.maximum(1 - run / LINE, 0)}
+            self.add(**short if stream.is_large else {})
         if not stream.is_load:
             self.add(partial_stores=runs * len(stream.accesses) * ((run < SECTOR) | is_ragged))
         return nbytes
@@ -193,6 +206,8 @@ class _Count:
                 rounds = elements / layout.run_of(fold.axis) * (lanes + 1 + (warps > 0) * layout.warps[fold.axis])
                 self.add(ops=cost * times * (elements * (2 + is_looped) + rounds))
                 self.add(shuffles=words * times * (rounds + is_looped * results * (lanes + 2 * warps)))
+                if fold.reverse and fold.axis is self.main:  # Triton mirrors each element across the lanes, and back
+                    self.add(shuffles=2 * words * times * elements * lanes)
                 self.add(barriers=(warps > 0) * times * (1 + 2 * is_looped))
                 self.sums[place] += words * elements
 

@@ -57,6 +57,26 @@ def test_a_looped_row_takes_two_passes_and_invariants_leave_the_loops():
     assert not parts(K.Store, first) and [each.mask for each in parts(K.Store, second)] == [None]
 
 
+def test_a_row_of_weights_is_loaded_in_its_own_rank_and_the_data_in_the_blocks():
+    text = """
+        def program(x: f32[64, 128], w: f32[128]):
+            y = f32[64, 128]
+            columns = f32[128]
+            with nest():
+                for i, j in loops(64, 128):
+                    y[i, j] = x[i, j] - reduce(add, [x[i, r] * w[r] for r in range(128)])
+                for j in loops(128):
+                    columns[j] = reduce(add, [x[r, j] for r in range(64)])
+            return y, columns
+    """
+
+    def tiling(outline, default):
+        return replace(default, blocks=(8, 128), modes=("loop", "held"), warps=4)
+
+    (launch,) = generate(read(text), False, tiling).launches
+    assert {tuple(sizes(each)) for each in parts(K.Load, launch.function)} == {(8, 128), (128,)}
+
+
 def test_a_scan_carries_or_looks_back():
     looped, chained = (lowered(RUNNING, (1, 16), mode) for mode in ("loop", "chain"))
     assert [len(parts(kind, looped)) for kind in (K.For, K.Scan, K.While, K.Atomic)] == [1, 1, 0, 0]

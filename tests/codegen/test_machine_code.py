@@ -17,7 +17,7 @@ from millihenry.runtime.artifact import Build
 from millihenry.schedule import streaming
 from millihenry.schedule.target import Target
 from tests.frontend.ops.test_scans import every_scan
-from tests.passes.harness import optimised
+from tests.passes.harness import optimised, read
 from tests.support import DEVICE, TINY, check, compiled, ramp
 
 WIDE = r"\.v4\.[bf]32|\.v2\.[bf]64|async\.cg"  # 16 bytes
@@ -210,6 +210,23 @@ def test_a_row_that_spills_gives_way_to_a_smaller_block(monkeypatch):
     cheapest = streaming.cheapest
     monkeypatch.setattr(streaming, "cheapest", held_first)
     assert built([]) > TOLERATED_SPILL >= built([90])
+
+
+def test_staged_loads_whose_addresses_seldom_move_still_count_as_whole_blocks():
+    """Heads that share their keys, summed together with the queries. The usual tiling must fit shared memory."""
+    text = """
+        def program(k: bf16[4, 768, 96], q: bf16[6152, 96], g: bf16[6152, 96], v: bf16[4, 768, 96]):
+            y = f32[768]
+            for j in loops(768):
+                for r in loops(6152):
+                    s[r] = reduce(add, [f32(k[r // 1538, j, d]) * f32(q[r, d]) for d in range(96)])
+                    t[r] = reduce(add, [f32(v[r // 1538, j, d]) * f32(g[r, d]) for d in range(96)])
+                y[j] = reduce(add, [fast_exp(s[r]) * t[r] for r in range(6152)])
+            return y
+    """
+    target = Target(bandwidth=1e9)
+    (kernel,) = generate(read(text, target), asserts=True).artifact.kernels
+    assert inspect(Build(kernel, 90, aligned=True)).binary.shared_bytes <= target.shared_bytes
 
 
 def test_no_instruction_computes_two_predicates(tmp_path):

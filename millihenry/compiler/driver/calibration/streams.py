@@ -82,8 +82,14 @@ def summed(rows: int, width: int, dim: int, dtype: torch.dtype = bf16) -> Case:
     return lambda x: x.sum(dim), given(rows, width, dtype=dtype)
 
 
+def _deviations(x: Tensor, *dims: int) -> tuple[Tensor, Tensor]:
+    """The deviations and the variance. PyTorch's operators would take these CPU tensors' in float64."""
+    centred = x.float() - x.float().mean(dims, keepdim=True)
+    return centred, (centred * centred).mean(dims, keepdim=True)
+
+
 def spread(rows: int, width: int, dim: int, dtype: torch.dtype = bf16) -> Case:
-    return lambda x: torch.var_mean(x, dim), given(rows, width, dtype=dtype)
+    return lambda x: _deviations(x, dim)[1], given(rows, width, dtype=dtype)
 
 
 def largest(rows: int, width: int, dim: int, dtype: torch.dtype = bf16) -> Case:
@@ -129,7 +135,8 @@ def residual_norm(rows: int, width: int) -> Case:
 
 def batch_norm(batch: int, channels: int, side: int, last: bool) -> Case:
     def fn(x: Tensor, w: Tensor, b: Tensor) -> Any:
-        return F.batch_norm(x, None, None, w, b, training=True).relu()
+        centred, variance = _deviations(x, 0, 2, 3)
+        return (centred * variance.rsqrt() * w[:, None, None] + b[:, None, None]).to(x.dtype).relu()
 
     return fn, image(batch, channels, side, last, True), given(channels, grad=True), given(channels, grad=True)
 
