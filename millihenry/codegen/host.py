@@ -236,8 +236,12 @@ class _Function:
         parts = independent_parts(nest)
         if self.unsettled is not None and not gains_from_overlap(parts, self.program):
             self.unsettled = None
-        found = batched([self.variants(part, probed=len(parts) == 1) for part in parts])
+        found = batched([self.variants(part, is_alone=len(parts) == 1) for part in parts])
         first = found[0]
+        if len(parts) > 1 and first.kernel in self.module.unfit:
+            for part in parts:
+                self.launch(part)
+            return
         if self.unsettled is not None:
             self.unsettled.update(nest.writes)
         elif self.module.overlap and all(at_most(1, variant.programs) for variant in found):  # or it might not run
@@ -252,7 +256,7 @@ class _Function:
                 self.lines.append(f"{'elif' if number else 'if'} {' and '.join(tests)}:" if tests else "else:")
             self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant))
 
-    def variants(self, nest: Nest, probed: bool) -> list[Variant]:
+    def variants(self, nest: Nest, is_alone: bool) -> list[Variant]:
         """The nest's kernels, with real buffers for their arguments."""
         effects, flat = addressed(nest, self.program)
         in_place = not {*map(self.program.storage_of, nest.writes)}.isdisjoint(
@@ -269,9 +273,10 @@ class _Function:
             in_place,
             unfit=module.unfit,
             settled=settled,
+            is_alone=is_alone,
         )
         real: dict[Any, Any] = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
-        if probed and module.probe is not None:
+        if is_alone and module.probe is not None:
             sizes = [size for size in Nest(effects).sizes if size in self.known]
             site, probe = Site(tiled, (*real, *sizes), Nest(effects).writes), module.name(object(), "probe")
             module.constants[probe] = functools.partial(module.probe, site)

@@ -71,11 +71,12 @@ def variants(
     chooser: Chooser | None,
     unfit: frozenset[Kernel] = frozenset(),
     settled: frozenset[Buffer] | None = None,
+    is_alone: bool = True,
 ) -> tuple[Variant, ...]:
     """The kernels for addressed effects. The host runs the first whose guards hold; the last has none.
 
     A kernel that is `unfit` gives way to that of the next best tiling. If `settled` is given, the kernels
-    overlap the earlier ones, which write none of those buffers.
+    overlap the earlier ones, which write none of those buffers. Only one that `is_alone` in its launch uses TMA.
     """
     nest = Nest(effects)
     has_asserts = asserts and not all(isinstance(effect, Store) for effect in effects)
@@ -116,7 +117,7 @@ def variants(
     space, default, multiples = specialised(effects, target)
     narrow, found = int32_guards(space), []
     for guards, extents in size_classes(space) if dots_in(nest) else [((), ())]:
-        tilings = _by_rank(space, default.tiling, target, extents)
+        tilings = _by_rank(space, default.tiling, target, is_alone, extents)
         make = functools.partial(
             variant, space, guards=(*guards, *(narrow or ())), is_wide=narrow is None, multiples=multiples
         )
@@ -131,9 +132,9 @@ def variants(
     return *found, make(choice.choices(space, roomy if dots_in(nest) else target, may_assume=False)[0].tiling)
 
 
-def _by_rank(space: Outline, default: Tiling, target: Target, extents: Sequence[Any]) -> Iterator[Tiling]:
+def _by_rank(space: Outline, default: Tiling, target: Target, tma: bool, extents: Sequence[Any]) -> Iterator[Tiling]:
     """The others are listed only if the first is unfit."""
-    if dots_in(space.nest) and (found := ranked(space, target, True, *extents)):
+    if dots_in(space.nest) and (found := ranked(space, target, tma, *extents)):
         yield from (each.tiling for each in found)
     else:
         yield default

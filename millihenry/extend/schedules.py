@@ -11,7 +11,7 @@ from millihenry.ir.program import Nest, Program
 from millihenry.ir.values import Fold, IRError
 from millihenry.schedule import choice, estimates
 from millihenry.schedule.reductions import Split, rows_per_program
-from millihenry.schedule.space import Outline
+from millihenry.schedule.space import Outline, independent_parts
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling, assumptions
 
@@ -31,7 +31,7 @@ def estimate(program: Program) -> float:
     """The seconds that a program's nests take, each under its default tiling."""
     if not isinstance(program, Program):
         raise TypeError(f"estimate takes a Program, not {program!r:.80}")
-    return sum(estimates.seconds(nest, program) for nest in program.nests)
+    return sum(estimates.seconds(part, program) for nest in program.nests for part in independent_parts(nest))
 
 
 def split_reduction(program: Program, fold: Fold, length: int) -> Program:

@@ -81,8 +81,9 @@ def grid_axes(nest: Nest) -> set[Axis]:
 
 
 def can_batch(nest: Nest) -> bool:
-    """Checks and scans may need memory of their own for each launch, and a dot needs its own warps."""
-    return len(nest.stores) == len(nest.effects) and all(fold.at is None and not as_dot(fold) for fold in nest.folds)
+    """Checks and scans may need memory of their own for each launch, and a dot a kernel for each range of its sizes."""
+    is_plain = len(nest.stores) == len(nest.effects) and all(fold.at is None for fold in nest.folds)
+    return is_plain and not (nest.sizes and any(map(as_dot, nest.folds)))
 
 
 def independent_parts(nest: Nest) -> list[Nest]:

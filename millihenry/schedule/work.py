@@ -26,7 +26,7 @@ from millihenry.ir.index.ranges import factor
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Store
 from millihenry.ir.repair import running_peak
-from millihenry.ir.values import Apply, Fold, Load, Node, walk
+from millihenry.ir.values import Apply, Const, Fold, Load, Node, walk
 from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, is_streamed, tiled_dots
 from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, wanted_rows
 from millihenry.schedule.space import VECTOR_BYTES, Dim, Outline
@@ -70,6 +70,8 @@ class Work(NamedTuple):
 
 
 def instructions(node: Node) -> float:
+    if isinstance(node, Apply) and node.op in ("floordiv", "mod", "truncdiv") and isinstance(node.operands[1], Const):
+        return 2  # a multiplication or a shift
     if isinstance(node, Apply):
         return OPS[node.op].cost if node.op in OPS else 0.5 if node.op == "cast" else float(node.op == "where")
     if type(node) is Fold and node.at is not None:

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 import transformers
 from support import DEVICE, assert_accurate, check, compiled
 
+from millihenry.codegen.host import generate
+from millihenry.schedule.space import independent_parts
 from millihenry.schedule.target import Target
 
 GPU = {"target": Target(processors=4), "contractions": "auto"}
@@ -66,6 +68,18 @@ def test_a_norm_rotations_and_the_caches_updates_share_a_launch_with_three_produ
     if DEVICE.type == "cpu":
         with pytest.raises(IndexError, match="index 9 is out of bounds"):
             compiled(fn, **GPU)(*args, *layers(0, 9))
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_products_of_a_few_rows_share_a_launch_unless_that_kernel_does_not_fit(batch_invariant):
+    def fn(*operands):
+        return [F.linear(x, w).relu() for x, w in zip(operands[::2], operands[1::2], strict=True)]
+
+    args = half(8, 128), half(256, 128), half(5, 192), half(48, 192)
+    (launch,) = check(fn, *args, batch_invariant=batch_invariant, contractions="generated").kernels
+    assert len(independent_parts(launch.nest)) == launch.source.count("tl.dot") == 2
+    (together,) = generate(launch.program, asserts=True).launches
+    assert len(generate(launch.program, asserts=True, unfit=frozenset([together.kernel])).launches) == 2
 
 
 def test_a_result_does_not_take_the_place_of_what_a_repeated_norm_still_reads():

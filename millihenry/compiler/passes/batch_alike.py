@@ -7,8 +7,8 @@ becomes
         for i in loops(8): a[i] = p[i] * 2
         for j in loops(5): b[j] = q[j] * 2
 
-Small neighbours are joined too, whatever their operations. It takes three or more. Each keeps its own axes, so it is
-still tiled on its own.
+Small neighbours are joined too, whatever their operations. It takes three or more, but only two matrix products
+that each leave most of the GPU idle. Each keeps its own axes, so it is still tiled on its own.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from millihenry.ir.access import buffer_bytes, bytes_moved
-from millihenry.ir.contraction import matrix_vector_products
+from millihenry.ir.contraction import dots_in, matrix_vector_products
 from millihenry.ir.dataflow import dependences
 from millihenry.ir.index.atoms import Axis, Index
 from millihenry.ir.inlining import joined
@@ -24,19 +24,25 @@ from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Statement
 from millihenry.ir.rewrite import Substitution
 from millihenry.ir.values import Apply, Buffer
+from millihenry.schedule import estimates
 from millihenry.schedule.space import can_batch, independent_parts
 from millihenry.schedule.target import target_of
 
 MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes
 LEAST_MEMBERS = 3
+MOST_TILES = 1 / 2  # for each SM, of a product that leaves room for another
 SMALL_BLOCKS = 128  # a nest that moves fewer bytes than these have elements takes little but its launch
 
 
 def batch_alike(program: Program) -> Program:
-    def is_small(nest: Nest) -> bool:
-        return len(independent_parts(nest)) == 1 and bytes_moved(nest) <= SMALL_BLOCKS * target_of(program).block
+    def size(nest: Nest) -> str | None:
+        if len(independent_parts(nest)) > 1:
+            return None
+        if dots := dots_in(nest):
+            return "thin" if all(estimates.fills_the_gpu(fold, program) <= MOST_TILES for fold in dots) else None
+        return "small" if bytes_moved(nest) <= SMALL_BLOCKS * target_of(program).block else None
 
-    return _batched(_batched(program, _operations, hurries=True), lambda nest: is_small(nest) or None, hurries=False)
+    return _batched(_batched(program, _operations, hurries=True), size, hurries=False)
 
 
 def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) -> Program:
@@ -66,7 +72,7 @@ def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) ->
             if room < 0 or not in_time or not done.issuperset(graph.predecessors(position)):
                 break
             members[position] = nest
-        batch = len(members) >= LEAST_MEMBERS
+        batch = len(members) >= (2 if any(map(dots_in, members.values())) else LEAST_MEMBERS)
         body.append(_side_by_side(list(members.values())) if batch else statement)
         done.update(members if batch else [number])
         while queue and queue[0][0] in done:
@@ -74,8 +80,10 @@ def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) ->
     return program.with_body(body)
 
 
-def _operations(nest: Nest) -> frozenset[object]:
+def _operations(nest: Nest) -> frozenset[object] | None:
     """Matrix-vector products of one length are alike, whatever follows them."""
+    if dots_in(nest):
+        return None
     if products := matrix_vector_products(nest):
         return frozenset(fold.axis.extent for fold in products)
     return frozenset([*(node.op for node in nest.nodes if isinstance(node, Apply)), *(f.combine for f in nest.folds)])

@@ -16,10 +16,10 @@ from millihenry.ir.access import buffer_bytes, footprints, inverse, points
 from millihenry.ir.contraction import contraction, dots_in, matrix_vector_products
 from millihenry.ir.index.atoms import axes_of, estimate, indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
-from millihenry.ir.ops import OPS
 from millihenry.ir.program import Call, Nest, Origin, Program, Statement, Store
-from millihenry.ir.values import Apply, Buffer, Const, Load, Predicate
+from millihenry.ir.values import Buffer, Load, Predicate
 from millihenry.schedule.target import target_of
+from millihenry.schedule.work import instructions
 
 MOST_NODES = 256
 MOST_LOADS = 32
@@ -68,12 +68,6 @@ def _is_epilogue(
     return not nest.folds and any(estimate(x.numel) == points(nest.axes) <= target_of(program).row for x in own)
 
 
-def _cost(node: Apply) -> int:
-    if node.op in ("floordiv", "mod", "truncdiv") and isinstance(node.operands[1], Const):
-        return 2  # a multiplication or a shift
-    return OPS[node.op].cost if node.op in OPS else 1
-
-
 def _evaluations(access: Load) -> int:
     """Jagged rows do not overlap, so reading within them takes each element once, however much padding there is."""
     lengths = indirects_of(*access.guard)
@@ -106,8 +100,7 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
             evaluations += sum(
                 points({*fold.axes, fold.axis}) / 2 for x in loads if fold.axis in x.axes and not fold.axes <= x.axes
             )
-    instructions = sum(_cost(node) for node in producer.nodes if isinstance(node, Apply))
-    target = target_of(program)
-    repeated = (evaluations - (0 if required else elements)) * instructions / target.scalar_rate
+    target, repeats = target_of(program), evaluations / elements - (not required)
     launch = 0 if required else target.launch_seconds * UNFUSED
-    return saved > 0 and repeated <= saved / target.bandwidth + launch
+    arithmetic = sum(map(instructions, producer.nodes)) * elements / target.scalar_rate
+    return saved > 0 and repeats * arithmetic <= saved / target.bandwidth + launch

@@ -8,10 +8,11 @@ from millihenry.codegen.host import Launch
 from millihenry.compiler.driver.pipeline import Compiled
 from millihenry.compiler.driver.timing import Timing, call_bytes, fallback_calls
 from millihenry.ir.contraction import dots_in
-from millihenry.ir.program import Call, Origin
+from millihenry.ir.program import Call, Nest, Origin
 from millihenry.schedule.choice import tiled_seconds
 from millihenry.schedule.cost import floor_seconds
 from millihenry.schedule.flatten import addressed
+from millihenry.schedule.space import independent_parts
 from millihenry.schedule.specialise import specialised
 from millihenry.schedule.target import Target, target_of
 from millihenry.schedule.work import tensor_work
@@ -43,16 +44,23 @@ class Entry:
 
 def of_launch(launch: Launch, timing: Timing | None) -> Entry:
     target = target_of(launch.program)
-    if dots_in(launch.nest):
-        outline = specialised(addressed(launch.nest, launch.program)[0], target)[0]
-        seconds = tiled_seconds(outline, launch.tiling, target)
-        flops, arithmetic = tensor_work(outline, launch.tiling, target)
-    else:
-        seconds, flops, arithmetic = floor_seconds(launch.nest, target), 0, 0
+    parts = independent_parts(launch.nest) if dots_in(launch.nest) else [launch.nest]
+    times, counts, least = zip(*(_work(part, launch, is_alone=len(parts) == 1) for part in parts), strict=True)
+    seconds, flops, arithmetic = max(times), sum(counts), sum(least)  # parts run side by side
     time, floor = timing[:2] if timing else (1e6 * seconds, _copying(launch.bytes_moved, target))
     if flops:
         floor = max(floor, 1e6 * (target.launch_seconds + arithmetic))
     return Entry(launch.name, _line(launch.origins), 1, launch.bytes_moved, flops, time, floor)
+
+
+def _work(nest: Nest, launch: Launch, is_alone: bool) -> tuple[float, int, float]:
+    """Its seconds, its FLOPs on tensor cores, and the least seconds that those take."""
+    target = target_of(launch.program)
+    if not dots_in(nest):
+        return floor_seconds(nest, target), 0, 0
+    outline, usual, _ = specialised(addressed(nest, launch.program)[0], target)
+    tiling = launch.tiling if is_alone else usual.tiling
+    return tiled_seconds(outline, tiling, target), *tensor_work(outline, tiling, target)
 
 
 def _of_fallback(call: Call, target: Target, timing: Timing | None) -> Entry:
