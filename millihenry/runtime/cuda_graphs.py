@@ -47,8 +47,6 @@ class GraphRunner:
     The last `saved` results are for a backward. `obstacle` says why the last attempt to record failed, if it did.
     """
 
-    _boxed_call = True
-
     def __init__(self, run: Runner, device: torch.device, usage: Usage, saved: int = 0) -> None:
         self.run, self.device, self.usage, self.saved = run, device, usage, saved
         self.obstacle = usage.obstacle

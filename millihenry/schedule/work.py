@@ -173,9 +173,10 @@ class Counter:
 
     def work(self, tiling: Tiling) -> Work | None:
         """None if some dot gets no tensor cores, or if an access has three sides: that took ten times its estimate."""
-        count = _Count(self, tiling)
-        sides = (sum(count.blocks[axis] > 1 for axis in access.axes) for access in self.patterns)
-        if len(count.dots) < len(self.dots) or max(sides) > 2:
+        tiled = {axis for axis, block in zip(self.extents, tiling.blocks, strict=True) if block > 1}
+        if any(len(tiled.intersection(access.axes)) > 2 for access in self.patterns):
+            return None
+        if len((count := _Count(self, tiling)).dots) < len(self.dots):
             return None
         for fold, dot in count.dots.items():
             count.add_dot(fold, dot)

@@ -133,3 +133,9 @@ def test_a_result_far_from_eager_passes_only_if_it_is_as_near_to_float64():
     compare(program, calls, rounded=["output 0"])
     with pytest.raises(Mistraced, match="is off by"):
         compare(spoiled, calls, rounded=["output 0"])
+
+
+@pytest.mark.parametrize("scan", [lambda x: x.cumprod(0), lambda x: x.cumsum(0), lambda x: x.logcumsumexp(0)])
+def test_a_scan_of_a_length_that_only_a_guard_shows_to_be_one(scan):
+    calls = [[data([length], f32, 0)] for length in (6, 5)]
+    compare(lambda x: [scan(x.chunk(3)[-1].sigmoid())], calls, dynamic=True, rounded=["output 0"])

@@ -37,7 +37,7 @@ from millihenry.ir.index.arithmetic import dense_strides, equal, loops
 from millihenry.ir.index.atoms import Index
 from millihenry.ir.ops import DTYPES, FLOAT8S
 from millihenry.ir.program import Opaque, Operand, Origin, Program, View
-from millihenry.ir.values import Buffer
+from millihenry.ir.values import Buffer, Fold, walk
 
 aten = torch.ops.aten
 
@@ -286,7 +286,7 @@ class Lowering:
             return tuple(self.settle(node, x, meta) for x, meta in zip(members, expected, strict=True))
         if not isinstance(expected, Meta) or not isinstance(result, Tensor):
             return result
-        x = _conformed(result, expected)
+        x = self.conformed(result, expected)
         if self.lazy:
             return replace(x, strides=expected.strides).evaluated()
         if is_alias(node) and x.buffer in self.taken:
@@ -303,12 +303,24 @@ class Lowering:
         self.build.eager[buffer] = expected.strides
         return Tensor.of(buffer, expected.strides)
 
+    def conformed(self, x: Tensor, meta: Meta) -> Tensor:
+        """With eager's dtype, and with eager's spelling of its shape."""
+        if x.ndim != len(meta.shape) or any(
+            type(a) is type(b) is int and a != b for a, b in zip(x.shape, meta.shape, strict=True)
+        ):
+            raise AssertionError(f"a lowering gave the shape {x.shape}, where eager gives {meta.shape}")
+        if x.shape == meta.shape:
+            return x.to(meta.dtype)
+        if x.buffer is None and any(isinstance(y, Fold) and y.at is not None for y in walk([x[loops(x.shape)]])):
+            x = self.build.store(x)  # a scan is read along an axis whose length is spelled as its own
+        return x.reindex(meta.shape, lambda at: at).to(meta.dtype)
+
     def store_folds(self, results: Sequence[Any], expected: Sequence[Any]) -> list[Any]:
         """Stores in one nest those results of one shape that hold folds, since they may share them."""
         members, groups = list(results), dict[Any, list[int]]()
         for slot, (x, meta) in enumerate(zip(results, expected, strict=True)):
             if isinstance(x, Tensor) and isinstance(meta, Meta) and x.buffer is None and x[loops(x.shape)].height:
-                members[slot] = _conformed(x, meta)
+                members[slot] = self.conformed(x, meta)
                 groups.setdefault(meta.shape, []).append(slot)
         for slots in groups.values():
             for slot, stored in zip(slots, self.build.store_all([members[slot] for slot in slots]), strict=True):
@@ -337,15 +349,6 @@ class Lowering:
         self.taken.add(new)
         self.updates[into], self.updated[new], build.eager[new] = new, into, target.strides
         return Tensor.of(new, target.strides)
-
-
-def _conformed(x: Tensor, meta: Meta) -> Tensor:
-    """With eager's dtype, and with eager's spelling of its shape."""
-    if x.ndim != len(meta.shape) or any(
-        type(a) is type(b) is int and a != b for a, b in zip(x.shape, meta.shape, strict=True)
-    ):
-        raise AssertionError(f"a lowering gave the shape {x.shape}, where eager gives {meta.shape}")
-    return (x if x.shape == meta.shape else x.reindex(meta.shape, lambda at: at)).to(meta.dtype)
 
 
 def _size_at(result: Any, path: torch_private.SizePath) -> Any:
