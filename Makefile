@@ -19,6 +19,7 @@ test: | $(BIN)/pytest
 test-oldest: | $(OLDEST)/bin/pytest
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 $(ON_OLDEST:%=tests/%.py) \
 		tests/codegen/test_machine_code.py::test_no_instruction_computes_two_predicates \
+		tests/codegen/test_machine_code.py::test_a_dot_ends_before_its_factor_is_fetched_again_if_that_is_also_stored \
 		tests/fuzz/test_fuzz.py::test_random_programs_agree_with_eager \
 		tests/conformance/test_conformance.py::test_a_seeded_part_of_the_operator_database
 

@@ -13,6 +13,7 @@ _DOT = re.compile(r"wgmma\.mma_async\S* (?P<total>\{[^}]*\}), (?P<left>\{[^}]*\}
 _DOT_OR_WAIT = re.compile(rf"{_DOT.pattern}|(?P<wait>wgmma\.wait_group\.sync\.aligned) \d+|\bbra\b[^;]*\$L")
 _WIDE_SUM = re.compile(r"\badd\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
 _WAIT = "wgmma.wait_group.sync.aligned 0;"
+_COMMIT = "wgmma.commit_group.sync.aligned;"
 _BLOCK_THAT_WAITS = re.compile(rf"^(\$L\w+):(?:(?!^\$L|\bbra\b|wgmma).)*{re.escape(_WAIT)}", re.MULTILINE | re.DOTALL)
 _PREDICATE_OR = re.compile(r"\bor\.pred\s+([^,]+), ([^,]+), ([^;]+);")
 _OR_OF_INTEGERS = r"{ .reg .b32 flag; selp.b32 flag, 1, 0, \2; selp.b32 flag, 1, flag, \3; setp.ne.b32 \1, flag, 0; }"
@@ -44,6 +45,10 @@ def _machine_code(cubin: bytes) -> bytes:
 
 def with_unpaired_predicates(ptx: str) -> str:
     return _PREDICATE_OR.sub(_OR_OF_INTEGERS, ptx)
+
+
+def with_synchronous_dots(ptx: str) -> str:
+    return ptx.replace(_COMMIT, f"{_COMMIT}\n\t{_WAIT}")
 
 
 def _with_narrow_descriptors(ptx: str) -> str:

@@ -8,6 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource
 
+from millihenry.codegen.pipelines import refills_too_soon
+from millihenry.codegen.ptx import with_synchronous_dots
 from millihenry.runtime.artifact import Build
 from millihenry.runtime.source import execute
 from millihenry.runtime.triton_private.patches import SIGNED_ZEROS, patched
@@ -42,13 +44,14 @@ def compile_to_ptx(build: Build) -> tuple[str, int, tuple[tuple[int, ...], ...]]
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     del stages["cubin"]
-    metadata = {"target": target, **vars(options)}
-    for stage in stages.values():
+    metadata, races = {"target": target, **vars(options)}, False
+    for name, stage in stages.items():
         code = stage(code, metadata)
+        races |= name == "ttgir" and "tl.dot" in kernel.source and refills_too_soon(code.str_nodebug())
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"] or metadata["num_warps"] != kernel.warps:
         raise NotImplementedError(f"{kernel.name} needs scratch memory or extra warps, which a launch does not give")
     maps = tuple((each["swizzle"], *each["block_size"]) for each in metadata.get("tensordesc_meta") or ())
-    return code, metadata["shared"], maps
+    return with_synchronous_dots(code) if races else code, metadata["shared"], maps
 
 
 def assembler(capability: int) -> list[str]:

@@ -16,6 +16,7 @@ from millihenry.extend import parse
 from millihenry.runtime.artifact import Build
 from millihenry.schedule import streaming
 from millihenry.schedule.target import Target
+from millihenry.schedule.tiling import Tiling
 from tests.frontend.ops.test_scans import every_scan
 from tests.passes.harness import optimised, read
 from tests.support import DEVICE, TINY, check, compiled, ramp
@@ -196,6 +197,52 @@ def test_dots_avoid_what_ptxas_assembles_wrongly():
     assert re.search(r"wgmma.mma_async\S* \{[^}]*\}, \{", ptx), "the left factor is not in registers"
     assert re.findall(r"wgmma.wait_group.sync.aligned (\d)", ptx)[-2:] == ["0", "0"]  # in the loop, and after it
     assert not re.search(r"add\.s64 .*, \d{19};", ptx)
+
+
+STORED_FACTOR = """
+    def program(x: bf16[12544, 384], w: bf16[384, 512]):
+        copy = bf16[12544, 384]
+        y = f32[12544, 512]
+        with nest():
+            for i, k in loops(12544, 384):
+                copy[i, k] = x[(i + 3) % 12544, k]
+            for i, j in loops(12544, 512):
+                y[i, j] = reduce(add, [f32(x[(i + 3) % 12544, r]) * f32(w[r, j]) for r in range(384)])
+        return y, copy
+"""
+
+
+def pipelined(stages, descriptors):
+    def tiling(outline, usual):
+        blocks = tuple(256 if dim.axis.extent == 512 else 64 for dim in outline.dims)
+        return Tiling(blocks, tuple("grid" if dim.spread else "loop" for dim in outline.dims), 4, stages, descriptors)
+
+    return tiling
+
+
+@pytest.mark.parametrize("descriptors", [False, True])
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_dot_ends_before_its_factor_is_fetched_again_if_that_is_also_stored(stages, descriptors):
+    """Triton gives such a tile no spare slot in shared memory."""
+
+    def is_synchronous(text):
+        (kernel, *_) = generate(read(text, Target()), True, pipelined(stages, descriptors)).artifact.kernels
+        ptx = inspect(Build(kernel, 90, aligned=True)).ptx
+        return set(re.findall(r"wgmma\.commit_group\S*\s+(\S+ ?\d*)", ptx)) == {"wgmma.wait_group.sync.aligned 0"}
+
+    assert is_synchronous(STORED_FACTOR)
+    assert not is_synchronous(STORED_FACTOR.replace("= x[(i + 3) % 12544, k]", "= bf16(1.0)"))
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="only a GPU can race")
+@pytest.mark.parametrize("descriptors", [False, True])
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_product_whose_factor_is_also_stored_is_right_every_time(stages, descriptors):
+    options = Options(passes=[], tiling=pipelined(stages, descriptors and Target.of_device(DEVICE).capability == 90))
+    run = pipeline.compile_program(read(STORED_FACTOR, None), DEVICE, options).run
+    x, w = (torch.randint(-3, 4, shape, device=DEVICE).bfloat16() for shape in [(12544, 384), (384, 512)])
+    want = x.roll(-3, 0).double() @ w.double()
+    assert all(torch.equal(run([x, w])[0].double(), want) for _ in range(20))
 
 
 def test_a_row_that_spills_gives_way_to_a_smaller_block(monkeypatch):
