@@ -1,7 +1,7 @@
 """Joins the kernels of a nest's independent parts into one launch. Equal parts share their code."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +12,20 @@ from millihenry.codegen.triton import source
 from millihenry.codegen.variants import Variant
 from millihenry.ir.index.arithmetic import guard, normal
 from millihenry.ir.index.atoms import Index
-from millihenry.runtime.artifact import Parameter
+from millihenry.runtime.artifact import Kernel, Parameter
 
 _PROGRAM = K.Var("program", torch.int32)
 
 
-def batched(parts: Sequence[Sequence[Variant]]) -> Sequence[Variant]:
-    """From the variants of each part, those of the whole."""
+def batched(parts: Sequence[Sequence[Variant]], unfit: Collection[Kernel]) -> Sequence[Variant] | None:
+    """From the variants of each part, those of the whole. None if they must be launched apart."""
     if len(parts) == 1:
         return parts[0]
+    if any(each.tiling.persistent or each.tiling.descriptors for variants in parts for each in variants):
+        return None  # a user's hook chose that
     fast = _together([variants[0] for variants in parts])
+    if fast.kernel in unfit:
+        return None
     return [fast, _together([variants[-1] for variants in parts])] if fast.guards else [fast]
 
 

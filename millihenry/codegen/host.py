@@ -236,12 +236,12 @@ class _Function:
         parts = independent_parts(nest)
         if self.unsettled is not None and not gains_from_overlap(parts, self.program):
             self.unsettled = None
-        found = batched([self.variants(part, is_alone=len(parts) == 1) for part in parts])
-        first = found[0]
-        if len(parts) > 1 and first.kernel in self.module.unfit:
+        members = [self.variants(part, is_alone=len(parts) == 1) for part in parts]
+        if (found := batched(members, self.module.unfit)) is None:
             for part in parts:
                 self.launch(part)
             return
+        first = found[0]
         if self.unsettled is not None:
             self.unsettled.update(nest.writes)
         elif self.module.overlap and all(at_most(1, variant.programs) for variant in found):  # or it might not run

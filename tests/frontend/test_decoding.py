@@ -1,5 +1,7 @@
 """One token at a time: what rides in the matrix-vector products, and how many kernels are left."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,6 +82,13 @@ def test_products_of_a_few_rows_share_a_launch_unless_that_kernel_does_not_fit(b
     assert len(independent_parts(launch.nest)) == launch.source.count("tl.dot") == 2
     (together,) = generate(launch.program, asserts=True).launches
     assert len(generate(launch.program, asserts=True, unfit=frozenset([together.kernel])).launches) == 2
+
+    def persistent(outline, usual):
+        return replace(usual, persistent=True)
+
+    assert (
+        len(check(fn, *args, batch_invariant=batch_invariant, contractions="generated", tiling=persistent).kernels) == 2
+    )
 
 
 def test_a_result_does_not_take_the_place_of_what_a_repeated_norm_still_reads():
