@@ -37,13 +37,16 @@ from millihenry.ir.values import Buffer, Fold, Load, Node, Projection, Value, lo
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK
 from millihenry.schedule.target import target_of
 
-CACHES_PER_CHUNK = 4  # its bytes, in L2 caches: its kernels then have waves enough to keep the GPU full
+# A chunk's bytes, in L2 caches. Its kernels need many waves to keep the GPU full: a loss took 8% longer at 4 than at 7.
+LEAST_CACHES, MOST_CACHES = 4, 7
 
 
 def chunk_products(program: Program, wanted: bool = False, mode: Mode = "auto", split_k: bool = True) -> Program:
     """Only products that fusion would leave in memory, and that make up most of the peak."""
-    least, names = CACHES_PER_CHUNK * target_of(program).l2_bytes, fresh_names(program, "chunk")
-    roots = [nest for nest in program.nests if wanted and dots_in(nest) and _bytes(nest.writes) > 2 * least]
+    cache, names = target_of(program).l2_bytes, fresh_names(program, "chunk")
+    roots = [
+        nest for nest in program.nests if wanted and dots_in(nest) and _bytes(nest.writes) > 2 * LEAST_CACHES * cache
+    ]
     if not roots:
         return program
     plan = plan_memory(fused(Planner(program, mode, split_k)))
@@ -56,8 +59,9 @@ def chunk_products(program: Program, wanted: bool = False, mode: Mode = "auto", 
             if 2 * _bytes(group.spared & left) >= max(peak, 1)
             if split_k or not any(map(contraction, group.sums.values()))
         ]
+        chunk_bytes = min(max(_bytes(root.writes) // 4, LEAST_CACHES * cache), MOST_CACHES * cache)
         for group in sorted(groups, key=_Group.repeated_bytes):
-            if chunked := group.in_chunks(max(least, _bytes(group.totals))):
+            if chunked := group.in_chunks(max(chunk_bytes, _bytes(group.totals))):
                 program = chunked
                 break
     return program
