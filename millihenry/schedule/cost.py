@@ -55,12 +55,12 @@ def library_seconds(nest: Nest, target: Target, c: Mapping[str, float] = DOTS) -
     flops = sum(flops_of(fold) * slowness(fold) for fold in dots_in(nest))
     accesses: list[Access] = [*nest.loads, *nest.stores]
     matrices = [each for each in accesses if len(each.axes) > 1]
-    tensor, memory = flops / target.tensor_rate, bytes_moved(nest) / target.bandwidth
+    tensor, memory = flops / target.tensor_rate, c["library_memory"] * bytes_moved(nest) / target.bandwidth
     if all(pattern_of(each).is_vector for each in matrices):
-        parts = [c["library_tensor"] * tensor, c["library_memory"] * memory]
+        parts = [c["library_tensor"] * tensor, memory]
     else:
         scalar_loads = bytes_moved(nest) * CACHE_OPS / target.scalar_rate
-        parts = [c["library_unaligned"] * tensor, c["library_scalar_loads"] * scalar_loads]
+        parts = [c["library_unaligned"] * tensor, max(c["library_scalar_loads"] * scalar_loads, memory)]
     return c["library_launch"] * target.launch_seconds + overlapped(parts, c["library_overlap"])
 
 
