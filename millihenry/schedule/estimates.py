@@ -38,11 +38,7 @@ def is_priced(nest: Nest, program: Program) -> bool:
 def generated(nest: Nest, program: Program) -> Times:
     """For planning products. A neighbour that has none counts at its floor, since its reductions are not yet split."""
     effects, target = addressed(nest, program)[0], target_of(program)
-    price = (
-        _seconds
-        if dots_in(nest) or matrix_vector_products(nest)
-        else lambda each, target: floor_seconds(Nest(each), target)
-    )
+    price = _seconds if dots_in(nest) or matrix_vector_products(nest) else _floor
     return price(effects, target), price(_grown(effects), target)
 
 
@@ -57,6 +53,10 @@ def fills_the_gpu(fold: Fold, program: Program) -> float:
     sides = (found.m, found.n) if found else (fold.axes,)
     tiles = math.prod(-(-points(side) // 64) for side in sides)
     return tiles * points(fold.axes.difference(*sides)) / target_of(program).processors
+
+
+def _floor(effects: tuple[Effect, ...], target: Target) -> float:
+    return floor_seconds(Nest(effects), target)
 
 
 @memoised

@@ -180,8 +180,8 @@ class _Count:
         copies = 1 + sum(np.where(is_staged, 1, np.minimum(gap / reach, 1)) for gap in stream.gaps)
         if not stream.is_cached:
             self.add(cache_bytes=(np.maximum(run, SECTOR) + SECTOR * is_ragged) * runs * copies, runs=runs)
-            short = {"short_loads" if stream.is_load else "short_stores": runs * np.maximum(1 - run / LINE, 0)}
-            self.add(**short if stream.is_large else {})
+            short = stream.is_large * runs * np.maximum(1 - run / LINE, 0)
+            self.add(short_loads=short * stream.is_load, short_stores=short * (not stream.is_load))
         if not stream.is_load:
             self.add(partial_stores=runs * len(stream.accesses) * ((run < SECTOR) | is_ragged))
         return nbytes

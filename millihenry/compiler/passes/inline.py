@@ -100,7 +100,7 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
             evaluations += sum(
                 points({*fold.axes, fold.axis}) / 2 for x in loads if fold.axis in x.axes and not fold.axes <= x.axes
             )
-    target, repeats = target_of(program), evaluations / elements - (not required)
+    target, repeats = target_of(program), evaluations - (0 if required else elements)
+    repeated = repeats * sum(map(instructions, producer.nodes)) / target.scalar_rate
     launch = 0 if required else target.launch_seconds * UNFUSED
-    arithmetic = sum(map(instructions, producer.nodes)) * elements / target.scalar_rate
-    return saved > 0 and repeats * arithmetic <= saved / target.bandwidth + launch
+    return saved > 0 and repeated <= saved / target.bandwidth + launch

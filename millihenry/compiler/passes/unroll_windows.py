@@ -51,7 +51,7 @@ def unroll_windows(program: Program) -> Program:
     names, strides = fresh_names(program, "turned"), dict(program.strides)
     program = replace(program, strides=strides)
 
-    # These are still apart only if their sums must be split. That then joins them, unless their steps differ.
+    # These are still apart only if their sums must be split. `split_reductions` joins them, unless their steps differ.
     writers = {buffer: nest for nest in program.nests if windowed(nest) and not nest.folds for buffer in nest.writes}
     pairs = (
         (writers[buffer], nest) for nest in program.nests if nest.folds for buffer in writers.keys() & {*nest.reads}
