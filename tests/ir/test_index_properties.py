@@ -5,12 +5,13 @@ import math
 import operator
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from millihenry.ir.index import arithmetic as ix
-from millihenry.ir.index.atoms import Axis, FloorDiv, Max, Min, Mod, leaves_of, terms, varies
+from millihenry.ir.index.atoms import Axis, FloorDiv, Max, Min, Mod, axes_of, leaves_of, terms, varies
 from millihenry.ir.index.ranges import at_most, factor, interval, nonnegative, residue, within
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer, indirect, load
@@ -181,3 +182,13 @@ def test_the_usual_simplifications_are_made():
     assert within(start + row, n)
     assert residue(8 * j + 2) == (8, 2)
     assert interval(2 * i - k) == (-2, 22)
+
+
+@pytest.mark.parametrize(("bound", "digits"), [(16, 1), (17, 2), (15, 2), (24, 1)])
+def test_a_guard_drops_the_low_digits_that_cannot_decide_it(bound, digits):
+    high, low = Axis("high", 5), Axis("low", 8)
+    for sign in (1, -1):
+        (condition,) = ix.guard(sign * (2 * (8 * high + low - bound) + 1))
+        assert len(axes_of(condition)) == digits
+        for a, b in itertools.product(range(5), range(8)):
+            assert (at(condition, {high: a, low: b}) >= 0) == (sign * (2 * (8 * a + b - bound) + 1) >= 0)

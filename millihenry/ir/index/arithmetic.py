@@ -321,8 +321,15 @@ def _guard(conditions: tuple[Index, ...]) -> Guard:
 
 
 def _reduced(condition: Index) -> Index:
+    """In its least terms. Low digits that cannot change its sign are dropped: `8 * i + j < 16` is `i < 2`."""
     polynomial = terms(normal(condition))
-    divisor = math.gcd(*(c for monomial, c in polynomial.items() if monomial)) or 1
+    weights = [abs(c) for monomial, c in polynomial.items() if monomial]
+    divisor, unit = math.gcd(*weights) or 1, max(weights, default=1)
+    if unit > divisor:
+        high = {monomial: c // unit for monomial, c in polynomial.items() if monomial and c % unit == 0}
+        least, most = interval(from_terms({m: c for m, c in polynomial.items() if m not in high}))
+        if most - least < unit and least // unit == most // unit:
+            return from_terms(total([high, {(): int(least // unit)}]))
     return from_terms(total([{monomial: c // divisor for monomial, c in polynomial.items()}]))
 
 
