@@ -156,3 +156,22 @@ def test_a_temporary_is_laid_out_like_what_it_reads_and_an_output_as_promised():
         [assign_layouts], two_nests("x[i, j]", "t[i, j]").replace("x: f32[6, 8]", "x: f32[6, 8](strides=(1, 6))")
     )
     assert [program.strides_of(nest.writes[0]) for nest in program.nests] == [(1, 6), (8, 1)]
+
+
+@pytest.mark.parametrize(("source", "stored"), [("x[i]", []), ("s[i]", [["t"]])])
+def test_a_producer_that_can_end_its_own_source_is_not_computed_twice(source, stored):
+    text = f"""
+        def program(x: f32[8192], m: f32[8192, 4]):
+            s = f32[8192]
+            for i in loops(8192):
+                s[i] = reduce(add, [m[i, r] for r in range(4)])
+            t = f32[8192]
+            for i in loops(8192):
+                t[i] = tanh(tanh({source}))
+            y = f32[8191]
+            for i in loops(8191):
+                y[i] = t[i] + t[i + 1]
+            return y
+    """
+    program = after([inline], text, Target(launch_seconds=1e-12))
+    assert [each for each in written(program) if each != ["s"]] == [*stored, ["y"]]

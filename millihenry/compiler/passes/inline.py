@@ -42,30 +42,35 @@ def inline(program: Program) -> Program:
     inliner = Inliner(stores)
     body: list[Statement] = []
     results: set[Buffer] = set()  # of matrix-vector products, and of the epilogues that will join them
+    written: set[Buffer] = set()  # by nests
     for statement in program.body:
         if isinstance(statement, Nest) and not dots_in(statement):
             if inlined := [origins[buffer] for buffer in statement.reads if buffer in stores]:
                 statement = Nest(statement.rebuilt(inliner).effects, joined(*inlined, statement.origins))
-            is_epilogue = _is_epilogue(statement, results, readers, required, program)
+            own = _own_inputs(statement, written, readers, required)
+            is_epilogue = bool(own & results) and points(statement.axes) <= target_of(program).row
             results.update(statement.writes if is_epilogue or matrix_vector_products(statement) else ())
             for store in () if is_epilogue else statement.stores:
                 buffer, alone = store.buffer, statement if len(statement.effects) == 1 else Nest((store,))
                 is_whole = len(statement.stores) == 1
-                if buffer in readers and _pays(alone, readers[buffer], buffer in required, is_whole, program):
+                if buffer in readers and _pays(
+                    alone, readers[buffer], buffer in required, is_whole, bool(own), program
+                ):
                     stores[buffer], origins[buffer] = store, statement.origins
         elif isinstance(statement, Call) and statement.is_barrier:
             stores = {}
             inliner = Inliner(stores)
         body.append(statement)
+        written.update(statement.writes if isinstance(statement, Nest) else ())
     return prune(program.with_body(body)) if origins else program
 
 
-def _is_epilogue(
-    nest: Nest, results: set[Buffer], readers: dict[Buffer, dict[Nest, list[Load]]], kept: set[Buffer], program: Program
-) -> bool:
-    """Whether it alone reads a product's short result. In that kernel it is free; later ones would repeat it."""
-    own = (buffer for buffer in nest.reads if buffer in results and buffer not in kept and len(readers[buffer]) == 1)
-    return not nest.folds and any(estimate(x.numel) == points(nest.axes) <= target_of(program).row for x in own)
+def _own_inputs(
+    nest: Nest, written: set[Buffer], readers: dict[Buffer, dict[Nest, list[Load]]], kept: set[Buffer]
+) -> set[Buffer]:
+    """The results that it alone reads, element by element. It could run at the end of the kernel that makes one."""
+    own = (buffer for buffer in nest.reads if buffer in written and buffer not in kept and len(readers[buffer]) == 1)
+    return set() if nest.folds else {buffer for buffer in own if estimate(buffer.numel) == points(nest.axes)}
 
 
 def _evaluations(access: Load) -> int:
@@ -75,7 +80,9 @@ def _evaluations(access: Load) -> int:
     return min(count, estimate(access.buffer.numel)) if any(varies(leaf.below) for leaf in lengths) else count
 
 
-def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_whole: bool, program: Program) -> bool:
+def _pays(
+    producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_whole: bool, can_follow: bool, program: Program
+) -> bool:
     """A store that is not the whole of its nest shares its loads with others, so that moving it does not save them."""
     (store,) = producer.stores
     if store.value.height or len(producer.nodes) > MOST_NODES or len(producer.loads) > MOST_LOADS:
@@ -103,4 +110,4 @@ def _pays(producer: Nest, readers: dict[Nest, list[Load]], required: bool, is_wh
     target, repeats = target_of(program), evaluations - (0 if required else elements)
     repeated = repeats * sum(map(instructions, producer.nodes)) / target.scalar_rate
     launch = 0 if required else target.launch_seconds * UNFUSED
-    return saved > 0 and repeated <= saved / target.bandwidth + launch
+    return saved > 0 and repeated <= saved * (UNFUSED if can_follow else 1) / target.bandwidth + launch
