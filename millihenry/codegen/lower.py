@@ -15,7 +15,7 @@ from millihenry.codegen.scope import Context, Scope
 from millihenry.codegen.skipping import any_live
 from millihenry.ir.index.atoms import Axis, axes_of
 from millihenry.ir.program import Check, Effect, Store, roots_of
-from millihenry.ir.values import Fold, Load, Sort, walk
+from millihenry.ir.values import Apply, Fold, Load, Node, Sort, walk
 from millihenry.schedule.dots import can_flatten
 from millihenry.schedule.masks import shared_guards
 from millihenry.schedule.space import Outline
@@ -75,6 +75,9 @@ def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = f
         folds = [fold for fold in folds if grid.level(fold) == max(map(grid.level, folds))]
         reductions.loop(axis, scope, folds, functools.partial(_effects, inner, bound=bound | {axis}))
     framed = {effect: scope.framed(grid.frame(effect.axes)) for effect in here}
+    for effect in here:
+        for node in _ahead_of_branches(effect, framed[effect]):
+            value(node, framed[effect])
     for effect in here:  # every load comes before the first store
         for root in roots_of(effect):
             value(root, framed[effect])
@@ -87,3 +90,10 @@ def _effects(effects: Sequence[Effect], scope: Scope, bound: frozenset[Axis] = f
         if isinstance(effect, Store):
             accesses.store(effect, framed[effect])
     accesses.assert_all(checks if context.asserts else (), scope)
+
+
+def _ahead_of_branches(effect: Effect, scope: Scope) -> list[Node]:
+    """Its loads, and then its scalars' divisions and roots. Those branch, and whole blocks would wait in registers."""
+    nodes = () if scope.context.grid.nest.folds else list(walk(roots_of(effect)))
+    branching = [x for x in nodes if isinstance(x, Apply) and x.op in ("div", "sqrt") and not scope.shape(x.axes)]
+    return [*(x for x in nodes if isinstance(x, Load) and not x.inputs), *branching] if branching else []

@@ -117,3 +117,15 @@ def test_expressions_are_equal_by_structure_and_print_with_their_axes():
     assert len({x + 1, x + 1, x - 1, (x + 1) * 2}) == 3 and (x < 1).dtype == torch.bool
     text = K.to_text(lowered(CENTRED, (2, 64), "held"))
     assert any(f"float32[{sides}] = reduce(combiner=add" in text for sides in ("x0:2, y0:1", "y0:1, x0:2"))
+
+
+def test_a_division_of_scalars_comes_after_the_loads_and_before_the_work_on_blocks():
+    function = lowered("""
+        def program(x: f32[4096], a: f32[()], b: f32[()]):
+            y = f32[4096]
+            for i in loops(4096):
+                y[i] = tanh(x[i]) * (a[()] / b[()])
+            return y
+    """)
+    steps = [getattr(each, "name", "load") for each in parts(K.Load | K.Op, function)]
+    assert [step for step in steps if step in ("load", "div", "tanh")] == ["load", "load", "load", "div", "tanh"]
