@@ -311,3 +311,20 @@ def test_alike_nests_share_a_launch_unless_one_feeds_another(source, nests):
             return y0, y1, y2, y3
     """
     assert len(after([batch_alike], text).body) == nests
+
+
+@pytest.mark.parametrize(("l2_bytes", "launches"), [(2**20, 4), (2**10, 6)])
+def test_sums_that_only_the_caller_reads_wait_for_each_other_if_their_terms_are_few(l2_bytes, launches):
+    steps = "".join(
+        f"""
+            x{n + 1}: f32[4, 8] = aten.neg.default(x{n})
+            y{n} = f32[8]
+            for j in loops(8):
+                y{n}[j] = reduce(add, [x{n + 1}[r, j] for r in range(4)])"""
+        for n in range(3)
+    )
+    text = f"""
+        def program(x0: f32[4, 8]):{steps}
+            return y0, y1, y2
+    """
+    assert len(after([batch_alike], text, Target(l2_bytes=l2_bytes)).body) == launches

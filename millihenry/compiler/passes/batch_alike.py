@@ -31,6 +31,7 @@ from millihenry.schedule.target import target_of
 MOST_PARAMETERS = 448  # of 8 bytes each; CUDA takes 4,096 bytes
 LEAST_MEMBERS = 3
 MOST_TILES = 1 / 2  # for each SM, of a product that leaves room for another
+MOST_WAITING = 1 / 4  # of the L2 cache: the bytes that are kept for sums that wait
 SMALL_BLOCKS = 128  # a nest that moves fewer bytes than these have elements takes little but its launch
 
 
@@ -42,7 +43,26 @@ def batch_alike(program: Program) -> Program:
             return "thin" if all(estimates.fills_the_gpu(fold, program) <= MOST_TILES for fold in dots) else None
         return "small" if bytes_moved(nest) <= SMALL_BLOCKS * target_of(program).block else None
 
-    return _batched(_batched(program, _operations, hurries=True), size, hurries=False)
+    return _batched(_batched(_with_totals_together(program), _operations, hurries=True), size, hurries=False)
+
+
+def _with_totals_together(program: Program) -> Program:
+    """Short sums that only the caller reads, such as the parameters' gradients, wait while their terms are few."""
+    graph, most_bytes = dependences(program), target_of(program).l2_bytes * MOST_WAITING
+    body, waiting, held = list[Statement](), list[Nest](), 0
+    for number, statement in enumerate(program.body):
+        if isinstance(statement, Nest) and not graph.out_degree(number) and _is_short_sum(statement, most_bytes / 4):
+            waiting.append(statement)
+            if (held := held + sum(map(buffer_bytes, statement.reads))) > most_bytes:
+                body, waiting, held = body + waiting, [], 0
+        else:
+            body.append(statement)
+    return program.with_body(body + waiting)
+
+
+def _is_short_sum(nest: Nest, most_bytes: float) -> bool:
+    is_plain = bool(nest.folds) and can_batch(nest) and not dots_in(nest) and not nest.bases and not nest.sizes
+    return is_plain and sum(map(buffer_bytes, nest.reads)) <= most_bytes
 
 
 def _batched(program: Program, kind: Callable[[Nest], object], hurries: bool) -> Program:
