@@ -134,8 +134,8 @@ def variants(
 
 def _by_rank(space: Outline, default: Tiling, target: Target, tma: bool, extents: Sequence[Any]) -> Iterator[Tiling]:
     """The others are listed only if the first is unfit."""
-    if dots_in(space.nest) and (found := ranked(space, target, tma, *extents)):
-        yield from (each.tiling for each in found)
+    if dots_in(space.nest) and any(ranked(space, target, tma, *extents)):
+        yield from (each.tiling for each in ranked(space, target, tma, *extents))
     else:
         yield default
         yield from choice.tilings(space, target, FALLBACKS)

@@ -1,5 +1,7 @@
 """Prices a kernel's tilings by the part of the cost function that suits it, and chooses the cheapest."""
 
+from itertools import islice
+
 from millihenry.ir.contraction import dots_in
 from millihenry.schedule import cost, streaming
 from millihenry.schedule.rules import by_rules
@@ -10,11 +12,11 @@ from millihenry.schedule.work import Counter
 
 
 def choices(outline: Outline, target: Target, may_assume: bool = True, most: int = 1) -> list[Choice]:
-    """The fastest first: with dots all that fit, without them the `most` best, and where rules tile just theirs.
+    """The `most` fastest, in order. Where rules tile, just theirs.
 
     With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint.
     """
-    if dots_in(outline.nest) and (found := cost.ranked(outline, target, may_assume)):
+    if dots_in(outline.nest) and (found := [*islice(cost.ranked(outline, target, may_assume), most)]):
         return found
     if tiling := by_rules(outline, target, may_assume):
         return [Choice(cost.floor_seconds(outline.nest, target), tiling, is_priced=False)]
@@ -22,7 +24,9 @@ def choices(outline: Outline, target: Target, may_assume: bool = True, most: int
 
 
 def tilings(outline: Outline, target: Target, most: int = 12) -> list[Tiling]:
-    """Those that are worth trying. The rules' one comes with its neighbours."""
+    """Those that are worth trying: with dots, all that fit. The rules' one comes with its neighbours."""
+    if dots_in(outline.nest) and (found := [each.tiling for each in cost.ranked(outline, target, True)]):
+        return found
     best, *others = choices(outline, target, most=most)
     later = [each.tiling for each in others] if best.is_priced else neighbours(outline, best.tiling, target)
     return list(dict.fromkeys([best.tiling, *later]))
@@ -31,7 +35,7 @@ def tilings(outline: Outline, target: Target, most: int = 12) -> list[Tiling]:
 def tiled_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:
     """Blocks that leave a dot no tensor cores make it an ordinary reduction."""
     if dots_in(outline.nest) and (work := Counter(outline).work(tiling)):
-        return cost.seconds(work, tiling, target)
+        return float(cost.seconds(work, tiling, target))
     if by_rules(outline, target, True):
         return cost.floor_seconds(outline.nest, target)
     return streaming.tiled_seconds(outline, tiling, target)

@@ -1,10 +1,11 @@
 """Estimates how long a nest with dots takes, for each of its tilings, and how long the library would."""
 
+import collections
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from millihenry.ir.access import Access, bytes_moved
 from millihenry.ir.contraction import as_dot, dots_in
@@ -12,12 +13,13 @@ from millihenry.ir.index.atoms import Axis
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest
+from millihenry.schedule.candidates import Array
 from millihenry.schedule.coefficients import COEFFICIENTS
 from millihenry.schedule.dots import LARGEST_BOX, LEAST_BLOCK, WARP_GROUP_ROWS, can_flatten, least_depth
 from millihenry.schedule.space import Outline
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import WARP, Choice, Tiling, can_loop, longest, power_of_two
-from millihenry.schedule.work import LINE, Counter, Work, arithmetic_seconds, flops_of, pattern_of, slowness
+from millihenry.schedule.work import LINE, Counter, Flavours, Work, arithmetic_seconds, flops_of, pattern_of, slowness
 
 DOTS = COEFFICIENTS["dots"]
 MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need the rest
@@ -25,25 +27,36 @@ REUSED_REGISTERS = 12  # for each dot past the second, since the results of thos
 OTHER_REGISTERS = 32
 CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both go by the SMs' clock, and not by memory
 MOST_RESIDENT = 12  # programs on an SM
+LEAST_FOR_8_WARPS = 128 * 64  # elements of a tile
+
+_FLAVOURS = [
+    (warps, stages, descriptors, persistent)
+    for warps in (4, 8)
+    for descriptors, persistent in ((False, False), (True, False), (True, True))
+    for stages in (1, 2, 3, 4, 6)
+]
+_EVERY = Flavours(*map(np.array, zip(*_FLAVOURS, strict=True)))
+
+Shape = tuple[tuple[int, ...], tuple[str, ...]]  # blocks and modes
 
 
-def seconds(work: Work, tiling: Tiling, target: Target, c: Mapping[str, float] = DOTS) -> float:
+def seconds(work: Work, tiling: Tiling | Flavours, target: Target, c: Mapping[str, float] = DOTS) -> Array:
     """Programs on one SM overlap each other's latencies, but share its throughput."""
-    count, share = math.ceil(work.programs / target.processors), target.processors
-    by_registers = target.registers / (WARP * tiling.warps * min(work.registers + OTHER_REGISTERS, 255))
-    fitting = int(min(target.shared_bytes / (shared_bytes(work, tiling) + 512), by_registers, MOST_RESIDENT))
-    waves = count if tiling.persistent else math.ceil(count / max(fitting, 1))
-    tensor = max(c["tensor"] * work.flops + c["short"] * work.slow_flops, c["operands"] * work.operand_reads)
+    count, share = np.ceil(work.programs / target.processors), target.processors
+    by_registers = target.registers / (WARP * tiling.warps * np.minimum(work.registers + OTHER_REGISTERS, 255))
+    fitting = np.minimum(target.shared_bytes / (shared_bytes(work, tiling) + 512), by_registers)
+    waves = np.where(tiling.persistent, count, np.ceil(count / np.clip(np.floor(fitting), 1, MOST_RESIDENT)))
+    tensor = np.maximum(c["tensor"] * work.flops + c["short"] * work.slow_flops, c["operands"] * work.operand_reads)
     scalar = (c["scalar"] * work.scalar_ops + c["pointers"] * work.pointer_bytes) * share / target.scalar_rate
     cache = c["lines"] * LINE * work.lines + c["stores"] * work.stored_bytes
     busy = share * (tensor / target.tensor_rate + cache * CACHE_OPS / target.scalar_rate) + scalar
     stalls = scalar * c["stalls"] * 4 / tiling.warps  # a scheduler with few warps cannot issue in every cycle
-    waiting = work.iterations * c["latency"] * 1e-6 / max(tiling.stages - 1, 1)
-    start = c["restart" if tiling.persistent and count > 1 else "start"] * 1e-6
-    hidden = 2.5 if tiling.stages > 2 else 1  # one stage is being read, and one is not yet free
+    waiting = work.iterations * c["latency"] * 1e-6 / np.maximum(tiling.stages - 1, 1)
+    start = np.where(tiling.persistent & (count > 1), c["restart"], c["start"]) * 1e-6
+    hidden = np.where(tiling.stages > 2, 2.5, 1)  # one stage is being read, and one is not yet free
     late = c["late"] * work.late_bytes * share / target.bandwidth
     alone = start + overlapped([busy + stalls, waiting], hidden) + late
-    least, most = sorted([count * busy, waves * alone])
+    least, most = (pick(count * busy, waves * alone) for pick in (np.minimum, np.maximum))
     on_chip, memory = most + least / 100, c["memory"] * work.memory_bytes / target.bandwidth  # the lesser breaks ties
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
     tail = 1 + work.is_uneven / (3 * waves)  # the longest programs are left running
@@ -69,22 +82,18 @@ def floor_seconds(nest: Nest, target: Target) -> float:
     return target.launch_seconds + max(bytes_moved(nest) / target.bandwidth, arithmetic_seconds(nest, target))
 
 
-def shared_bytes(work: Work, tiling: Tiling) -> int:
+def shared_bytes(work: Work, tiling: Tiling | Flavours) -> Array:
     staged, other = work.staged_bytes * tiling.stages, work.other_shared_bytes
-    return (
-        staged + other
-        if tiling.persistent or not work.staged_bytes
-        else max(staged + other - work.stored_shared, other)
-    )
+    return other + np.where(tiling.persistent, staged, np.maximum(staged - work.stored_shared, 0))
 
 
-def overlapped(times: Iterable[Any], power: float) -> Any:
+def overlapped(times: Iterable[Any], power: Any) -> Any:
     """Between their sum, for a power of 1, and the longest."""
     return sum(each**power for each in times) ** (1 / power)
 
 
-def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
-    """Blocks, modes and warps. Each dot gets its longest row dimension and its longest column dimension."""
+def _shapes(counter: Counter, target: Target) -> list[Shape]:
+    """Each dot gets its longest row dimension and its longest column dimension."""
     sides, padded, batch, depths = set[Axis](), set[Axis](), set[Axis](), dict[Axis, int]()
     serial = {dim.axis for dim in counter.outline.dims if not dim.spread}  # their blocks are never 1
     for fold, found in ((fold, as_dot(fold)) for fold in counter.dots):
@@ -113,47 +122,50 @@ def _shapes(counter: Counter, target: Target) -> Iterator[Tiling]:
             options.append([(whole, "held"), *((n, "loop") for n in sizes[:-1][-2:] if len(counter.dots) == 1)])
         else:
             options.append([(n, "loop") for n in sizes[-4:]])
-    for chosen in itertools.product(*options):
-        shape = Tiling(tuple(block for block, _ in chosen), tuple(mode for _, mode in chosen), 4)
-        yield shape
-        if math.prod(sorted(shape.blocks)[-2:]) >= 128 * 64:
-            yield replace(shape, warps=8)
+    return [(tuple(n for n, _ in each), tuple(mode for _, mode in each)) for each in itertools.product(*options)]
 
 
-def _flavours(counter: Counter, tiling: Tiling, target: Target, has_tma: bool) -> Iterator[tuple[Tiling, Work]]:
-    """With pointers, through TMA, and persistent too. Each needs the one before, and all take the same registers."""
-    most_registers = MOST_TILE_REGISTERS + REUSED_REGISTERS * min(max(len(counter.dots) - 2, 0), 2)
-    if (work := counter.work(tiling)) is None or work.registers > most_registers:
-        return
-    yield tiling, work
-    tiling = replace(tiling, descriptors=True)
-    if not has_tma or (work := counter.work(tiling)) is None or not work.descriptors:
-        return
-    yield tiling, work
-    loops = [axis for axis, mode in zip(counter.extents, tiling.modes, strict=True) if mode == "loop"]
-    if work.is_uneven or work.programs <= target.processors or loops and not can_flatten(counter.factors, loops):
-        return
-    tiling = replace(tiling, persistent=True)
-    if (work := counter.work(tiling)) is not None:
-        yield tiling, work
-
-
-def _candidates(counter: Counter, target: Target, descriptors: bool) -> Iterator[tuple[Tiling, Work]]:
-    """Those that fit the registers and the shared memory."""
+def _suits(counter: Counter, modes: tuple[str, ...], work: Work, target: Target, descriptors: bool) -> Array:
+    """Which flavours have a use, and fit the registers and the shared memory."""
     on_tensor_cores = not any(found.is_float32 for found in filter(None, map(as_dot, counter.dots)))
     has_tma = descriptors and target.capability == 90 and on_tensor_cores  # the others do not wait for their loads
-    flavours = (each for shape in _shapes(counter, target) for each in _flavours(counter, shape, target, has_tma))
-    for tiling, work in flavours:
-        most = 6 if work.iterations > 4 else max(int(work.iterations), 2 * (tiling.persistent or work.is_uneven), 1)
-        for stages in (n for n in (1, 2, 3, 4, 6) if min(most, 2) <= n <= most):
-            if shared_bytes(work, staged := replace(tiling, stages=stages)) + 512 <= target.shared_bytes:
-                yield staged, work
+    loops = [axis for axis, mode in zip(counter.extents, modes, strict=True) if mode == "loop"]
+    can_persist = not work.is_uneven and (not loops or can_flatten(counter.factors, loops))
+    most_registers = MOST_TILE_REGISTERS + REUSED_REGISTERS * min(max(len(counter.dots) - 2, 0), 2)
+    depth = np.maximum(np.floor(work.iterations), 1 + (_EVERY.persistent | work.is_uneven))
+    most_stages = np.where(work.iterations > 4, 6, depth)
+    return (
+        (~_EVERY.descriptors | has_tma & (work.descriptors > 0))
+        & (~_EVERY.persistent | can_persist & (work.programs > target.processors))
+        & (np.minimum(most_stages, 2) <= _EVERY.stages)
+        & (_EVERY.stages <= most_stages)
+        & (work.registers <= most_registers)
+        & (shared_bytes(work, _EVERY) + 512 <= target.shared_bytes)
+    )
 
 
 @memoised
-def ranked(outline: Outline, target: Target, descriptors: bool, *extents: tuple[Axis, int]) -> list[Choice]:
+def _priced(
+    outline: Outline, target: Target, descriptors: bool, *extents: tuple[Axis, int]
+) -> tuple[list[Shape], Array]:
+    """A row of seconds for each shape, with a column for each flavour. Those that do not suit are infinite."""
+    counter, alike = Counter(outline, dict(extents)), collections.defaultdict[Any, list[int]](list)
+    shapes = _shapes(counter, target)
+    for row, (shape, modes) in enumerate(shapes):
+        alike[(modes, *counter.tiled(shape).values())].append(row)
+    table = np.full((len(shapes), len(_FLAVOURS)), np.inf)
+    for (modes, *_), rows in alike.items():
+        blocks = [shapes[row][0] for row in rows]
+        if work := counter.works(blocks, modes, _EVERY):
+            is_large = np.sort(blocks)[:, -2:].prod(1, keepdims=True) >= LEAST_FOR_8_WARPS
+            suits = _suits(counter, modes, work, target, descriptors) & (is_large | (_EVERY.warps == 4))
+            table[rows] = np.where(suits, seconds(work, _EVERY, target), np.inf)
+    return shapes, table
+
+
+def ranked(outline: Outline, target: Target, descriptors: bool, *extents: tuple[Axis, int]) -> Iterator[Choice]:
     """The tilings that fit, the fastest first. There may be none."""
-    found = _candidates(Counter(outline, dict(extents)), target, descriptors)
-    return sorted(
-        (Choice(seconds(work, each, target), each) for each, work in found), key=lambda choice: choice.seconds
-    )
+    shapes, table = _priced(outline, target, descriptors, *extents)
+    for place in np.argsort(table, axis=None, kind="stable")[: np.isfinite(table).sum()]:
+        row, column = divmod(place, len(_FLAVOURS))
+        yield Choice(float(table[row, column]), Tiling(*shapes[row], *_FLAVOURS[column]))

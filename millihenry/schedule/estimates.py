@@ -61,10 +61,11 @@ def _floor(effects: tuple[Effect, ...], target: Target) -> float:
 
 @memoised
 def _seconds(effects: tuple[Effect, ...], target: Target) -> float:
-    if any(needs_dot(fold) and not as_dot(fold) for fold in Nest(effects).folds):
+    nest = Nest(effects)
+    if any(needs_dot(fold) and not as_dot(fold) for fold in nest.folds):
         return math.inf
     space, chosen, _ = specialised(effects, target)
-    return math.inf if dots_in(Nest(effects)) and not ranked(space, target, True) else chosen.seconds
+    return math.inf if dots_in(nest) and not any(ranked(space, target, True)) else chosen.seconds
 
 
 class _Growth(Resizing):

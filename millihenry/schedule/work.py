@@ -1,4 +1,4 @@
-"""Counts what a nest with dots does under a tiling: on tensor cores, in threads, and to memory."""
+"""Counts what a nest with dots does under many tilings at once: on tensor cores, in threads, and to memory."""
 
 import collections
 import functools
@@ -6,6 +6,8 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from millihenry.ir.access import Access, points, stride_along
 from millihenry.ir.contraction import as_dot, dots_in
@@ -23,10 +25,12 @@ from millihenry.ir.index.atoms import (
     varies,
 )
 from millihenry.ir.index.ranges import factor
+from millihenry.ir.interning import memoised
 from millihenry.ir.ops import OPS
 from millihenry.ir.program import Nest, Store
 from millihenry.ir.repair import running_peak
 from millihenry.ir.values import Apply, Const, Fold, Load, Node, walk
+from millihenry.schedule.candidates import Array
 from millihenry.schedule.dots import WARP_GROUP_ROWS, Dot, descriptor, is_streamed, tiled_dots
 from millihenry.schedule.masks import bounds_from, is_uniform, live_conditions, wanted_rows
 from millihenry.schedule.space import VECTOR_BYTES, Dim, Outline
@@ -47,26 +51,38 @@ LOOKUP_OPS = {False: 24, True: 160}  # as measured, by whether the results feed 
 Extents = Mapping[Axis, int]
 
 
-class Work(NamedTuple):
-    """What a kernel does. All but `programs` and `memory_bytes` are for one program."""
+class Flavours(NamedTuple):
+    """What tilings have beside their blocks and modes."""
 
-    programs: int
-    memory_bytes: float
-    flops: float  # as if of half precision
-    slow_flops: float  # those of them in dots too short for a warp group
-    operand_reads: float  # elements that tensor cores fetch from shared memory
-    scalar_ops: float
-    pointer_bytes: float  # loaded or stored, which threads must address
-    stored_bytes: float
-    late_bytes: float  # loaded bytes that no pipeline fetches ahead
-    lines: float  # of the cache, which loads touch
-    iterations: float
-    is_uneven: bool  # the lengths of loops depend on data
-    registers: float  # of a thread, for tiles
-    staged_bytes: int  # of shared memory, for each stage of the pipeline
-    other_shared_bytes: int
-    stored_shared: int  # those of them that results pass through, when the pipeline's are free
-    descriptors: int
+    warps: Array
+    stages: Array
+    descriptors: Array
+    persistent: Array
+
+
+class Work(NamedTuple):
+    """What a kernel does. All but `programs` and `memory_bytes` are for one program.
+
+    Each is a number, or an array that broadcasts to a row for each shape of block and a column for each flavour.
+    """
+
+    programs: Array
+    memory_bytes: Array
+    flops: Array  # as if of half precision
+    slow_flops: Array  # those of them in dots too short for a warp group
+    operand_reads: Array  # elements that tensor cores fetch from shared memory
+    scalar_ops: Array
+    pointer_bytes: Array  # loaded or stored, which threads must address
+    stored_bytes: Array
+    late_bytes: Array  # loaded bytes that no pipeline fetches ahead
+    lines: Array  # of the cache, which loads touch
+    iterations: Array
+    is_uneven: Array  # the lengths of loops depend on data
+    registers: Array  # of a thread, for tiles
+    staged_bytes: Array  # of shared memory, for each stage of the pipeline
+    other_shared_bytes: Array
+    stored_shared: Array  # those of them that results pass through, when the pipeline's are free
+    descriptors: Array
 
 
 def instructions(node: Node) -> float:
@@ -108,7 +124,8 @@ class _Placed(NamedTuple):
     uneven: dict[Axis, float]  # that share, for the loops whose bounds are loaded
 
 
-def _live_share(conditions: Sequence[Index], axis: Axis) -> float:
+@memoised
+def _live_share(conditions: tuple[Index, ...], axis: Axis) -> float:
     """With the other axes at several places along their ranges, and loaded lengths at typical values."""
     bounds, length = list(bounds_from(conditions, axis)), max(estimate(axis.extent), 1)
 
@@ -163,20 +180,28 @@ class Counter:
         for sweep in (sweep for effect in self.outline.nest.effects for place in found[effect] for sweep in place):
             folds.pop(sweep, None)
         conditions = {sweep: live_conditions(*each) for sweep, each in folds.items()}
-        bounds = {
-            at: [each for each in all_of if any(bounds_from([each], at.axis))] for at, all_of in conditions.items()
-        }
+        bounds = {at: tuple(x for x in all_of if any(bounds_from([x], at.axis))) for at, all_of in conditions.items()}
         live = {at: (_live_share(each, at.axis), axes_of(*each) - {at.axis}) for at, each in bounds.items() if each}
         loaded = (at for at in live if indirects_of(*bounds[at]))
         visited = {place for each in found.values() for place in each}
         return _Placed(found, visited, ops, live, conditions, {at.axis: live[at][0] for at in loaded})
 
+    def tiled(self, blocks: Sequence[int]) -> dict[Fold, Dot]:
+        return tiled_dots(self.outline.nest, dict(zip(self.extents, blocks, strict=True)))
+
     def work(self, tiling: Tiling) -> Work | None:
-        """None if some dot gets no tensor cores, or if an access has three sides: that took ten times its estimate."""
-        tiled = {axis for axis, block in zip(self.extents, tiling.blocks, strict=True) if block > 1}
+        found = self.works([tiling.blocks], tiling.modes, tiling)
+        return found and Work(*(np.asarray(each).item() for each in found))
+
+    def works(self, shapes: Sequence[Sequence[int]], modes: Sequence[str], flavours: Flavours | Tiling) -> Work | None:
+        """The shapes must tile the dots alike, and differ only in blocks from `LEAST_BLOCK` to `LARGEST_BOX`.
+
+        None if some dot gets no tensor cores, or if an access has three sides: that took ten times its estimate.
+        """
+        tiled = {axis for axis, block in zip(self.extents, shapes[0], strict=True) if block > 1}
         if any(len(tiled.intersection(access.axes)) > 2 for access in self.patterns):
             return None
-        if len((count := _Count(self, tiling)).dots) < len(self.dots):
+        if len((count := _Count(self, shapes, modes, flavours)).dots) < len(self.dots):
             return None
         for fold, dot in count.dots.items():
             count.add_dot(fold, dot)
@@ -186,48 +211,48 @@ class Counter:
 
 
 class _Count:
-    """For one tiling."""
-
-    def __init__(self, counter: Counter, tiling: Tiling) -> None:
-        self.counter, self.tiling = counter, tiling
-        self.totals: dict[str, Any] = dict.fromkeys(Work._fields, 0)
-        self.blocks = dict(zip(counter.extents, tiling.blocks, strict=True))
-        self.modes = dict(zip(counter.extents, tiling.modes, strict=True))
-        self.tiles = {axis: -(-extent // self.blocks[axis]) for axis, extent in counter.extents.items()}
+    def __init__(
+        self, counter: Counter, shapes: Sequence[Sequence[int]], modes: Sequence[str], flavours: Flavours | Tiling
+    ) -> None:
+        self.counter, self.flavours, self.dots = counter, flavours, counter.tiled(shapes[0])
+        self.totals: dict[str, Array] = dict.fromkeys(Work._fields, 0)
+        self.shapes = [dict(zip(counter.extents, shape, strict=True)) for shape in shapes]
+        self.blocks = dict(zip(counter.extents, np.array(shapes, float).T[..., None], strict=True))
+        self.modes = dict(zip(counter.extents, modes, strict=True))
+        self.tiles = {axis: np.ceil(extent / self.blocks[axis]) for axis, extent in counter.extents.items()}
         self.loops = frozenset(axis for axis, mode in self.modes.items() if mode == "loop")
         self.places, visited, self.ops, self.live, self.conditions, self.uneven = counter.placed(self.loops)
-        self.dots: dict[Fold, Dot] = tiled_dots(counter.outline.nest, self.blocks)
-        self.iterations = {place: math.prod(map(self._steps, place)) for place in visited}
+        steps = {sweep: self._steps(sweep) for sweep in {sweep for place in visited for sweep in place}}
+        self.iterations = {place: math.prod(steps[sweep] for sweep in place) for place in visited}
 
-    def add(self, **amounts: Any) -> None:
+    def add(self, **amounts: Array) -> None:
         for name, amount in amounts.items():
-            self.totals[name] += amount
+            self.totals[name] = self.totals[name] + amount
 
-    def size(self, axes: Iterable[Axis]) -> int:
+    def size(self, axes: Iterable[Axis]) -> Array:
         return math.prod(self.blocks[axis] for axis in axes)
 
-    def _steps(self, sweep: Sweep) -> float:
+    def _steps(self, sweep: Sweep) -> Array:
         """A tile goes as far as any of its rows, and in whole blocks."""
-        if any(is_uniform(each, self.blocks) for each in self.conditions.get(sweep, ())):
-            return SHOWN * self._bounded_steps(sweep)
-        return self._bounded_steps(sweep)
+        skips = [[any(is_uniform(x, shape) for x in self.conditions.get(sweep, ()))] for shape in self.shapes]
+        return np.where(skips, SHOWN, 1) * self._bounded_steps(sweep)
 
-    def _bounded_steps(self, sweep: Sweep) -> float:
+    def _bounded_steps(self, sweep: Sweep) -> Array:
         if sweep not in self.live:
             return self.tiles[sweep.axis]
         share, across = self.live[sweep]
-        edge = max((self.blocks[axis] for axis in across), default=0) / self.blocks[sweep.axis]
-        return min(self.tiles[sweep.axis] * share + max(edge, 1) / 2, self.tiles[sweep.axis])
+        edge = np.max([self.blocks[axis] for axis in (sweep.axis, *across)], 0) / self.blocks[sweep.axis]
+        return np.minimum(self.tiles[sweep.axis] * share + edge / 2, self.tiles[sweep.axis])
 
-    def times(self, part: Node | Store) -> float:
+    def times(self, part: Node | Store) -> Array:
         return sum(self.iterations[place] for place in self.places[part])
 
     def add_dot(self, fold: Fold, dot: Dot) -> None:
         rows, columns, depth = (self.blocks[axis] for axis in (dot.row, dot.column, fold.axis))
-        count, is_short, groups = self.times(fold), rows < WARP_GROUP_ROWS, self.tiling.warps // 4
+        count, is_short, groups = self.times(fold), rows < WARP_GROUP_ROWS, self.flavours.warps // 4
         flops = 2 * rows * columns * depth * count * slowness(fold)
         self.add(flops=flops, slow_flops=flops * is_short, registers=rows * columns)
-        self.add(operand_reads=count * depth * (rows * max(groups * 64 // rows, 1) + columns * max(rows // 64, 1)))
+        self.add(operand_reads=count * depth * (np.maximum(groups * 64, rows) + columns * np.maximum(rows / 64, 1)))
         for operand, side in ((dot.left, rows), (dot.right, columns)):
             nbytes = side * depth * operand.dtype.itemsize
             if not isinstance(operand, Load):
@@ -235,53 +260,61 @@ class _Count:
                 self.add(
                     registers=nbytes / 4 * (0.5 if operand.height else 1 if self.loops.isdisjoint(operand.axes) else 2)
                 )
-                if operand is dot.right or is_short:  # it goes through shared memory
-                    self.add(scalar_ops=4 * side * depth * self.times(operand), other_shared_bytes=nbytes)
+                is_shared = is_short | (operand is dot.right)  # it goes through shared memory
+                self.add(scalar_ops=4 * side * depth * self.times(operand) * is_shared)
+                self.add(other_shared_bytes=nbytes * is_shared)
             elif operand.dtype.itemsize != 2 and self.counter.patterns[operand].contiguous is not fold.axis:
                 self.add(scalar_ops=16 * side * depth * count)  # only 16-bit operands are transposed for free
 
     def add_access(self, access: Access) -> None:
-        (divisors, contiguous, is_vector), tiling = self.counter.patterns[access], self.tiling
+        (divisors, contiguous, is_vector), persistent = self.counter.patterns[access], self.flavours.persistent
         itemsize, is_factor = access.buffer.dtype.itemsize, access in self.counter.factors
-        elements = self.size(axis for axis in access.axes if divisors.get(axis, 1) % self.blocks[axis])  # not uniform
+        elements = math.prod(self._varying(axis, divisors) for axis in access.axes)
         nbytes, count, is_store = elements * itemsize, self.times(access), isinstance(access, Store)
         if isinstance(access, Load) and access.inputs and _fits_l1(access):  # a table
-            for_warp_group = any(self.blocks[dot.row] >= WARP_GROUP_ROWS for dot in self.dots.values())
-            return self.add(scalar_ops=LOOKUP_OPS[for_warp_group] * elements * count, registers=elements)
+            for_warp_group = np.any([self.blocks[dot.row] >= WARP_GROUP_ROWS for dot in self.dots.values()], 0)
+            ops = np.where(for_warp_group, LOOKUP_OPS[True], LOOKUP_OPS[False])
+            return self.add(scalar_ops=ops * elements * count, registers=elements)
         suits_tma = is_store or is_factor or is_streamed(access, self.modes)
-        by_tma = tiling.descriptors and suits_tma and bool(descriptor(access, self.blocks))
+        by_tma = self.flavours.descriptors if suits_tma and descriptor(access, self.shapes[0]) else False
         run = itemsize * (self.blocks[contiguous] if contiguous else 1)
-        self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (not by_tma))
-        if not is_vector or run < VECTOR_BYTES:
-            self.add(scalar_ops=SCALAR_ACCESS_OPS * elements * count, registers=elements * (2 if count > 1 else 0.5))
+        self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (1 - by_tma))
+        if not is_vector or np.min(run) < VECTOR_BYTES:
+            self.add(scalar_ops=SCALAR_ACCESS_OPS * elements * count, registers=elements * np.where(count > 1, 2, 0.5))
         if is_store:
-            self.add(stored_bytes=nbytes * count * max(SECTOR / run, 1 if is_vector else UNALIGNED_STORES))
+            self.add(stored_bytes=nbytes * count * np.maximum(SECTOR / run, 1 if is_vector else UNALIGNED_STORES))
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
-        self.add(lines=nbytes * count / min(max(run, SECTOR), LINE))
-        frames = {frame for fold, dot in self.dots.items() for x, frame in dot.frames(fold.axis) if x is access}
-        copies = 1 if by_tma else max(len(frames), 1)  # pointers fetch it again for each orientation
+        self.add(lines=nbytes * count / np.minimum(np.maximum(run, SECTOR), LINE))
         if not self.loops.isdisjoint(access.axes):
+            frames = {frame for fold, dot in self.dots.items() for x, frame in dot.frames(fold.axis) if x is access}
+            copies = np.where(by_tma, 1, max(len(frames), 1))  # pointers fetch it again for each orientation
             is_staged = is_vector or itemsize >= 4  # an asynchronous copy takes at least 4 bytes
-            self.totals["staged_bytes" if is_staged else "other_shared_bytes"] += nbytes * copies
+            self.add(**{"staged_bytes" if is_staged else "other_shared_bytes": nbytes * copies})
             is_bias = any({dot.row, dot.column} <= {*access.axes} for dot in self.dots.values()) and not is_factor
             self.add(registers=nbytes / 2 * is_bias)
         elif is_factor:
-            self.totals["staged_bytes" if tiling.persistent and not self.loops else "other_shared_bytes"] += nbytes
+            is_staged = persistent & (not self.loops)
+            self.add(staged_bytes=nbytes * is_staged, other_shared_bytes=nbytes * (1 - is_staged))
         else:  # an epilogue's. One tile stays packed until it is used; with two, the values between them pile up
-            self.add(registers=nbytes if self.totals["late_bytes"] >= nbytes else nbytes / 5)
-            self.add(late_bytes=nbytes, other_shared_bytes=nbytes // 2 * tiling.persistent)
+            self.add(registers=np.where(self.totals["late_bytes"] >= nbytes, nbytes, nbytes / 5))
+            self.add(late_bytes=nbytes, other_shared_bytes=nbytes // 2 * persistent)
+
+    def _varying(self, axis: Axis, divisors: Mapping[Axis, int]) -> Array:
+        """How many elements a block has along the axis: one, if its address is uniform there."""
+        block = self.blocks[axis]
+        return np.where(divisors[axis] % block, block, 1) if axis in divisors else block
 
     def finished(self) -> Work:
-        self.add(scalar_ops=sum(n * self.size(axes) * self.iterations[at] for (axes, at), n in self.ops.items()))
+        self.add(scalar_ops=sum(n * self.size(axes) * self.iterations[at] for (axes, at), n in self.ops.items() if n))
         self.add(iterations=sum(count for place, count in self.iterations.items() if place))
         grid = {axis: count for axis, count in self.tiles.items() if self.modes[axis] == "grid"}
         guards = wanted_rows(self.counter.outline.nest)
-        wanted = (min(n * _live_share(guards, axis) + 0.5, n) if guards else n for axis, n in grid.items())
-        self.add(programs=math.ceil(math.prod(wanted)))
+        wanted = (np.minimum(n * _live_share(guards, axis) + 0.5, n) if guards else n for axis, n in grid.items())
+        self.add(programs=np.ceil(math.prod(wanted)))
         self.add(is_uneven=bool(self.uneven) or any(isinstance(axis.extent, Indirect) for axis in self.loops))
         for (_, axes), nbytes in self.counter.touched.items():
             self.add(memory_bytes=nbytes * min([1, *(self.uneven[axis] for axis in axes if axis in self.uneven)]))
-        self.totals["registers"] /= WARP * self.tiling.warps
+        self.totals["registers"] = self.totals["registers"] / (WARP * self.flavours.warps)
         return Work(**self.totals)
 
 

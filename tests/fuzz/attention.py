@@ -96,7 +96,7 @@ def compare(seed):
     def tiling(outline, usual):
         """The usual one, or one of the best that is so much smaller that it is sure to fit."""
         fused.append(len(dots := dots_in(outline.nest)) > 1)
-        choices = [each.tiling for each in ranked(outline, TARGET, True)[:30]] if dots else []
+        choices = [each.tiling for each in ranked(outline, TARGET, True)][:30] if dots else []
         smaller = [x for x in choices if x.stages <= usual.stages and all(map(operator.le, x.blocks, usual.blocks))]
         smaller = [x for x in smaller if shared_bytes(Counter(outline).work(x), x) < TARGET.shared_bytes * 2 / 3]
         return random.Random(seed).choice([usual, *smaller]) if usual in choices else usual
