@@ -31,6 +31,7 @@ from millihenry.compiler.passes.fusion.splits import (
 )
 from millihenry.ir.contraction import contraction, dots_in
 from millihenry.ir.dataflow import dependences
+from millihenry.ir.forms import once_per_form
 from millihenry.ir.index.atoms import estimate
 from millihenry.ir.loops import fresh_names, per_nest
 from millihenry.ir.program import Nest, Program
@@ -46,15 +47,27 @@ MOST_HOSTS = 2  # that are priced for one reduction
 def split_reductions(program: Program, split_k: bool = True) -> Program:
     names, neighbours = fresh_names(program, "partial"), _Neighbours(program)
     splits, hosts = dict[Nest, Split | None](), dict[Nest, Split]()
+    hosted = once_per_form(functools.partial(_hosted, program), program)
+    alone = once_per_form(lambda nest: fastest(nest, program).split, program)
+
+    def choose(nest: Nest) -> Split | None:
+        """In a host, or else alone. All that one host takes have the same chunks."""
+        plain = splits_of(nest, program)
+        for host in neighbours.of(nest) if plain or reductions.splits_for_a_host(nest, program) else ():
+            if how := hosted(nest, host, neighbours.precedes(host, nest), hosts.get(host)):
+                hosts[host] = how
+                return how
+        return alone(nest) if plain else None
+
     for nest in program.nests:
         if nest.folds and not dots_in(nest) and (split_k or not any(map(contraction, nest.folds))):
-            splits[nest] = _choose(nest, neighbours, hosts, program)
+            splits[nest] = choose(nest)
 
     def split(nest: Nest, how: Split | None) -> list[Nest]:
         if how is None:
             return [nest]
         *earlier, rest = divided(nest, how, program, names)
-        return [*earlier, *split(rest, fastest(rest, program).split if len(earlier) > 1 else None)]
+        return [*earlier, *split(rest, alone(rest) if len(earlier) > 1 else None)]
 
     def planned(nest: Nest) -> list[Nest]:
         return (
@@ -64,22 +77,17 @@ def split_reductions(program: Program, split_k: bool = True) -> Program:
     return _with_hosts(per_nest(program, planned)) if any(splits.values()) else program
 
 
-def _choose(nest: Nest, neighbours: "_Neighbours", hosts: dict[Nest, Split], program: Program) -> Split | None:
-    """In a host, or else alone. A host is added to `hosts`, and all that it takes have the same chunks."""
+def _hosted(program: Program, nest: Nest, host: Nest, is_earlier: bool, taken: Split | None) -> Split | None:
+    """The split with which the host had better compute the nest's partial results. It may have `taken` one already."""
     plain, by_rows = splits_of(nest, program)[:1], reductions.splits_for_a_host(nest, program)
-    if not plain and not by_rows:
-        return None
     halves = [Split(-(-estimate(nest.folds[0].axis.extent) // 2))]  # for columns that fill the GPU as they are
-    for host in neighbours.of(nest):
-        *statistics, rows = _as_host(host, program, trial_names())
-        splits = [hosts[host]] if host in hosts else by_rows if rows.folds else plain or halves * len(statistics)
-        floor = estimates.floor(rows, program) + 2 * target_of(program).launch_seconds
-        price = functools.partial(_seconds_in, rows, neighbours.precedes(host, nest), nest, program)
-        seconds, split = cheapest(dict.fromkeys(splits, floor), price)
-        if split and beats(seconds + sum(fastest(x, program).seconds for x in statistics), [host, nest], program):
-            hosts[host] = split
-            return split
-    return fastest(nest, program).split if plain else None
+    *statistics, rows = _as_host(host, program, trial_names())
+    splits = [taken] if taken else by_rows if rows.folds else plain or halves * len(statistics)
+    floor = estimates.floor(rows, program) + 2 * target_of(program).launch_seconds
+    price = functools.partial(_seconds_in, rows, is_earlier, nest, program)
+    seconds, split = cheapest(dict.fromkeys(splits, floor), price)
+    pays = split and beats(seconds + sum(fastest(x, program).seconds for x in statistics), [host, nest], program)
+    return split if pays else None
 
 
 def _seconds_in(host: Nest, is_earlier: bool, nest: Nest, program: Program, split: Split) -> float:
@@ -105,11 +113,16 @@ def _as_host(nest: Nest, program: Program, names: Iterator[str]) -> list[Nest]:
 def _with_hosts(program: Program) -> Program:
     partials = partial_results(program.nests)
 
-    def if_faster(first: Nest, second: Nest, _: Collection[Buffer]) -> Nest | None:
+    def if_faster(first: Nest, second: Nest, *_: object) -> Nest | None:
         merged = with_chunked_rows(first, second, partials, program)
         return merged if merged and beats(estimates.seconds(merged, program), [first, second], program) else None
 
-    return merge_nests(program, if_faster)
+    def rule(first: Nest, second: Nest, _: Collection[Buffer]) -> Nest | None:
+        chunked = [partials.get(buffer) for buffer in (*first.writes, *second.writes)]
+        return remembered(first, second, *chunked) if any(chunked) else None
+
+    remembered = once_per_form(if_faster, program)
+    return merge_nests(program, rule)
 
 
 class _Neighbours:

@@ -29,6 +29,7 @@ from millihenry.ir.access import (
 )
 from millihenry.ir.contraction import contraction
 from millihenry.ir.folds import combined, reduce
+from millihenry.ir.forms import once_per_form
 from millihenry.ir.index.arithmetic import dense_strides, exact_quotient, loops, prod, unflatten
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, Mod, atoms_of, axes_of, estimate, varies
 from millihenry.ir.loops import fresh_names, moved, per_nest, stored, with_results
@@ -57,6 +58,7 @@ def unroll_windows(program: Program) -> Program:
         (writers[buffer], nest) for nest in program.nests if nest.folds for buffer in writers.keys() & {*nest.reads}
     )
     waiting = {nest for pair in pairs if shares_windows(*pair) for nest in pair}
+    jammed = once_per_form(functools.partial(_jammed, program), program)
 
     def unrolled(nest: Nest) -> Sequence[Nest]:
         is_plain = len(nest.stores) == len(nest.effects) and not nest.bases
@@ -64,12 +66,12 @@ def unroll_windows(program: Program) -> Program:
             return [nest]
         most_copies = 1 if nest in waiting else MOST_COPIES
         *copies, nest = _with_turned_operands(nest, program, names, strides)
-        return [*copies, _jammed(nest, program, max(MOST_LOADS, 3 * len(nest.loads) // 2), most_copies)]
+        return [*copies, jammed(nest, max(MOST_LOADS, 3 * len(nest.loads) // 2), most_copies)]
 
     return per_nest(program, unrolled, with_dots=False)
 
 
-def _jammed(nest: Nest, program: Program, most_loads: int, most_copies: int) -> Nest:
+def _jammed(program: Program, nest: Nest, most_loads: int, most_copies: int) -> Nest:
     """Along the axis that saves the most loads, and then along others. There must still be work for every SM."""
     target, work = target_of(program), max(points(each.axes) for each in nest.loads)
     buffers = windowed(nest)
@@ -87,7 +89,7 @@ def _jammed(nest: Nest, program: Program, most_loads: int, most_copies: int) -> 
     if not ways:
         return nest
     _, count, best = min(ways, key=lambda way: way[:2])
-    return _jammed(best, program, most_loads, most_copies // count)
+    return _jammed(program, best, most_loads, most_copies // count)
 
 
 def _keeps_runs(nest: Nest, move: Substitution, program: Program) -> bool:

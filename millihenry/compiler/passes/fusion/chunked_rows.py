@@ -28,7 +28,7 @@ from millihenry.ir.values import Buffer, Load, Projection
 from millihenry.schedule.reductions import Split, can_host_column_sums, main_address
 from millihenry.schedule.space import grid_axes, parallel_axes
 
-Partials = Mapping[Buffer, Sequence[int]]  # of split reductions: the dimensions that number the chunks
+Partials = Mapping[Buffer, tuple[int, ...]]  # of split reductions: the dimensions that number the chunks
 
 
 def partial_results(nests: Sequence[Nest]) -> Partials:
@@ -39,7 +39,7 @@ def partial_results(nests: Sequence[Nest]) -> Partials:
         for each in fold.operands:
             if isinstance(each, Load) and each.buffer in made and made[each.buffer].combine is fold.combine:
                 dims = [dim for dim, index in enumerate(each.index) if fold.axis in axes_of(index)]
-                found[each.buffer] = sorted(dims, key=lambda dim: isinstance(each.index[dim], Mod))
+                found[each.buffer] = tuple(sorted(dims, key=lambda dim: isinstance(each.index[dim], Mod)))
     return found
 
 

@@ -9,10 +9,13 @@ The second nest's loads from the first are replaced by the stored expressions, w
 The result is kept if it computes no reduction twice, and, where it is less parallel, is estimated to be faster.
 """
 
+import functools
+
 from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.merging import Score, bytes_saved, merge_nests
 from millihenry.ir.access import bytes_moved, inverse, points, windowed
 from millihenry.ir.contraction import dots_in
+from millihenry.ir.forms import once_per_form
 from millihenry.ir.index.atoms import Axis, estimate, varies
 from millihenry.ir.index.ranges import interval
 from millihenry.ir.inlining import Inliner, joined
@@ -30,8 +33,10 @@ SERIAL_PER_FOLD = 4  # a store's serial loop may be this many times as long as t
 
 
 def fuse(program: Program, score: Score = bytes_saved) -> Program:
+    fused = once_per_form(functools.partial(_fused, program), program)
+
     def rule(first: Nest, second: Nest, _: object) -> Nest | None:
-        merged = _fused(program, first, second)
+        merged = fused(first, second)
         return merged if isinstance(merged, Nest) else None
 
     return merge_nests(program, rule, score)

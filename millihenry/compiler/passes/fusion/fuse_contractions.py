@@ -25,6 +25,7 @@ from millihenry.compiler.passes.fusion.scattered_rows import over_scattered_rows
 from millihenry.compiler.passes.unroll_pieces import side_by_side
 from millihenry.ir.access import inverse, points, windowed
 from millihenry.ir.contraction import contraction, dots_in
+from millihenry.ir.forms import once_per_form
 from millihenry.ir.index.atoms import indirects_of, varies
 from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import padded, per_nest
@@ -41,7 +42,7 @@ def fuse_contractions(
     planner = Planner(program, mode, split_k, measure)
 
     def planned(nest: Nest) -> tuple[Statement, ...]:
-        return planner.best(nest).statements if any(map(contraction, nest.folds)) else (nest,)
+        return planner.statements(nest) if any(map(contraction, nest.folds)) else (nest,)
 
     result = _with_shared_copies(per_nest(fused(planner), planned), {*planner.copies.values()})
     seen = (buffer for call in result.body if isinstance(call, Call) for buffer in (*call.reads, *call.writes))
@@ -65,12 +66,13 @@ def _with_shared_copies(program: Program, copies: set[Store]) -> Program:
 
 def fused(planner: Planner) -> Program:
     """Its nests are yet to be planned."""
+    if_faster = once_per_form(functools.partial(_if_faster, planner), planner.program)
 
     def score(first: Nest, second: Nest) -> float:
         return bytes_saved(first, second) if dots_in(first) or dots_in(second) else 0
 
     def merged(program: Program) -> Program:
-        program = merge_nests(program, functools.partial(_if_faster, planner), score)
+        program = merge_nests(program, if_faster, score)
         return program if planner.mode == "library" else reduce_in_tiles(program, planner)
 
     def is_faster(new: Program, old: Program, leeway: float) -> bool:

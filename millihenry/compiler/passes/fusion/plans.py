@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from millihenry.compiler.passes.fusion.library import library_call
@@ -14,10 +14,11 @@ from millihenry.compiler.passes.split_axes import refined
 from millihenry.ir.access import address_of, stride_along
 from millihenry.ir.contraction import as_dot, contraction, dequantises, dots_in
 from millihenry.ir.folds import combined
+from millihenry.ir.forms import once_per_form
 from millihenry.ir.index.arithmetic import exact_quotient
 from millihenry.ir.index.atoms import Axis, Mod, atoms_of, axes_of
 from millihenry.ir.loops import fresh_names, reindexed, stored, with_results
-from millihenry.ir.program import Call, Check, Nest, Program, Statement, Store
+from millihenry.ir.program import Check, Nest, Program, Statement, Store
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Fold, Load, Value, indices_of, load, walk
 from millihenry.schedule import estimates
@@ -32,14 +33,15 @@ SAVED_HOST_SECONDS = 1.5e-6  # a library call takes the host several microsecond
 
 
 @dataclass(frozen=True)
-class Plan:
-    statements: tuple[Statement, ...]
+class Estimate:
     times: Times
+    is_library: bool = False
     is_measured: bool = False
 
-    @property
-    def is_library(self) -> bool:
-        return isinstance(self.statements[0], Call)
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Estimate):
+    statements: tuple[Statement, ...]
 
 
 class Planner:
@@ -49,9 +51,15 @@ class Planner:
         self.program, self.mode, self.split_k, self.measure = program, mode, split_k, measure
         self.names = fresh_names(program, "staged")
         self.copies: dict[Value, Store] = {}  # which the plans of several nests may share
-        self.best = functools.cache(self._best)
+        self.best = once_per_form(self._best, program)
+        self.generated: Callable[[Nest], Estimate] = once_per_form(self._generated, program)
 
-    def _best(self, nest: Nest) -> Plan:
+    def statements(self, nest: Nest) -> tuple[Statement, ...]:
+        """Of its best plan."""
+        library = self.by_library(nest) if self.best(nest).is_library else None
+        return (library or self._generated(nest)).statements
+
+    def _best(self, nest: Nest) -> Estimate:
         library = self.by_library(nest) if self.mode != "generated" else None
         if library and self.mode == "library":
             return library
@@ -63,15 +71,16 @@ class Planner:
         return ours if is_faster else library
 
     def by_library(self, nest: Nest) -> Plan | None:
-        call = library_call(nest, self.program)
-        return None if call is None else self._measured(nest, Plan((call,), estimates.by_library(nest, self.program)))
+        if (call := library_call(nest, self.program)) is None:
+            return None
+        return self._measured(nest, Plan(estimates.by_library(nest, self.program), is_library=True, statements=(call,)))
 
     def _measured(self, nest: Nest, plan: Plan) -> Plan:
         can_run = math.isfinite(plan.times[0])
         seconds = self.measure(nest, plan.statements, self.program) if self.measure and can_run else None
-        return plan if seconds is None else Plan(plan.statements, (seconds, seconds), is_measured=True)
+        return plan if seconds is None else replace(plan, times=(seconds, seconds), is_measured=True)
 
-    def generated(self, nest: Nest) -> Plan:
+    def _generated(self, nest: Nest) -> Plan:
         if not any(map(contraction, nest.folds)):
             return self._measured(nest, self._timed([nest]))
         checks, stores = without_checks(nest) if dots_in(nest) else ([], nest)
@@ -82,7 +91,7 @@ class Planner:
 
     def _timed(self, nests: list[Nest]) -> Plan:
         at_hints, grown = zip(*(estimates.generated(nest, self.program) for nest in nests), strict=True)
-        return Plan(tuple(nests), (sum(at_hints), sum(grown)))
+        return Plan((sum(at_hints), sum(grown)), statements=tuple(nests))
 
     def _transposed(self, nest: Nest) -> Iterator[list[Nest]]:
         """With copies of the tensors whose tiles are scattered in memory, as a bias with its heads innermost is."""
@@ -127,7 +136,7 @@ class Planner:
         ]
 
 
-def margin(plan: Plan) -> float:
+def margin(plan: Estimate) -> float:
     """By which a rival must be faster."""
     return MARGIN if plan.is_library and not plan.is_measured else 1
 
