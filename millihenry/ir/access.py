@@ -41,6 +41,7 @@ def buffer_bytes(buffer: Buffer) -> int:
     return estimate(buffer.numel) * buffer.dtype.itemsize
 
 
+@memoised
 def access_bytes(access: Access) -> int:
     """About how many distinct bytes one load or store touches."""
     return min(points(axes_of(*access.index)) * access.buffer.dtype.itemsize, buffer_bytes(access.buffer))
@@ -110,7 +111,12 @@ def affine(index: Index) -> tuple[Mapping[Axis, Index], Index]:
     """The stride of each axis that is a plain term of the index, and the rest of it."""
     plain = (atoms[0] for atoms in linear(index) if len(atoms) == 1)
     strides = {axis: linear(index)[axis,] for axis in plain if isinstance(axis, Axis)}
-    return strides, normal(index - sum(axis * stride for axis, stride in strides.items()))
+    return strides, without(index, strides)
+
+
+def without(index: Index, strides: Mapping[Axis, Index]) -> Index:
+    """Less each axis times its stride."""
+    return linearise([index, *strides], [1, *(-stride for stride in strides.values())])
 
 
 def as_view(address: Index, axes: Sequence[Axis]) -> tuple[tuple[Index, ...], Index] | None:
@@ -168,7 +174,7 @@ class Preimage:
     def require(self, written: Index, wanted: Index) -> bool:
         """Solve `written == wanted` for the axes that it is affine in, from the largest stride down."""
         unknown = {axis: stride for axis, stride in affine(written)[0].items() if axis not in self.point}
-        known = normal(written - sum(axis * weight for axis, weight in unknown.items()))
+        known = without(written, unknown)
         if not axes_of(known) <= self.point.keys() or not all(at_most(1, weight) for weight in unknown.values()):
             return False
         rest = normal(wanted - Substitution(self.point, guard(*self.conditions)).index(known))

@@ -37,6 +37,11 @@ def _fingerprint(field: Any) -> int:
         return 2 * field  # Python hashes -1 and -2 alike
     if kind is tuple:
         return hash(tuple(map(_fingerprint, field)))
+    return _spelled_fingerprint(field)
+
+
+@functools.lru_cache(maxsize=1 << 16, typed=True)
+def _spelled_fingerprint(field: Any) -> int:
     if isinstance(field, sympy.Basic) and field.args:
-        return _fingerprint((kind.__name__, *field.args))
+        return _fingerprint((type(field).__name__, *field.args))
     return zlib.crc32(str(field).encode(errors="surrogatepass"))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from millihenry.ir.access import Access, affine
+from millihenry.ir.access import Access, affine, without
 from millihenry.ir.contraction import as_dot, dots_in
-from millihenry.ir.index.arithmetic import ceildiv, exact_quotient, normal
+from millihenry.ir.index.arithmetic import ceildiv, exact_quotient
 from millihenry.ir.index.atoms import Axis, Index, axes_of, varies
 from millihenry.ir.index.ranges import at_most, factor
 from millihenry.ir.interning import memoised
@@ -114,7 +114,7 @@ def _view(access: Access, wide: frozenset[Axis]) -> Descriptor | None:
     (address,), size, is_store = access.index, access.buffer.dtype.itemsize, isinstance(access, Store)
     strides = {axis: stride for axis, stride in affine(address)[0].items() if axis in wide}
     axes = sorted(strides, key=lambda axis: strides[axis] == 1)
-    rest = normal(address - sum(axis * stride for axis, stride in strides.items()))
+    rest = without(address, strides)
     if access.guard or getattr(access, "combine", None) or access.buffer.dtype == torch.bool or size not in (1, 2, 4):
         return None
     if len(axes) != 2 or strides[axes[1]] != 1:

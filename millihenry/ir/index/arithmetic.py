@@ -77,6 +77,11 @@ def prod(indices: Iterable[Index]) -> Index:
 
 
 def linearise(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
+    return _linearise(tuple(indices), tuple(strides))
+
+
+@memoised
+def _linearise(indices: tuple[Index, ...], strides: tuple[Index, ...]) -> Index:
     return normal(from_terms(total(multiplied(terms(i), terms(s)) for i, s in zip(indices, strides, strict=True))))
 
 

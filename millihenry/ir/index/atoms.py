@@ -7,7 +7,7 @@ Every atom holds its own range, so facts about an index need no context and can 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -184,7 +184,10 @@ def from_terms(polynomial: Polynomial) -> Index:
 
 @memoised
 def _from_terms(items: frozenset[tuple[Monomial, int]]) -> Index:
-    return sympy.Add(*(sympy.Mul(coefficient, *monomial) for monomial, coefficient in items))
+    return sympy.Add(*(_product(coefficient, *monomial) for monomial, coefficient in items))
+
+
+_product = memoised(sympy.Mul)
 
 
 def ordered_terms(index: Index) -> list[tuple[Monomial, int]]:
@@ -197,10 +200,11 @@ def ordered_terms(index: Index) -> list[tuple[Monomial, int]]:
     return sorted(terms(index).items(), key=rank)
 
 
-def atoms_of(*indices: Index) -> list[Atom]:
+@memoised
+def atoms_of(*indices: Index) -> Sequence[Atom]:
     """The atoms that the indices add and multiply, not those inside them, in a stable order."""
     found = {atom for index in indices if type(index) is not int for monomial in _terms(index) for atom in monomial}
-    return sorted(found, key=lambda atom: atom.key)
+    return tuple(sorted(found, key=lambda atom: atom.key))
 
 
 @memoised
@@ -215,19 +219,16 @@ def leaves_of(index: Index) -> tuple[Atom, ...]:
     return tuple(found)
 
 
-def indirects_of(*indices: Index) -> list[Indirect]:
+@memoised
+def indirects_of(*indices: Index) -> Sequence[Indirect]:
     """The loaded symbols among the leaves of each index."""
     leaves = (leaf for index in indices if type(index) is not int for leaf in leaves_of(index))
-    return [leaf for leaf in leaves if isinstance(leaf, Indirect)]
+    return tuple(leaf for leaf in leaves if isinstance(leaf, Indirect))
 
 
 @memoised
-def _axes_of(index: Index) -> frozenset[Axis]:
-    return frozenset().union(*(atom.axes for atom in atoms_of(index)))
-
-
 def axes_of(*indices: Index) -> frozenset[Axis]:
-    return frozenset().union(*(_axes_of(index) for index in indices if type(index) is not int))
+    return frozenset().union(*(atom.axes for index in indices for atom in atoms_of(index)))
 
 
 def varies(index: Index) -> bool:

@@ -4,7 +4,7 @@ Every answer is conservative. "No" from `nonnegative` means "not proved".
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from millihenry.ir.index.atoms import (
     Atom,
@@ -169,7 +169,7 @@ def _without_common_factors(polynomial: Polynomial) -> Polynomial:
     return {monomial: coefficient // divisor for monomial, coefficient in polynomial.items()}
 
 
-def _next_to_eliminate(atoms: list[Atom]) -> Atom | None:
+def _next_to_eliminate(atoms: Sequence[Atom]) -> Atom | None:
     """One that no other is defined from, so that correlations can cancel first. Divisions lose most: they wait."""
     inner = set()
     pending = list(atoms)
