@@ -22,7 +22,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-MODELS = ["gpt2_train", "llama_train", "resnet50_infer", "bert_latency"]
+MODELS = ["gpt2_train", "llama_train", "resnet50_infer", "bert_latency"]  # of workloads.py, and then of models.py
+MODELS += ["qwen3_padded_train", "gemma2_padded_train", "t5_padded_train", "qwen3_experts_train"]
+MODELS += ["swin_train", "efficientnet_infer"]
 SCALED = {"layers": (4, 40), "chain": (500, 5000), "inputs": (100, 1000), "cat": (30, 300)}
 READY = "ready to compile"
 CACHES = ["MILLIHENRY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
@@ -55,6 +57,7 @@ def scaled_step(kind: str, size: int, backend: str) -> Callable[[], Any]:
 
 def measure_here(name: str, backend: str, batch: int) -> None:
     """Gets ready and waits for its input to end. Then prints the seconds and peak megabytes that a first call adds."""
+    import models
     import torch
     import torch._dynamo  # every back end pays for this alike
     from race import compiled, make_job, stepper
@@ -63,9 +66,9 @@ def measure_here(name: str, backend: str, batch: int) -> None:
     if name in MODELS:
 
         def build() -> Any:
-            job = WORKLOADS[f"model/{name}"]()
-            model, inputs = job.args
-            return dataclasses.replace(job, args=(model, inputs[: batch or None].clone()))
+            job = (WORKLOADS.get(f"model/{name}") or models.WORKLOADS[f"real/{name}"])()
+            model, *inputs = job.args
+            return dataclasses.replace(job, args=(model, *(x[: batch or None].clone() for x in inputs)))
 
         job, seed = make_job(build)
         stepper(job, job.fn, seed)()  # loads the libraries' kernels
@@ -124,7 +127,7 @@ def main() -> None:
     print()
     for name in names:
         ((seconds, megabytes),) = pending[name, "aot_eager"].result()
-        line = f"{name:15} aot_eager {seconds:5.1f} s"
+        line = f"{name:20} aot_eager {seconds:5.1f} s"
         for backend in backends:
             cold, *warm = pending[name, backend].result()
             line += f" | {backend} own: cold {cold[0] - seconds:5.1f} s, {cold[1] - megabytes:4.0f} MB"
