@@ -11,7 +11,7 @@ Substitution is always sound, whatever it computes twice. Only the estimates dec
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
@@ -41,7 +41,7 @@ def fuse_contractions(
         return program
     planner = Planner(program, mode, split_k, measure)
 
-    def planned(nest: Nest) -> tuple[Statement, ...]:
+    def planned(nest: Nest) -> Sequence[Statement]:
         return planner.statements(nest) if any(map(contraction, nest.folds)) else (nest,)
 
     result = _with_shared_copies(per_nest(fused(planner), planned), {*planner.copies.values()})

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from millihenry.compiler.passes.fusion.library import library_call
@@ -33,15 +34,16 @@ SAVED_HOST_SECONDS = 1.5e-6  # a library call takes the host several microsecond
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Plan:
+    """It holds no statements, so that it serves all nests of one form."""
+
     times: Times
-    is_library: bool = False
+    way: int | None  # its place among the ways to generate kernels, or None for the library
     is_measured: bool = False
 
-
-@dataclass(frozen=True, kw_only=True)
-class Plan(Estimate):
-    statements: tuple[Statement, ...]
+    @property
+    def is_library(self) -> bool:
+        return self.way is None
 
 
 class Planner:
@@ -52,14 +54,17 @@ class Planner:
         self.names = fresh_names(program, "staged")
         self.copies: dict[Value, Store] = {}  # which the plans of several nests may share
         self.best = once_per_form(self._best, program)
-        self.generated: Callable[[Nest], Estimate] = once_per_form(self._generated, program)
+        self.generated = once_per_form(self._generated, program)
 
-    def statements(self, nest: Nest) -> tuple[Statement, ...]:
+    def statements(self, nest: Nest) -> Sequence[Statement]:
         """Of its best plan."""
-        library = self.by_library(nest) if self.best(nest).is_library else None
-        return (library or self._generated(nest)).statements
+        if (way := self.best(nest).way) is not None:
+            return next(itertools.islice(self._ways(nest), way, None))
+        call = library_call(nest, self.program)
+        assert call is not None
+        return [call]
 
-    def _best(self, nest: Nest) -> Estimate:
+    def _best(self, nest: Nest) -> Plan:
         library = self.by_library(nest) if self.mode != "generated" else None
         if library and self.mode == "library":
             return library
@@ -73,25 +78,30 @@ class Planner:
     def by_library(self, nest: Nest) -> Plan | None:
         if (call := library_call(nest, self.program)) is None:
             return None
-        return self._measured(nest, Plan(estimates.by_library(nest, self.program), is_library=True, statements=(call,)))
+        return self._measured(nest, [call], Plan(estimates.by_library(nest, self.program), None))
 
-    def _measured(self, nest: Nest, plan: Plan) -> Plan:
+    def _measured(self, nest: Nest, statements: Sequence[Statement], plan: Plan) -> Plan:
         can_run = math.isfinite(plan.times[0])
-        seconds = self.measure(nest, plan.statements, self.program) if self.measure and can_run else None
-        return plan if seconds is None else replace(plan, times=(seconds, seconds), is_measured=True)
+        seconds = self.measure(nest, statements, self.program) if self.measure and can_run else None
+        return plan if seconds is None else Plan((seconds, seconds), plan.way, is_measured=True)
 
     def _generated(self, nest: Nest) -> Plan:
+        plans = ((nests, Plan(self._times(nests), way)) for way, nests in enumerate(self._ways(nest)))
+        return self._measured(nest, *min(plans, key=lambda pair: math.prod(pair[1].times)))
+
+    def _times(self, nests: list[Nest]) -> Times:
+        at_hints, grown = zip(*(estimates.generated(nest, self.program) for nest in nests), strict=True)
+        return sum(at_hints), sum(grown)
+
+    def _ways(self, nest: Nest) -> Iterator[list[Nest]]:
         if not any(map(contraction, nest.folds)):
-            return self._measured(nest, self._timed([nest]))
+            yield [nest]
+            return
         checks, stores = without_checks(nest) if dots_in(nest) else ([], nest)
         *copies, whole = self._unpacked(refined(stores) if _lacks_rows(stores) else stores)
-        ways = [[whole], *(splits(whole, self.program, self.names) if self.split_k and dots_in(whole) else ())]
-        plans = (self._timed([*checks, *copies, *parts]) for parts in (*ways, *self._transposed(whole)))
-        return self._measured(nest, min(plans, key=lambda plan: math.prod(plan.times)))
-
-    def _timed(self, nests: list[Nest]) -> Plan:
-        at_hints, grown = zip(*(estimates.generated(nest, self.program) for nest in nests), strict=True)
-        return Plan((sum(at_hints), sum(grown)), statements=tuple(nests))
+        in_chunks = splits(whole, self.program, self.names) if self.split_k and dots_in(whole) else ()
+        for parts in itertools.chain([[whole]], in_chunks, self._transposed(whole)):
+            yield [*checks, *copies, *parts]
 
     def _transposed(self, nest: Nest) -> Iterator[list[Nest]]:
         """With copies of the tensors whose tiles are scattered in memory, as a bias with its heads innermost is."""
@@ -136,7 +146,7 @@ class Planner:
         ]
 
 
-def margin(plan: Estimate) -> float:
+def margin(plan: Plan) -> float:
     """By which a rival must be faster."""
     return MARGIN if plan.is_library and not plan.is_measured else 1
 
