@@ -19,6 +19,7 @@ from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.binding import bindings
 from millihenry.ir.dataflow import dead_after, peak_bytes
+from millihenry.ir.forms import once_per_form
 from millihenry.ir.index.arithmetic import loops
 from millihenry.ir.index.atoms import Index, Size
 from millihenry.ir.index.ranges import at_most
@@ -27,7 +28,7 @@ from millihenry.ir.program import Call, Nest, Opaque, Operand, Origin, Program, 
 from millihenry.ir.text.notation import index_text
 from millihenry.ir.values import Buffer, load
 from millihenry.runtime.artifact import Artifact, Kernel
-from millihenry.schedule.flatten import addressed
+from millihenry.schedule.flatten import addressed, flat_buffers
 from millihenry.schedule.space import independent_parts
 from millihenry.schedule.target import target_of
 from millihenry.schedule.tiling import Tiling
@@ -127,6 +128,8 @@ class _Function:
         self.lines: list[str] = []
         # What has been written since the last launch that waited for all before it. None after work that is not ours.
         self.unsettled: set[Buffer] | None = None
+        self.effects = once_per_form(lambda nest: addressed(nest, program)[0], program)
+        self.gains_from_overlap = once_per_form(lambda *parts: gains_from_overlap(parts, program), program)
 
     def name(self, thing: Buffer | Opaque | Size) -> str:
         return self.module.name(thing if isinstance(thing, Size) else (id(self.program), thing), thing.name)
@@ -234,7 +237,7 @@ class _Function:
             return
         nest = nest if effects == nest.effects else Nest(effects, nest.origins)
         parts = independent_parts(nest)
-        if self.unsettled is not None and not gains_from_overlap(parts, self.program):
+        if self.unsettled is not None and not self.gains_from_overlap(*parts):
             self.unsettled = None
         members = [self.variants(part, is_alone=len(parts) == 1) for part in parts]
         if (found := batched(members, self.module.unfit)) is None:
@@ -258,7 +261,7 @@ class _Function:
 
     def variants(self, nest: Nest, is_alone: bool) -> list[Variant]:
         """The nest's kernels, with real buffers for their arguments."""
-        effects, flat = addressed(nest, self.program)
+        effects, flat = self.effects(nest), flat_buffers(nest, self.program)
         in_place = not {*map(self.program.storage_of, nest.writes)}.isdisjoint(
             self.program.storage_of(each.buffer) for each in nest.loads
         )

@@ -6,6 +6,7 @@ compares them, so that equal expressions can share a variable.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeAlias
@@ -283,12 +284,18 @@ def aligned(block: Expr, shape: Shape) -> Expr:
 
 def walk(part: Any) -> Iterator[Any]:
     """Every statement, expression and function in it, each before its own parts."""
-    if isinstance(part, tuple):
-        for member in part:
-            yield from walk(member)
-    elif is_dataclass(part) and not isinstance(part, Side | Const):
-        yield part
-        yield from walk(tuple(getattr(part, each.name) for each in fields(part)))
+    pending = [part]
+    while pending:
+        if isinstance(part := pending.pop(), tuple):
+            pending += reversed(part)
+        elif (names := _fields(part.__class__)) is not None:
+            yield part
+            pending += [getattr(part, name) for name in reversed(names)]
+
+
+@functools.cache
+def _fields(kind: type) -> list[str] | None:
+    return [each.name for each in fields(kind)] if is_dataclass(kind) and not issubclass(kind, Side | Const) else None
 
 
 def to_text(function: Function) -> str:

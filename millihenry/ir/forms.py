@@ -21,8 +21,8 @@ Result = TypeVar("Result")
 def once_per_form(function: Callable[..., Result], program: Program) -> Callable[..., Result]:
     """Memoises a function of nests, of sets of their buffers, and of other things that can be hashed.
 
-    Of the program it may read only the target and its nests' strides. It gives either something without buffers, or a
-    nest over their buffers, which then has the origins of them all.
+    Of the program it may read only the target and its nests' strides. It gives either something without their buffers,
+    or a nest over those, which then has the origins of them all.
     """
     known: dict[Hashable, tuple[Any, list[Buffer]]] = {}
 

@@ -188,11 +188,17 @@ def span(shape: Sequence[Index], strides: Sequence[Index]) -> Index:
     return normal(1 + linearise([size - 1 for size in shape], strides))
 
 
-def addressed(nest: Nest, program: Program) -> tuple[tuple[Effect, ...], dict[Buffer, Buffer]]:
-    """The effects over flat buffers, and the flat buffer for each real one. Equal layers give equal effects."""
+def flat_buffers(nest: Nest, program: Program) -> dict[Buffer, Buffer]:
+    """For each real one."""
     flat = {}
     for prefix, buffers in (("in", [load.buffer for load in nest.loads]), ("out", nest.writes)):
         for number, buffer in enumerate(dict.fromkeys(buffers)):
             length = span(buffer.shape, program.strides_of(buffer))
             flat[buffer] = Buffer(f"{prefix}{number}", buffer.dtype, (length,), buffer.place and "python")
+    return flat
+
+
+def addressed(nest: Nest, program: Program) -> tuple[tuple[Effect, ...], dict[Buffer, Buffer]]:
+    """The effects over flat buffers, and those. Equal layers give equal effects."""
+    flat = flat_buffers(nest, program)
     return tuple(map(_Addressing(program, flat).effect, nest.effects)), flat
