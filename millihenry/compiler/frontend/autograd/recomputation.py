@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 import millihenry.jagged  # noqa: F401  (defines the operators)
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.fx.editing import is_backward, recompute
-from millihenry.compiler.frontend.products.convolutions import TERMS
+from millihenry.compiler.frontend.products.convolutions import MOST_CHEAP_TERMS, TERMS
 
 aten = torch.ops.aten
 
@@ -22,7 +22,6 @@ _CHEAP = """_to_copy _unsafe_view all amax amin any arange argmax constant_pad_n
     nll_loss_backward nll_loss_forward ones ones_like repeat roll rsub scalar_tensor std sum tril triu var var_mean
     zeros zeros_like"""
 _CHEAP_OPERATORS = {getattr(aten, name) for name in _CHEAP.split()}
-MOST_CHEAP_TERMS = 4  # of a convolution that is ours
 _BUILT_IN = ("aten", "prims", "millihenry")
 _FUSED_DRAWS = (aten.native_dropout, aten.rand_like, aten.randn_like)
 _PADS = (aten._jagged_to_padded_dense_forward.default, torch.ops.millihenry.to_padded.default)

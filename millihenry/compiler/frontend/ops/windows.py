@@ -9,11 +9,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from millihenry.compiler.frontend.autograd.recomputation import MOST_CHEAP_TERMS
 from millihenry.compiler.frontend.lower.builder import Builder
 from millihenry.compiler.frontend.lower.tensor import At, Tensor
 from millihenry.compiler.frontend.ops.dtypes import working
 from millihenry.compiler.frontend.ops.pooling import Sliding
+from millihenry.compiler.frontend.products.convolutions import MOST_CHEAP_TERMS
 from millihenry.ir.folds import reduce_by
 from millihenry.ir.index.arithmetic import (
     Guard,

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 MOST_TERMS = 27  # of a result, in either direction: a thread holds their weights in registers
 TERMS = "millihenry_terms"  # marks such a node with how many each of its results has
+MOST_CHEAP_TERMS = 4  # of one that the backward may compute again
 
 
 def is_small(weight: Sequence[Any], groups: Any, *settings: Sequence[Any]) -> bool:
