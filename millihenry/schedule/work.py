@@ -40,6 +40,7 @@ from millihenry.schedule.tiling import WARP, Tiling, longest
 
 SECTOR = 32  # bytes: the least that memory moves
 UNALIGNED_STORES = 3  # times as dear, measured on rows of 50,257 bfloat16: each sector is written in parts
+ATOMIC_STORES = 0.4  # times as dear, measured on float32 totals of 4 MB: they stay in L2
 SCALAR_ACCESS_OPS = 16  # for each element that is not part of a vector
 LINE = 128  # bytes of one request to the cache
 TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
@@ -281,8 +282,9 @@ class _Count:
         self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (1 - by_tma))
         if not is_vector or np.min(run) < VECTOR_BYTES:
             self.add(scalar_ops=SCALAR_ACCESS_OPS * elements * count, registers=elements * np.where(count > 1, 2, 0.5))
-        if is_store:
-            self.add(stored_bytes=nbytes * count * np.maximum(SECTOR / run, 1 if is_vector else UNALIGNED_STORES))
+        if isinstance(access, Store):
+            dearness = UNALIGNED_STORES if not is_vector else ATOMIC_STORES if access.combine else 1
+            self.add(stored_bytes=nbytes * count * np.maximum(SECTOR / run, dearness))
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
         self.add(lines=nbytes * count / np.minimum(np.maximum(run, SECTOR), LINE))
         if not self.loops.isdisjoint(access.axes):

@@ -110,7 +110,7 @@ def test_the_forward_is_one_loop_and_the_backward_two():
     forward, backward = run(attention(WEIGHTS["causal"][0]), *qkv(160), grad=True, target=target)
     assert [[is_bounded(loop) for loop in loops(graph)] for graph in (forward, backward)] == [[True], [True, True]]
     assert [each.kernel.source.count("= to_bfloat16(") for each in backward.launches] == [2, 4]  # factors and results
-    assert not any(isinstance(each, K.Atomic) for launch in backward.launches for each in K.walk(launch.function))
+    assert not atomics(backward)
 
 
 @pytest.mark.parametrize("bias", [(140,), (130, 140)])
@@ -121,6 +121,22 @@ def test_grouped_heads_in_another_layout_with_a_learned_bias(bias):
 
     args = (torch.randn(1, n, heads, 16).to(bf16) for n, heads in [(130, 2), (140, 1), (140, 1)])
     assert largest(run(fn, *args, torch.randn(bias).to(bf16), grad=True)) < 2 * 130 * 140
+
+
+def atomics(graph):
+    return [each for launch in graph.launches for each in K.walk(launch.function) if isinstance(each, K.Atomic)]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_shared_bias_gets_its_gradient_by_atomics_unless_results_must_repeat(deterministic):
+    args = [*(torch.randn(3, n, 16).to(bf16) / 2 for n in (136, 152, 152)), torch.randn(136, 152).to(bf16)]
+    target = Target(processors=2, block=128, row=4096, bandwidth=1e10, l2_bytes=2**20)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        backward = run(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, *args, grad=True, target=target)[-1]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(atomics(backward)) == (not deterministic)
 
 
 def test_repeated_heads_are_not_saved_for_the_backward():

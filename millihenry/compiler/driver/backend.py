@@ -1,10 +1,7 @@
 """The back end that `torch.compile(..., backend="millihenry")` finds."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import torch
 
 from millihenry.compiler.driver import compile_cache
 from millihenry.compiler.driver.options import Options
@@ -14,8 +11,5 @@ def backend(
     gm: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `Options` describes the options; a mode is shorthand for some of them."""
-    chosen = Options.parse(options, mode)
-    if torch.are_deterministic_algorithms_enabled():  # timings differ from run to run, and tilings add in other orders
-        chosen = dataclasses.replace(chosen, autotune=False)
     with compile_cache.relaxed_gc():
-        return compile_cache.compile_graph(gm, example_inputs, chosen)
+        return compile_cache.compile_graph(gm, example_inputs, Options.parse(options, mode))

@@ -1,5 +1,6 @@
 """Compiles a function and runs it once, apart from all that `torch.compile` has cached, to report on it."""
 
+import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -60,15 +61,17 @@ class Recorder:
         self.left_to_eager: list[str] = []
 
     def __call__(self, gm: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        options = Options.parse(self.options)  # PyTorch's flags may have changed
         with progress.shown(entry_of(gm)):
-            captured = capture(gm, example_inputs, Diagnosed(gm, example_inputs, self.options), self._compile)
+            stages = Diagnosed(gm, example_inputs, options)
+            captured = capture(gm, example_inputs, stages, functools.partial(self._compile, options))
         self.left_to_eager += [captured.left_to_eager] if captured.left_to_eager else []
         return captured.run
 
-    def _compile(self, graph: Lowered) -> Runner:
+    def _compile(self, options: Options, graph: Lowered) -> Runner:
         with progress.shown("a backward"), torch_private.real_tensors():
-            compiled = compile_cache.compile_lowered(graph, self.options)
-        served = compile_cache.with_modes(compiled, self.options)
+            compiled = compile_cache.compile_lowered(graph, options)
+        served = compile_cache.with_modes(compiled, options)
 
         def run(args: list[Any]) -> Any:
             if id(compiled) in self.graphs:

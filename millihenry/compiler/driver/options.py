@@ -35,6 +35,7 @@ class Options(Settings):
     custom_op_layout: the same for a custom operator that has no layout tag of its own.
     contractions: who computes matrix products: the "library", our "generated" kernels, or by "auto" the faster.
     split_k: whether their sums may be split. None follows PyTorch's flags.
+    atomics: whether a sum over tiles of scores may be taken by atomics, in any order. Off in deterministic mode.
     batch_invariant: a row's result is the same, bit for bit, in any batch. Refuses what cannot promise that.
     chunks: whether to save memory by computing large products in chunks. None follows PyTorch's memory budget.
     target: the machine that the cost models plan for. None means the one in use.
@@ -50,6 +51,7 @@ class Options(Settings):
     """
 
     bounds: Literal["assert", "raise"] = "assert"
+    atomics: bool = True
     chunks: bool | None = None
     target: Target | None = None
     rewrites: Sequence[Callable[[torch.fx.GraphModule], object]] | None = None
@@ -71,7 +73,7 @@ class Options(Settings):
             if getattr(self, name) not in (*Layout, *Layout.__members__):
                 self._refuse(name, f"a millihenry.Layout or {_one_of(list(Layout.__members__))}")
             object.__setattr__(self, name, Layout(getattr(self, name)))
-        for name in ("verify", "cuda_graphs", "overlap", "autotune", "batch_invariant"):
+        for name in ("verify", "cuda_graphs", "overlap", "autotune", "atomics", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
         for name in ("split_k", "chunks"):
@@ -130,7 +132,10 @@ class Options(Settings):
             options["split_k"] = False
         if options.get("chunks") is None and default_memory_budget() < 1:
             options["chunks"] = True
-        return cls(**{**defaults, **options})
+        chosen = cls(**{**defaults, **options})
+        if torch.are_deterministic_algorithms_enabled():  # timings differ from run to run, and so tilings' orders do
+            return dataclasses.replace(chosen, atomics=False, autotune=False)
+        return chosen
 
 
 def _one_of(choices: Sequence[str]) -> str:

@@ -21,6 +21,7 @@ from millihenry.compiler.driver.dumps import dump_code, dumper
 from millihenry.compiler.driver.options import Options
 from millihenry.compiler.driver.verification import check_results
 from millihenry.compiler.passes import Pass, default_passes, everywhere
+from millihenry.compiler.passes.atomic_sums import atomic_sums
 from millihenry.compiler.passes.chunk_products import chunk_products
 from millihenry.compiler.passes.fusion.fuse import fuse
 from millihenry.compiler.passes.fusion.fuse_contractions import fuse_contractions
@@ -85,6 +86,7 @@ def _configured(options: Options, measure: Measure | None) -> list[tuple[Pass, P
             fuse_contractions,
             functools.partial(fuse_contractions, mode=options.contractions, split_k=split_k, measure=measure),
         ),
+        (atomic_sums, functools.partial(atomic_sums, allowed=options.atomics)),
         (split_reductions, functools.partial(split_reductions, split_k=split_k)),
     ]
 

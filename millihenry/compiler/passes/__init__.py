@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from millihenry.compiler.passes.atomic_sums import atomic_sums
 from millihenry.compiler.passes.balance_rows import balance_rows
 from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.chunk_products import chunk_products
@@ -63,6 +64,7 @@ def default_passes() -> list[Pass]:
         prove_bounds,  # checks that now share a nest can merge
         chunk_products,
         fuse_contractions,
+        atomic_sums,
         gather_scalars,
         fuse_vectors,
         summarise_masks,
