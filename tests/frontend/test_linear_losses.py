@@ -186,3 +186,32 @@ def test_the_option_follows_the_budget():
         assert Options.parse().chunks and not Options.parse(chunks=False).chunks
     with pytest.raises(ValueError, match="chunks"):
         Options(chunks=1)
+
+
+def clipped_ratio(s, labels):
+    ratio = (s.log_softmax(1).gather(1, labels) + 6).exp()
+    return torch.where(ratio > 1.2, 1.2, ratio)
+
+
+@pytest.mark.parametrize(
+    ("reader", "is_stored"),
+    [
+        (lambda s, labels: (s > s.gather(1, labels)).sum(1), True),
+        (lambda s, labels: s.gather(1, labels) == s.amax(1, keepdim=True), True),
+        (lambda s, labels: s.gather(1, labels) - s.amax(1, keepdim=True) >= 0, True),
+        (lambda s, labels: (p := s.log_softmax(1)).gather(1, labels) >= p.amax(1, keepdim=True), True),
+        (
+            lambda s, labels: s.masked_fill(~torch.eye(512, dtype=bool, device=s.device), -math.inf).softmax(1).sum(0),
+            True,
+        ),
+        (clipped_ratio, False),
+    ],
+)
+def test_logits_are_stored_if_one_that_is_picked_must_equal_itself(reader, is_stored):
+    def fn(x, w, labels):
+        return reader(F.linear(x, w).float(), labels[:, None])
+
+    x, w = (torch.randint(-2, 3, (512, WIDTH)).to(bf16) / 4 for _ in "xw")
+    (graph,) = check(fn, x, w, F.linear(x, w).argmax(1), target=SMALL).graphs
+    written = (buffer for each in graph.optimised.body for buffer in each.writes)
+    assert any(buffer.numel == 512**2 for buffer in written) == is_stored

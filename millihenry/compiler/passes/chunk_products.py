@@ -18,7 +18,7 @@ from dataclasses import replace
 import networkx as nx
 
 from millihenry.compiler.passes.fusion.fuse_contractions import fused
-from millihenry.compiler.passes.fusion.picks import with_picks_recomputed
+from millihenry.compiler.passes.fusion.picks import met_by_their_picks, with_picks_recomputed
 from millihenry.compiler.passes.fusion.plans import Mode, Planner, without_checks
 from millihenry.compiler.passes.memory import plan_memory
 from millihenry.compiler.passes.merge_reductions import with_online_softmax
@@ -51,7 +51,8 @@ def chunk_products(program: Program, wanted: bool = False, mode: Mode = "auto", 
         return program
     plan = plan_memory(fused(Planner(program, mode, split_k)))
     left, peak = {buffer for nest in plan.nests for buffer in nest.writes}, peak_bytes(plan)
-    for root in roots:
+    whole = met_by_their_picks(program)
+    for root in (root for root in roots if {*root.writes}.isdisjoint(whole)):
         axes = [axis for axis in root.axes if _can_cut(root, axis, {})] if root in program.body else []
         groups = [
             group

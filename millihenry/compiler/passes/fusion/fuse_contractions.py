@@ -18,6 +18,7 @@ from millihenry.compiler.passes.fusion.align_axes import aligned
 from millihenry.compiler.passes.fusion.factor_sums import factored
 from millihenry.compiler.passes.fusion.fuse import MOST_BUFFERS, MOST_NODES, fuse, join
 from millihenry.compiler.passes.fusion.merging import bytes_saved, merge_nests
+from millihenry.compiler.passes.fusion.picks import met_by_their_picks
 from millihenry.compiler.passes.fusion.plans import Measure, Mode, Planner, margin, without_checks
 from millihenry.compiler.passes.fusion.recompute_products import recompute_products
 from millihenry.compiler.passes.fusion.reduce_in_tiles import reduce_in_tiles
@@ -39,14 +40,15 @@ def fuse_contractions(
 ) -> Program:
     if not any(contraction(fold) for nest in program.nests for fold in nest.folds):
         return program
-    planner = Planner(program, mode, split_k, measure)
+    planner = Planner(replace(program, outputs=(program.outputs, *met_by_their_picks(program))), mode, split_k, measure)
 
     def planned(nest: Nest) -> Sequence[Statement]:
         return planner.statements(nest) if any(map(contraction, nest.folds)) else (nest,)
 
     result = _with_shared_copies(per_nest(fused(planner), planned), {*planner.copies.values()})
     seen = (buffer for call in result.body if isinstance(call, Call) for buffer in (*call.reads, *call.writes))
-    return replace(result, strides={**{buffer: result.strides_of(buffer) for buffer in seen}, **result.strides})
+    strides = {**{buffer: result.strides_of(buffer) for buffer in seen}, **result.strides}
+    return replace(result, outputs=program.outputs, strides=strides)
 
 
 def _with_shared_copies(program: Program, copies: set[Store]) -> Program:
