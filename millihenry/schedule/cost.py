@@ -26,6 +26,7 @@ MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need 
 REUSED_REGISTERS = 12  # for each dot past the second, since the results of those inside a loop are not all live at once
 OTHER_REGISTERS = 32
 CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both go by the SMs' clock, and not by memory
+ATOMICS = 0.4  # as the coefficient of stores is; measured on float32 totals of 4 MB, which stay in L2
 MOST_RESIDENT = 12  # programs on an SM
 LEAST_FOR_8_WARPS = 128 * 64  # elements of a tile
 
@@ -47,17 +48,22 @@ def seconds(work: Work, tiling: Tiling | Flavours, target: Target, c: Mapping[st
     fitting = np.minimum(target.shared_bytes / (shared_bytes(work, tiling) + 512), by_registers)
     waves = np.where(tiling.persistent, count, np.ceil(count / np.clip(np.floor(fitting), 1, MOST_RESIDENT)))
     tensor = np.maximum(c["tensor"] * work.flops + c["short"] * work.slow_flops, c["operands"] * work.operand_reads)
-    scalar = (c["scalar"] * work.scalar_ops + c["pointers"] * work.pointer_bytes) * share / target.scalar_rate
-    cache = c["lines"] * LINE * work.lines + c["stores"] * work.stored_bytes
+    per_thread = c["steps"] * work.iterations + c["copies"] * work.copies + c["vectors"] * work.vectors
+    issued = c["scalar"] * work.scalar_ops + c["pointers"] * work.pointer_bytes + per_thread * WARP * tiling.warps
+    scalar = issued * share / target.scalar_rate
+    cache = c["lines"] * LINE * work.lines + c["stores"] * work.stored_bytes + ATOMICS * work.atomic_bytes
     busy = share * (tensor / target.tensor_rate + cache * CACHE_OPS / target.scalar_rate) + scalar
     stalls = scalar * c["stalls"] * 4 / tiling.warps  # a scheduler with few warps cannot issue in every cycle
     waiting = work.iterations * c["latency"] * 1e-6 / np.maximum(tiling.stages - 1, 1)
-    start = np.where(tiling.persistent & (count > 1), c["restart"], c["start"]) * 1e-6
+    start = np.where(tiling.persistent & (count > 1), c["restart"], c["start"]) + c["descriptors"] * work.descriptors
     hidden = np.where(tiling.stages > 2, 2.5, 1)  # one stage is being read, and one is not yet free
     late = c["late"] * work.late_bytes * share / target.bandwidth
-    alone = start + overlapped([busy + stalls, waiting], hidden) + late
-    least, most = (pick(count * busy, waves * alone) for pick in (np.minimum, np.maximum))
-    on_chip, memory = most + least / 100, c["memory"] * work.memory_bytes / target.bandwidth  # the lesser breaks ties
+    alone = start * 1e-6 + overlapped([busy + stalls, waiting], hidden) + late
+    # As in a closed queue: one program takes its own time, and many take that for which they keep the SM busy.
+    power = 1 + c["sharing"]
+    wave = ((count / waves * busy) ** power - busy**power + alone**power) ** (1 / power)
+    on_chip = waves * wave * (1 + c["stages"] * tiling.stages)
+    memory = c["memory"] * work.memory_bytes / target.bandwidth
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
     tail = 1 + work.is_uneven / (3 * waves)  # the longest programs are left running
     return launch + overlapped([on_chip, memory], c["overlap"]) * tail

@@ -16,6 +16,7 @@ from millihenry.schedule.traffic import Traffic, traffic
 GROWTH = 16  # of a dynamic size past its hint, at which a tiling should still be good
 MOST_PROGRAMS, MOST_THREADS, MOST_REGISTERS = 32, 2048, 255  # on an SM; of a thread
 STEP_SECONDS = 0.25e-6  # the least that a step took, in kernels of a few programs
+OVERRATED = 0.5  # of its estimate, that such a tiling is charged
 PORT = 3  # instructions of one thread that take as long as a byte from L2 to its SM
 INSTRUCTIONS = ("ops", "index_ops", "accesses", "shuffles", "conversions", "steps")
 REGISTERS = ("loaded", "totals", "kept", "temporaries", "edges")
@@ -51,8 +52,8 @@ def seconds(t: Traffic, target: Target, c: Mapping[str, float] = COEFFICIENTS["s
     total += memory * c["in_flight"] / (in_flight + 1024)  # memory is at its best only with many requests waiting
     total *= 1 + c["lone"] * (t.steps == 0) / np.floor(resident) ** 2  # it loads, computes and stores in turn
     # However few the programs are, each step of a loop waits for memory, and an SM takes in only so much.
-    starved = t.steps * STEP_SECONDS, count * t.memory_bytes / t.programs * slot * PORT
-    return c["launch"] * target.launch_seconds + np.max([total, *starved], 0)
+    starved = t.steps * STEP_SECONDS, weighted("scan_steps") * 1e-6, count * t.memory_bytes / t.programs * slot * PORT
+    return c["launch"] * target.launch_seconds + np.max([total, *starved], 0) * (1 + OVERRATED * t.overrated)
 
 
 def tiled_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:

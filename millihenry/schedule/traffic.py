@@ -14,6 +14,7 @@ from millihenry.ir.interning import memoised
 from millihenry.ir.program import Nest
 from millihenry.ir.values import Fold, Load, Node, Value, walk
 from millihenry.schedule.candidates import Array, Tilings, frames
+from millihenry.schedule.exceptions import is_overrated
 from millihenry.schedule.space import VECTOR_BYTES, Outline
 from millihenry.schedule.streams import Stream, streams
 from millihenry.schedule.sweeps import Place, places
@@ -29,6 +30,7 @@ class Traffic(NamedTuple):
     programs: Array
     warps: Array
     memory_bytes: Array  # of the whole kernel, each taken once
+    overrated: Array  # 1 for those that `exceptions.py` names
     # Of one program:
     reread_bytes: Array  # in later passes, which L2 may or may not serve
     cache_bytes: Array  # to and from L2, in whole sectors
@@ -50,6 +52,7 @@ class Traffic(NamedTuple):
     shuffles: Array
     conversions: Array  # of the layout of a row or a column that meets a whole block
     steps: Array  # of loops
+    scan_steps: Array  # those of them that carry a scan
     # Registers of one thread:
     loaded: Array
     totals: Array
@@ -97,6 +100,7 @@ class _Count:
         self.layout, self.times = functools.cache(self._layout), functools.cache(self._times)
         self.totals = {name: np.zeros_like(tilings.warps) for name in Traffic._fields}
         self.add(warps=tilings.warps, memory_bytes=bytes_moved(self.nest) * math.prod(grown.values()))
+        self.add(overrated=is_overrated(outline, tilings))
         self.loaded, self.sums = (collections.defaultdict[Place, Array](float) for _ in range(2))
         self.depths: dict[Place, int] = {}
 
@@ -209,6 +213,7 @@ class _Count:
                 if fold.reverse and fold.axis is self.main:  # Triton mirrors each element across the lanes, and back
                     self.add(shuffles=2 * words * times * elements * lanes)
                 self.add(barriers=(warps > 0) * times * (1 + 2 * is_looped))
+                self.totals["scan_steps"] = np.maximum(self.totals["scan_steps"], times * is_looped)
                 self.sums[place] += words * elements
 
     def add_arithmetic(self) -> None:

@@ -40,7 +40,6 @@ from millihenry.schedule.tiling import WARP, Tiling, longest
 
 SECTOR = 32  # bytes: the least that memory moves
 UNALIGNED_STORES = 3  # times as dear, measured on rows of 50,257 bfloat16: each sector is written in parts
-ATOMIC_STORES = 0.4  # times as dear, measured on float32 totals of 4 MB: they stay in L2
 SCALAR_ACCESS_OPS = 16  # for each element that is not part of a vector
 LINE = 128  # bytes of one request to the cache
 TABLE_BYTES = 8192  # stay in what the tiles leave of the L1 cache
@@ -74,7 +73,10 @@ class Work(NamedTuple):
     operand_reads: Array  # elements that tensor cores fetch from shared memory
     scalar_ops: Array
     pointer_bytes: Array  # loaded or stored, which threads must address
+    copies: Array  # of tiles that TMA loads
+    vectors: Array  # rows and columns that a loop loads, each of which must be spread over a tile
     stored_bytes: Array
+    atomic_bytes: Array
     late_bytes: Array  # loaded bytes that no pipeline fetches ahead
     lines: Array  # of the cache, which loads touch
     iterations: Array
@@ -271,22 +273,23 @@ class _Count:
         (divisors, contiguous, is_vector), persistent = self.counter.patterns[access], self.flavours.persistent
         itemsize, is_factor = access.buffer.dtype.itemsize, access in self.counter.factors
         elements = math.prod(self._varying(axis, divisors) for axis in access.axes)
-        nbytes, count, is_store = elements * itemsize, self.times(access), isinstance(access, Store)
+        nbytes, count = elements * itemsize, self.times(access)
         if isinstance(access, Load) and access.inputs and _fits_l1(access):  # a table
             for_warp_group = np.any([self.blocks[dot.row] >= WARP_GROUP_ROWS for dot in self.dots.values()], 0)
             ops = np.where(for_warp_group, LOOKUP_OPS[True], LOOKUP_OPS[False])
             return self.add(scalar_ops=ops * elements * count, registers=elements)
-        suits_tma = is_store or is_factor or is_streamed(access, self.modes)
+        suits_tma = isinstance(access, Store) or is_factor or is_streamed(access, self.modes)
         by_tma = self.flavours.descriptors if suits_tma and descriptor(access, self.shapes[0]) else False
         run = itemsize * (self.blocks[contiguous] if contiguous else 1)
         self.add(descriptors=by_tma, pointer_bytes=nbytes * count * (1 - by_tma))
         if not is_vector or np.min(run) < VECTOR_BYTES:
             self.add(scalar_ops=SCALAR_ACCESS_OPS * elements * count, registers=elements * np.where(count > 1, 2, 0.5))
         if isinstance(access, Store):
-            dearness = UNALIGNED_STORES if not is_vector else ATOMIC_STORES if access.combine else 1
-            self.add(stored_bytes=nbytes * count * np.maximum(SECTOR / run, dearness))
+            written = nbytes * count * np.maximum(SECTOR / run, 1 if is_vector else UNALIGNED_STORES)
+            self.add(**{"atomic_bytes" if access.combine else "stored_bytes": written})
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
-        self.add(lines=nbytes * count / np.minimum(np.maximum(run, SECTOR), LINE))
+        self.add(lines=nbytes * count / np.minimum(np.maximum(run, SECTOR), LINE), copies=by_tma * count)
+        self.add(vectors=count * (count > 1) * (sum(self.blocks[axis] > 1 for axis in access.axes) == 1))
         if not self.loops.isdisjoint(access.axes):
             frames = {frame for fold, dot in self.dots.items() for x, frame in dot.frames(fold.axis) if x is access}
             copies = np.where(by_tma, 1, max(len(frames), 1))  # pointers fetch it again for each orientation

@@ -14,7 +14,7 @@ from millihenry.schedule.candidates import Array, Tilings
 from millihenry.schedule.target import Target
 from millihenry.schedule.tiling import Tiling
 from millihenry.schedule.traffic import Traffic, traffic
-from millihenry.schedule.work import Counter
+from millihenry.schedule.work import Counter, Flavours, Work
 
 Numbers = Mapping[str, float]
 
@@ -62,17 +62,22 @@ def timings_by_kind(records: Sequence[Record], target: Target) -> dict[str, Timi
 
 
 def _of_dots(records: Sequence[Record], target: Target) -> Timings:
-    groups, estimates = list[Sequence[float]](), list[Callable[[Numbers], float]]()
-    for record in records:
-        outline, own = kernel(record.text, target)[1], replace(target, bandwidth=record.bandwidth * 1e9)
-        counter, timings = Counter(outline), record.timings
+    groups, parts = list[list[float]](), collections.defaultdict[int, list[tuple[Work, Tiling]]](list)
+    for record in sorted(records, key=lambda record: record.bandwidth):
+        counter, timings = Counter(kernel(record.text, target)[1]), record.timings
         works = {tiling: work for tiling in timings if (work := counter.work(tiling))}
         groups += [[timings[tiling] for tiling in works]] * bool(works)
-        estimates += (functools.partial(cost.seconds, work, tiling, own) for tiling, work in works.items())
-        if LIBRARY in record.microseconds:
-            groups.append([record.microseconds[LIBRARY]])
-            estimates.append(functools.partial(cost.library_seconds, outline.nest, own))
-    return Timings(groups, lambda numbers: np.array([each(numbers) for each in estimates]))
+        parts[record.bandwidth] += ((work, tiling) for tiling, work in works.items())
+    estimates: list[Callable[[Numbers], Array]] = []
+    for bandwidth, pairs in parts.items():
+        counts = Work(*np.array([work for work, _ in pairs], float).T)
+        flavours = Flavours(*(np.array([getattr(tiling, name) for _, tiling in pairs]) for name in Flavours._fields))
+        estimates.append(functools.partial(cost.seconds, counts, flavours, replace(target, bandwidth=bandwidth * 1e9)))
+    for record in (record for record in records if LIBRARY in record.microseconds):
+        own = replace(target, bandwidth=record.bandwidth * 1e9)
+        groups.append([record.microseconds[LIBRARY]])
+        estimates.append(functools.partial(cost.library_seconds, kernel(record.text, target)[1].nest, own))
+    return Timings(groups, lambda numbers: np.hstack([each(numbers) for each in estimates]))
 
 
 def _of_streams(records: Sequence[Record], target: Target) -> Timings:
