@@ -26,7 +26,7 @@ MOST_TILE_REGISTERS = 184  # of a thread's 255: addresses and the epilogue need 
 REUSED_REGISTERS = 12  # for each dot past the second, since the results of those inside a loop are not all live at once
 OTHER_REGISTERS = 32
 CACHE_OPS = 8  # scalar instructions that take as long as a byte from L2: both go by the SMs' clock, and not by memory
-ATOMICS = 0.4  # as the coefficient of stores is; measured on float32 totals of 4 MB, which stay in L2
+ATOMICS = 0.2  # as the coefficient of stores is; measured on float32 totals of 4 MB, which stay in L2
 MOST_RESIDENT = 12  # programs on an SM
 LEAST_FOR_8_WARPS = 128 * 64  # elements of a tile
 

@@ -286,7 +286,9 @@ class _Count:
             self.add(scalar_ops=SCALAR_ACCESS_OPS * elements * count, registers=elements * np.where(count > 1, 2, 0.5))
         if isinstance(access, Store):
             written = nbytes * count * np.maximum(SECTOR / run, 1 if is_vector else UNALIGNED_STORES)
-            self.add(**{"atomic_bytes" if access.combine else "stored_bytes": written})
+            if access.combine:  # the tile changes its layout, beside the loop's other tiles
+                return self.add(atomic_bytes=written, registers=2 * elements, other_shared_bytes=nbytes)
+            self.add(stored_bytes=written)
             return self.add(other_shared_bytes=nbytes * by_tma, stored_shared=nbytes * by_tma)
         self.add(lines=nbytes * count / np.minimum(np.maximum(run, SECTOR), LINE), copies=by_tma * count)
         self.add(vectors=count * (count > 1) * (sum(self.blocks[axis] > 1 for axis in access.axes) == 1))

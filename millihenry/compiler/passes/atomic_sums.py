@@ -17,12 +17,14 @@ from dataclasses import replace
 import torch
 
 from millihenry.compiler.passes.fusion.align_axes import aligned
+from millihenry.compiler.passes.fusion.chunked_rows import shares_enough
 from millihenry.compiler.passes.fusion.fuse import MOST_NODES, join
 from millihenry.compiler.passes.fusion.merging import merge_nests
-from millihenry.ir.access import points
+from millihenry.ir.access import inverse, points
 from millihenry.ir.contraction import as_dot, dots_in
 from millihenry.ir.folds import simple_op
 from millihenry.ir.index.atoms import Axis, varies
+from millihenry.ir.inlining import Inliner
 from millihenry.ir.loops import fresh_names, per_nest, stored, unused_names, with_results
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import substitute
@@ -37,16 +39,17 @@ LEAST_SHARE, MOST_SHARE = 1 / 256, 1 / 4
 def atomic_sums(program: Program, allowed: bool = True) -> Program:
     names = fresh_names(program, "total")
     for nest in program.nests if allowed else ():
-        if fold := _sum_of_tiles(nest, program):
+        if (fold := _sum_of_tiles(nest, program)) and nest in program.body:  # it may have become a host
             program = _hosted(nest, _by_atomics(nest, fold, names), program) or program
     return program
 
 
 def _sum_of_tiles(nest: Nest, program: Program) -> Fold | None:
     """The nest's one fold that is no dot, if it adds up the results of the dots, element by element."""
-    dots, axes = dots_in(nest), {axis for axis in nest.axes if axis.extent != 1}
-    match [fold for fold in nest.folds if fold not in dots]:
-        case [fold] if dots and len(nest.effects) == len(nest.stores) == 1 and not nest.bases and not nest.sizes:
+    dots, summing = dots_in(nest), [store for store in nest.stores if store.value.height]
+    match [fold for fold in nest.folds if fold not in dots], summing:
+        case [fold], [store] if dots and len(nest.effects) == len(nest.writes) and not nest.bases and not nest.sizes:
+            axes = {axis for axis in store.axes if axis.extent != 1}
             is_plain = fold.at is None and not fold.order and simple_op(fold.combine) == "add"
             is_inside = all(fold.axis in dot.axes and dot.axes - {fold.axis} <= axes for dot in dots)
             is_tiled = all(x.m | x.n <= axes | {fold.axis} for x in filter(None, map(as_dot, dots)))
@@ -58,33 +61,37 @@ def _sum_of_tiles(nest: Nest, program: Program) -> Fold | None:
 
 
 def _by_atomics(nest: Nest, fold: Fold, names: Iterator[str]) -> list[Nest]:
-    """The zeros, the additions, and what the nest does with the totals."""
-    axes = tuple(axis for axis in nest.axes if axis in fold.axes)
+    """The stores that need no sum, the zeros, the additions, and what is done with the totals."""
+    plain, summing = ([x for x in nest.stores if bool(x.value.height) == wanted] for wanted in (False, True))
+    sides = {axis for found in filter(None, map(as_dot, dots_in(nest))) for axis in found.m | found.n}
+    axes = tuple(sorted((axis for axis in summing[0].axes if axis in fold.axes), key=sides.__contains__))
     zeros, each = stored(next(names), axes, const(0, torch.float32)), Axis(next(unused_names(nest)), fold.axis.extent)
     total = Buffer(next(names), torch.float32, zeros.buffer.shape, "")
     term = substitute(fold.operands[0], {fold.axis: each})
     adding = replace(zeros, buffer=total, axes=(each, *axes), value=term, base=zeros.buffer, combine="add")
-    return [
-        Nest((zeros,), nest.origins),
-        Nest((adding,), nest.origins),
-        with_results(nest, {fold: [load(total, axes)]}),
-    ]
+    rest = with_results(Nest(tuple(summing), nest.origins), {fold: [load(total, axes)]})
+    return [*(Nest((store,), nest.origins) for store in (*plain, zeros, adding)), rest]
 
 
 def _hosted(nest: Nest, parts: list[Nest], program: Program) -> Program | None:
     """With the additions in the kernel to which they add the least time, if that is less than the nest takes."""
-    zeros, adding, rest = parts
-    spared = estimates.seconds(nest, program) - estimates.floor(zeros, program) - estimates.floor(rest, program)
+    *earlier, adding, rest = parts
+    spared = estimates.seconds(nest, program) - sum(estimates.floor(each, program) for each in (*earlier, rest))
+    # What the nest stores, its sum computes for itself. So must the host, or the two would share no terms.
+    inliner = Inliner({x.buffer: x for x in nest.stores if not x.value.height and inverse(x, x.index) is not None})
 
     def joined(first: Nest, second: Nest, _: Collection[Buffer] = ()) -> Nest | None:
-        return join(*aligned(first, second, program))
+        first, second = first.rebuilt(inliner), second.rebuilt(inliner)
+        return join(*aligned(first, second, program)) if {*first.writes}.isdisjoint(second.reads) else None
 
-    def gain(first: Nest, second: Nest) -> float:
-        host = second if first is adding else first
-        is_host = adding in (first, second) and dots_in(host) and len(host.nodes) + len(adding.nodes) <= MOST_NODES
-        if not is_host or {*first.writes} & {*second.reads} or (merged := joined(first, second)) is None:
-            return 0
-        return spared + estimates.seconds(host, program) - estimates.seconds(merged, program)
+    def gain(host: Nest) -> float:
+        merged = joined(host, adding) if len(host.nodes) + len(adding.nodes) <= MOST_NODES else None
+        return spared + estimates.seconds(host, program) - estimates.seconds(merged, program) if merged else 0
 
-    result = merge_nests(per_nest(program, lambda each: parts if each is nest else each), joined, gain)
-    return None if adding in result.nests else result
+    hosts = (x for x in program.nests if x is not nest and dots_in(x) and shares_enough(x, nest))
+    apart = per_nest(program, lambda each: parts if each is nest else each)
+    for host in sorted((host for host in hosts if gain(host) > 0), key=gain, reverse=True):
+        result = merge_nests(apart, joined, lambda *pair: {*pair} == {host, adding})  # noqa: B023
+        if len(result.body) < len(apart.body):
+            return result
+    return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from millihenry.compiler.passes.fusion.picks import met_by_their_picks
 from millihenry.compiler.passes.fusion.recompute_products import growth_of
 from millihenry.ir.access import buffer_bytes
 from millihenry.ir.contraction import LEAST_GROWTH, dots_in
@@ -32,6 +33,8 @@ def stored_scores(before: Program, after: Program, by_library: bool) -> Iterator
                 reason = f"{calls[0]} needs them whole"
             elif growth_of(product) < LEAST_GROWTH:
                 reason = f"they are not {LEAST_GROWTH} times as many as their factors' elements"
+            elif product.writes[0] in met_by_their_picks(before):
+                reason = "one that is picked out must equal itself among the others"
             elif before.kept.intersection(scores):
                 reason = "they are returned, or saved for the backward, as they are for heads wider than 256"
             else:
