@@ -13,7 +13,7 @@ from millihenry.ir.inlining import Inliner
 from millihenry.ir.loops import stored
 from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter
-from millihenry.ir.values import Apply, Buffer, Fold, Load, Node, load
+from millihenry.ir.values import Apply, Buffer, Fold, IndexValue, Load, Node, Predicate, load
 
 SPARSE = 16  # a load takes at most one element in this many
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -62,6 +62,8 @@ def _joined(node: Node, sources: Mapping[Node, _Sources]) -> _Sources:
 
 
 def _passed_on(node: Node, own: _Sources) -> _Sources:
+    if isinstance(node, Predicate | IndexValue):  # a position is not the value that is there
+        return frozenset()
     whole = {x for kind, x in own if kind == "elements"}
     if whole and (isinstance(node, Fold) or (isinstance(node, Load) and _is_pick(node))):
         taken = "pick" if isinstance(node, Load) else "sum" if simple_op(node.combine) == "add" else "extreme"
