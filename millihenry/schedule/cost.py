@@ -63,6 +63,9 @@ def seconds(work: Work, tiling: Tiling | Flavours, target: Target, c: Mapping[st
     power = 1 + c["sharing"]
     wave = ((count / waves * busy) ** power - busy**power + alone**power) ** (1 / power)
     on_chip = waves * wave * (1 + c["stages"] * tiling.stages)
+    # Power holds the tensor cores to the library's rate. What lies below that still orders the tilings.
+    least = c["library_tensor"] * work.flops * work.programs / target.tensor_rate
+    on_chip = np.maximum(on_chip, least + (on_chip - least) / 4)
     memory = c["memory"] * work.memory_bytes / target.bandwidth
     launch = c["launch"] * target.launch_seconds + work.descriptors * 1e-7
     tail = 1 + work.is_uneven / (3 * waves)  # the longest programs are left running

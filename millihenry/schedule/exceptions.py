@@ -28,8 +28,8 @@ def is_overrated(outline: Outline, tilings: Tilings) -> Array:
     for dim, mode in zip(outline.dims, tilings.modes, strict=True):
         length = estimate(longest(dim))
         if mode == "loop" and outline.scans(dim) and columns and rows >= LEAST_PROGRAMS * line:
-            # Scans down part of a cache line took a fifth longer: `recurrent 6 6144 2560`.
-            found |= tilings.blocks[columns.axis] < min(line, estimate(columns.axis.extent))
+            # With less than a cache line for each warp, a scan took a fifth longer: `recurrent 6 6144 2560`.
+            found |= tilings.blocks[columns.axis] < min(line, estimate(columns.axis.extent)) * tilings.warps
         if mode == "loop" and outline.scans(dim) and dim.contiguous:
             # A loop over a row that nearly fills a block took up to 1.9 times as long: `recurrent 20000 2048 1 True`.
             found |= power_of_two(length) <= min(HELD_SCAN, length * 4 / 3)

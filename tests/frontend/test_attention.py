@@ -130,7 +130,7 @@ def atomics(graph):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_shared_bias_gets_its_gradient_by_atomics_unless_results_must_repeat(deterministic):
     args = [*(torch.randn(3, n, 16).to(bf16) / 2 for n in (136, 152, 152)), torch.randn(136, 152).to(bf16)]
-    target = Target(processors=2, block=128, row=4096, bandwidth=1e10, l2_bytes=2**20)
+    target = Target(processors=3, block=128, row=4096, bandwidth=1e10, l2_bytes=2**20)
     torch.use_deterministic_algorithms(deterministic)
     try:
         backward = run(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, *args, grad=True, target=target)[-1]

@@ -32,7 +32,10 @@ from millihenry.ir.inlining import Inliner, joined
 from millihenry.ir.loops import padded, per_nest
 from millihenry.ir.program import Call, Nest, Program, Statement, Store
 from millihenry.ir.values import Buffer
-from millihenry.schedule.space import grid_axes
+from millihenry.schedule.space import grid_axes, independent_parts
+
+# Of a product's time. A prologue that was to save a thirtieth cost a third, since it changed how the tiles were held.
+LEAST_PROLOGUE = 0.05
 
 
 def fuse_contractions(
@@ -92,10 +95,12 @@ def _if_faster(planner: Planner, first: Nest, second: Nest, dead: Collection[Buf
     if any(windowed(nest) and not dots_in(nest) for nest in (first, second)):
         return None  # no estimate knows of the loads that windows share in a kernel of their own
     merged = _merged(first, second, dead, planner.program)
-    if merged is None or not dots_in(merged):
+    if merged is None or not dots_in(merged) or len(independent_parts(merged)) > 1:  # such parts could not use TMA
         return None
     merged = merged if planner.mode == "library" else factored(merged)
     parts = [planner.best(nest) for nest in (first, second)]
+    if not dots_in(first) and parts[0].times[0] < LEAST_PROLOGUE * parts[1].times[0] < math.inf:
+        return None
     if planner.mode == "library" and any(plan.is_library for plan in parts):
         return None
     needed = math.sqrt(max(map(margin, parts)))  # about half of the time at stake is the library's

@@ -24,6 +24,7 @@ from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Fold, Load, Value, indices_of, load, walk
 from millihenry.schedule import estimates
 from millihenry.schedule.estimates import Times
+from millihenry.schedule.target import target_of
 
 Mode = Literal["auto", "library", "generated"]
 Measure = Callable[[Nest, Sequence[Statement], Program], float | None]  # the seconds that a nest's plan takes, if known
@@ -86,8 +87,12 @@ class Planner:
         return plan if seconds is None else Plan((seconds, seconds), plan.way, is_measured=True)
 
     def _generated(self, nest: Nest) -> Plan:
+        def cost(pair: tuple[list[Nest], Plan]) -> float:
+            host = len(pair[0]) * target_of(self.program).launch_seconds / 2  # about half of a launch is not hidden
+            return math.prod(seconds + host for seconds in pair[1].times)
+
         plans = ((nests, Plan(self._times(nests), way)) for way, nests in enumerate(self._ways(nest)))
-        return self._measured(nest, *min(plans, key=lambda pair: math.prod(pair[1].times)))
+        return self._measured(nest, *min(plans, key=cost))
 
     def _times(self, nests: list[Nest]) -> Times:
         at_hints, grown = zip(*(estimates.generated(nest, self.program) for nest in nests), strict=True)
