@@ -1,4 +1,4 @@
-"""Tilings that were measured to be slower than the cost function makes them. Each rule names its recorded cases."""
+"""Tilings that were measured to be slower than the cost function makes them. Each names a case in `timings.jsonl`."""
 
 import math
 
@@ -15,16 +15,14 @@ LEAST_PROGRAMS = 256
 
 def is_overrated(outline: Outline, tilings: Tilings) -> Array:
     # Staged tiles are read back in the layout of a transposed load of scalars, with conflicts between banks. That took
-    # three times as long in Swin's backward.
+    # three times as long: `bench swin_train_1 #103`.
     loads = [each for each in streams(outline) if each.is_large and each.is_load and each.strides]
     staged = {each.along for each in loads if each.is_aligned}
     is_turned = any(not each.is_aligned and staged - {next(iter(each.strides))} for each in loads)
     found = (tilings.stages > 1) & is_turned
     columns = next((dim for dim in outline.dims if dim.spread and dim.contiguous), None)
-    line, rows = (
-        outline.vector * LINE // VECTOR_BYTES,
-        math.prod(estimate(x.axis.extent) for x in outline.dims if x.spread),
-    )
+    line = outline.vector * LINE // VECTOR_BYTES  # in elements
+    rows = math.prod(estimate(dim.axis.extent) for dim in outline.dims if dim.spread)
     for dim, mode in zip(outline.dims, tilings.modes, strict=True):
         length = estimate(longest(dim))
         if mode == "loop" and outline.scans(dim) and columns and rows >= LEAST_PROGRAMS * line:
