@@ -62,7 +62,8 @@ def seconds(work: Work, tiling: Tiling | Flavours, target: Target, c: Mapping[st
     # As in a closed queue: one program takes its own time, and many take that for which they keep the SM busy.
     power = 1 + c["sharing"]
     wave = ((count / waves * busy) ** power - busy**power + alone**power) ** (1 / power)
-    on_chip = waves * wave * (1 + c["stages"] * tiling.stages)
+    # Stages crowd out other programs. With one for each SM that is as well: launched early, two might share an SM.
+    on_chip = waves * wave * (1 + c["stages"] * tiling.stages * (work.programs > target.processors))
     # Power holds the tensor cores to the library's rate. What lies below that still orders the tilings.
     least = c["library_tensor"] * work.flops * work.programs / target.tensor_rate
     on_chip = np.maximum(on_chip, least + (on_chip - least) / 4)
