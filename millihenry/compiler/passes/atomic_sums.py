@@ -88,9 +88,9 @@ def _hosted(nest: Nest, parts: list[Nest], program: Program) -> Program | None:
         merged = joined(host, adding) if len(host.nodes) + len(adding.nodes) <= MOST_NODES else None
         return spared + estimates.seconds(host, program) - estimates.seconds(merged, program) if merged else 0
 
-    hosts = (x for x in program.nests if x is not nest and dots_in(x) and shares_enough(x, nest))
+    gains = {x: gain(x) for x in program.nests if x is not nest and dots_in(x) and shares_enough(x, nest)}
     apart = per_nest(program, lambda each: parts if each is nest else each)
-    for host in sorted((host for host in hosts if gain(host) > 0), key=gain, reverse=True):
+    for host in sorted((host for host in gains if gains[host] > 0), key=gains.__getitem__, reverse=True):
         result = merge_nests(apart, joined, lambda *pair: {*pair} == {host, adding})  # noqa: B023
         if len(result.body) < len(apart.body):
             return result
