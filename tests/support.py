@@ -16,14 +16,14 @@ def ramp(*shape):
     return torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape)
 
 
-def to_device(tree, widen=False):
-    """Fresh copies on DEVICE that keep strides, offsets and shared storages. `widen` makes floats float64."""
+def to_device(tree, widen=False, wide=torch.float64):
+    """Fresh copies on DEVICE that keep strides, offsets and shared storages. `widen` makes floats at least `wide`."""
     storages = {}
 
     def copy(x):
         if x.is_nested or x.layout != torch.strided:
             return x.detach().to(DEVICE).requires_grad_(x.requires_grad)
-        dtype = torch.float64 if widen and x.is_floating_point() else x.dtype
+        dtype = wide if widen and x.is_floating_point() and x.itemsize < wide.itemsize else x.dtype
         key = (x.untyped_storage()._cdata, x.dtype)
         if key not in storages:
             storages[key] = x.detach().new_empty(0).set_(x.untyped_storage()).to(DEVICE, dtype, copy=True)

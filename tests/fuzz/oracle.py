@@ -244,11 +244,11 @@ def observe(function, args, grad):
 
 
 def _exact(program, args, grad):
-    """What eager gives in float64. Nothing, if the program cannot run so."""
-    try:
-        return observe(program, to_device(args, widen=True), grad)
-    except (IndexError, RuntimeError):
-        return {}
+    """What eager gives in float64, or else in float32. Nothing, if the program can run in neither."""
+    for wide in (torch.float64, torch.float32):
+        with contextlib.suppress(IndexError, RuntimeError):
+            return observe(program, to_device(args, True, wide), grad)
+    return {}
 
 
 def assert_same(got, want, tolerance, exact, rounded):

@@ -573,6 +573,8 @@ def select(d):
         f"kthvalue({d.choice(1, 2, 5)}, {dim}, True)",
         f"median({dim}, True)",
     )
+    # Along a stride of 0, eager's median on CPU reads what lies beside the tensor.
+    require("median" not in found or all(each.stride(dim) for each in x.tensors))
     d.let(d.choice(f"{x}.detach().{found}[0]", f"{x}.detach().gather({dim}, {x}.{found}[1])"))
 
 

@@ -61,6 +61,12 @@ def test_values_alone(dtype):
     check_ties(fn, awkward(6, 13, dtype=dtype), signs=False)
 
 
+def test_the_median_of_a_repeated_element_is_that_element():
+    """Eager on CPU takes the stride of 0 for 1, and gives zeros."""
+    x = torch.tensor([[5.0, 0], [7, 0]], device=DEVICE)[:, :1].expand(2, 2)
+    assert compiled(lambda x: x.median(1).values)(x).tolist() == [5, 7]
+
+
 def test_none_one_and_all_of_a_row():
     check_ties(lambda x: (x.topk(0), x.topk(1), x.topk(7), x[:, :1].topk(1), x[:0].topk(2)), awkward(3, 7))
 
