@@ -279,7 +279,12 @@ def aligned(block: Expr, shape: Shape) -> Expr:
         block = Op("permute", (reshape(block, tuple(own)), *map(literal, order)), block.dtype, tuple(wanted))
     if not block.shape or not shape:
         return Reduce("maximum", (block,)) if block.shape else block
-    return reshape(block, shape) if block.shape != shape else Op("same", (block,), block.dtype, shape)
+    if block.shape == shape:
+        return Op("same", (block,), block.dtype, shape)
+    if len(wanted) == 1 < len(shape):
+        # Triton would spread a reshaped vector's layout to the blocks that it meets, and give each thread all of them.
+        return Op("expand", (reshape(block, tuple(wanted)),), block.dtype, shape)
+    return reshape(block, shape)
 
 
 def walk(part: Any) -> Iterator[Any]:

@@ -6,6 +6,7 @@ import torch
 
 from millihenry.codegen import kernel as K
 from millihenry.codegen.host import generate
+from millihenry.ir.index.atoms import Axis
 from tests.passes.harness import read
 
 CENTRED = """
@@ -75,6 +76,14 @@ def test_a_row_of_weights_is_loaded_in_its_own_rank_and_the_data_in_the_blocks()
 
     (launch,) = generate(read(text), False, tiling).launches
     assert {tuple(sizes(each)) for each in parts(K.Load, launch.function)} == {(8, 128), (128,)}
+
+
+def test_a_vector_changes_place_through_its_own_rank():
+    """From a row that was reshaped to a column, Triton gave each thread a whole tile, and LLVM never finished."""
+    rows, columns = Axis("i", 32), Axis("j", 128)
+    row = K.Var("peak", torch.float32, (K.Side(columns, 1), K.Side(rows, 32)))
+    column = K.aligned(row, row.shape[::-1])
+    assert [(each.name, len(each.shape)) for each in parts(K.Op, column)] == [("expand", 2), ("reshape", 1)]
 
 
 def test_a_scan_carries_or_looks_back():
