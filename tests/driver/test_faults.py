@@ -29,10 +29,9 @@ def arguments():
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_threads_on_different_streams_from_the_first_call(mode, monkeypatch):
-    # Threads race for two globals of torch 2.11: whether FX is tracing, and `fullgraph`.
-    monkeypatch.setattr(torch._dynamo.config, "force_compile_during_fx_trace", True)
-    function = fresh(mode=mode, fullgraph=False)
+@torch._dynamo.config.patch(force_compile_during_fx_trace=True)  # torch 2.11 keeps whether FX is tracing in a global
+def test_threads_on_different_streams_from_the_first_call(mode):
+    function = fresh(mode=mode, fullgraph=False)  # and that flag too, so threads race for both
     parts = [[arguments() for _ in range(200 if DEVICE.type == "cuda" else 3)] for _ in range(4)]
     want = [[fn(*args) for args in part] for part in parts]
 
