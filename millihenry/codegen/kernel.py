@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from millihenry.ir.index.atoms import Axis
+from millihenry.ir.ops import COMPARISONS
 from millihenry.ir.values import Const
 
 
@@ -258,9 +259,7 @@ def merged(blocks: Iterable[Expr | None]) -> Shape:
 def op(name: str, *arguments: Expr | int) -> Expr:
     operands = tuple(map(literal, arguments))
     typed = next((x for x in operands[name == "where" :] if not isinstance(x, Literal)), operands[-1])
-    return Op(
-        name, operands, torch.bool if name in ("lt", "le", "gt", "ge", "eq", "ne") else typed.dtype, merged(operands)
-    )
+    return Op(name, operands, torch.bool if name in COMPARISONS else typed.dtype, merged(operands))
 
 
 def broadcast(block: Expr, shape: Shape) -> Expr:

@@ -14,7 +14,7 @@ from millihenry.ir.index import atoms
 from millihenry.ir.index.arithmetic import normal
 from millihenry.ir.index.atoms import Atom, Axis, Index, Indirect, Size, axes_of, from_terms, ordered_terms, terms
 from millihenry.ir.index.ranges import nonnegative
-from millihenry.ir.ops import kind
+from millihenry.ir.ops import COMPARISONS, kind
 from millihenry.ir.values import (
     Apply,
     Const,
@@ -36,7 +36,7 @@ ZERO = K.literal(0)
 # The operations that give a bare number the dtype of the operand beside it.
 _TAKE_LITERALS = {
     *("add", "sub", "mul", "fast_div", "truncdiv", "fma", "maximum", "minimum", "where"),
-    *("lt", "le", "gt", "ge", "eq", "ne", "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right"),
+    *(*COMPARISONS, "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right"),
 }
 
 

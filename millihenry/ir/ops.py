@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
+INEQUALITIES = ("lt", "le", "gt", "ge")
+COMPARISONS = (*INEQUALITIES, "eq", "ne")
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)  # only loaded, stored, selected and bitcast
 DTYPES = {
@@ -92,7 +94,7 @@ OPS: dict[str, Op] = {
     "bit_not": Op(1, "bi", torch.bitwise_not),
     "shift_left": Op(2, "i", torch.bitwise_left_shift),  # the count must be less than the width
     "shift_right": Op(2, "i", torch.bitwise_right_shift),
-    **{name: Op(2, "if", getattr(torch, name), result=torch.bool) for name in ("lt", "le", "gt", "ge")},
+    **{name: Op(2, "if", getattr(torch, name), result=torch.bool) for name in INEQUALITIES},
     **{name: Op(2, "bif", getattr(torch, name), result=torch.bool) for name in ("eq", "ne")},
     **{name: Op(1, "f", getattr(torch, name), 2) for name in ("floor", "ceil", "trunc", "round")},
     **{name: Op(1, "f", getattr(torch, name), 20) for name in _FUNCTIONS.split()},

@@ -13,7 +13,7 @@ from millihenry.ir.index.arithmetic import ceildiv, extreme, guard, linear, norm
 from millihenry.ir.index.atoms import Axis, Index, axes_of, indirects_of
 from millihenry.ir.index.ranges import nonnegative
 from millihenry.ir.interning import memoised
-from millihenry.ir.ops import HALVES
+from millihenry.ir.ops import HALVES, INEQUALITIES
 from millihenry.ir.program import Nest, Store, roots_of
 from millihenry.ir.repair import running_peak, unrounded
 from millihenry.ir.rewrite import Substitution
@@ -141,7 +141,7 @@ def as_guard(x: Value) -> Value | None:
     match x:
         case Apply("where", (Predicate(conditions), Load() as loaded, Const("0.0" | "0"))):
             return loaded if {*conditions} <= {*loaded.guard} else None
-    if not isinstance(x, Apply) or x.op not in ("lt", "le", "gt", "ge"):
+    if not isinstance(x, Apply) or x.op not in INEQUALITIES:
         return None
     for (position, limit), below in ((x.operands, ("lt", "le")), (x.operands[::-1], ("gt", "ge"))):
         at = position.index if isinstance(position, IndexValue) else -1

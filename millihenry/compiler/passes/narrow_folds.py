@@ -15,6 +15,7 @@ import torch
 from millihenry.ir.bounds import bounds, fits
 from millihenry.ir.folds import Values, combined, combiner, simple, simple_op
 from millihenry.ir.loops import per_nest
+from millihenry.ir.ops import COMPARISONS
 from millihenry.ir.program import Nest, Program
 from millihenry.ir.rewrite import Rewriter, bind
 from millihenry.ir.values import Apply, Combiner, Const, Fold, Node, Param, Projection, cast, const, walk
@@ -63,7 +64,7 @@ def _fits_in_int32(fold: Fold, slots: list[int]) -> bool:
 
 
 def _goes_by_order(node: Apply) -> bool:
-    ops = "lt", "le", "gt", "ge", "eq", "ne", "where", "maximum", "minimum"
+    ops = *COMPARISONS, "where", "maximum", "minimum"
     return node.op in ops and not any(isinstance(x, Const) for x in node.operands)
 
 

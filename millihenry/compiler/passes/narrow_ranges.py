@@ -15,6 +15,7 @@ from millihenry.ir.folds import arg_extreme, combined, simple_op
 from millihenry.ir.index.arithmetic import guard, linear, maximum, minimum, normal
 from millihenry.ir.index.atoms import Axis, FloorDiv, Index, axes_of, estimate, indirects_of, varies
 from millihenry.ir.loops import per_nest, reindexed, unused_names
+from millihenry.ir.ops import INEQUALITIES
 from millihenry.ir.program import Program
 from millihenry.ir.rewrite import Transform, where_failed
 from millihenry.ir.values import (
@@ -93,7 +94,7 @@ def _past_masks(value: Value, axis: Axis, position: Index) -> tuple[Value, list[
             if varies(last := normal(condition + position)) and axes_of(last) <= outer:
                 ends.append(last + 1)
                 return const(False, torch.bool)
-        if not isinstance(node, Apply) or node.op not in ("lt", "le", "gt", "ge"):
+        if not isinstance(node, Apply) or node.op not in INEQUALITIES:
             return None
         for (moving, limit), eventually in ((node.operands, ("gt", "ge")), (node.operands[::-1], ("lt", "le"))):
             if as_index(moving) is position and limit.axes <= outer:

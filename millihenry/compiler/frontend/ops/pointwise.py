@@ -13,7 +13,7 @@ from millihenry.compiler.frontend.lower.tensor import At, Scalar, Tensor, scalar
 from millihenry.compiler.frontend.ops.assertions import check_never
 from millihenry.compiler.frontend.ops.dtypes import promoted, working
 from millihenry.compiler.frontend.ops.float8 import converted
-from millihenry.ir.ops import HALVES
+from millihenry.ir.ops import COMPARISONS, HALVES
 from millihenry.ir.values import Const, Value, apply, bitcast, cast, const, where
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -308,7 +308,7 @@ def _compare(op: str, build: Builder, a: Scalar, b: Scalar) -> Tensor:
     return pointwise(build, functools.partial(apply, op), a, b, common=promoted(a, b))
 
 
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+for _name in COMPARISONS:
     lowers(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(functools.partial(_compare, _name))
 
 

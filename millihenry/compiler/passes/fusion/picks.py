@@ -11,12 +11,12 @@ from millihenry.ir.folds import simple_op
 from millihenry.ir.index.atoms import estimate, varies
 from millihenry.ir.inlining import Inliner
 from millihenry.ir.loops import stored
+from millihenry.ir.ops import COMPARISONS
 from millihenry.ir.program import Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter
 from millihenry.ir.values import Apply, Buffer, Fold, IndexValue, Load, Node, Predicate, load
 
 SPARSE = 16  # a load takes at most one element in this many
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 # What a value has of a product: its "elements" one by one, a "pick", an "extreme" such as a row's maximum, or a "sum".
 _Sources = frozenset[tuple[str, Buffer]]
@@ -48,7 +48,7 @@ def met_by_their_picks(program: Program) -> list[Buffer]:
         sources: dict[Node, _Sources] = {}
         for node in nest.nodes if held.keys() & {*nest.reads} else ():
             own = held.get(node.buffer, frozenset()) if isinstance(node, Load) else _joined(node, sources)
-            rivals = ["elements"] + ["extreme"] * (isinstance(node, Apply) and node.op in _COMPARISONS)
+            rivals = ["elements"] + ["extreme"] * (isinstance(node, Apply) and node.op in COMPARISONS)
             found |= {x: None for kind, x in own if kind == "pick" and any((rival, x) in own for rival in rivals)}
             sources[node] = _passed_on(node, own)
         for store in nest.stores:
