@@ -60,3 +60,30 @@ def test_a_broken_promise_about_a_size_is_an_error():
     check(promised, torch.tensor([1.0, -1, 2, 3]), ramp(3))
     with pytest.raises(RuntimeError):
         compiled(promised)(*to_device((torch.tensor([1.0, -1, -2, 3]), ramp(3))))
+
+
+def _copied(x, few):
+    return x.clone().copy_(few)
+
+
+def _put(x, few):
+    return x.index_put((torch.arange(len(x), device=x.device),), few)
+
+
+def _picked(x, few):
+    return x[few[0].long().clamp(0, 1), torch.arange(x.size(1), device=x.device)]
+
+
+def _stretched(x, few):
+    return torch.nn.functional.interpolate(few[None], 4, mode="linear", align_corners=True)
+
+
+@pytest.mark.parametrize("use", [_copied, _put, _picked, _stretched, torch.add, lambda x, few: few.expand_as(x) + x])
+def test_a_size_that_is_one_only_as_it_runs(use):
+    """A guard shows that, or only that the size is either 1 or the other's."""
+
+    def program(x, y):
+        return use(x[:, 1:4], y[:, 1:][:, ::3] * 2)
+
+    calls = [(ramp(5, 6), ramp(5, width)) for width in (3, 8)]
+    check(program, *calls[0], dynamic=True, grad=True, also=calls[1:], recompiles=True)

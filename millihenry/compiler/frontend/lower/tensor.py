@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import torch
 
 from millihenry.compiler.frontend.lower.strided import reshaper
-from millihenry.ir.index.arithmetic import Guard, dense_strides, loops, normal, prod
+from millihenry.ir.index.arithmetic import Guard, dense_strides, loops, minimum, normal, prod
 from millihenry.ir.index.atoms import Axis, Index, estimate
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.rewrite import substitute
 from millihenry.ir.values import Buffer, Value, cast, const, holds, index_value, load, needed, where
 
@@ -111,7 +112,14 @@ class Tensor:
         if tuple(shape) == self.shape:
             return self
         new = len(shape) - self.ndim
-        return self.reindex(shape, lambda at: [0 if n == 1 else i for i, n in zip(at[new:], self.shape, strict=True)])
+
+        def source(position: Index, own: Index, wanted: Index) -> Index:
+            if own == 1:
+                return 0
+            # A size such as (n + 2) // 3 may be 1 as the program runs.
+            return position if own == wanted or at_most(2, own) else minimum(position, own - 1)
+
+        return self.reindex(shape, lambda at: [*map(source, at[new:], self.shape, shape[new:])])
 
     def fitted(self, shape: Sequence[Index]) -> Tensor:
         """As for an assignment: broadcast, after dropping any leading dimensions of size 1 that the shape lacks."""

@@ -1,5 +1,6 @@
 """Reading through tensors of indices. Each operator checks, and wraps, just the indices that eager does on CPU."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,9 @@ from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.tensor import At, Scalar, Tensor, scalar, with_item
 from millihenry.compiler.frontend.ops.assertions import check_equal
 from millihenry.compiler.frontend.ops.compaction import true_positions
-from millihenry.ir.index.arithmetic import guard, minimum, unflatten
+from millihenry.ir.index.arithmetic import guard, maximum, minimum, normal, unflatten
 from millihenry.ir.index.atoms import Index
+from millihenry.ir.index.ranges import at_most
 from millihenry.ir.values import apply, index_value, indirect, where
 
 aten = torch.ops.aten
@@ -69,7 +71,14 @@ class Selection:
 def broadcast_shape(shapes: Sequence[At]) -> At:
     rank = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+    return tuple(functools.reduce(_broadcast_size, column) for column in columns)
+
+
+def _broadcast_size(a: Index, b: Index) -> Index:
+    """They are equal or one is 1, though which may show only as the program runs."""
+    if a == b or b == 1 or at_most(2, a):
+        return a
+    return b if a == 1 or at_most(2, b) else normal(maximum(a, b) * minimum(a, b, 1))
 
 
 def select(

@@ -76,12 +76,17 @@ class Nearby:
     samples: Samples
 
     @property
+    def spacing(self) -> Index:
+        """With aligned corners, the step is 0 if there turns out to be one pixel."""
+        return maximum(self.samples.step, 1)
+
+    @property
     def taps(self) -> Index:
-        return minimum(ceildiv(2 * self.samples.unit, self.samples.step), self.samples.count)
+        return minimum(ceildiv(2 * self.samples.unit, self.spacing), self.samples.count)
 
     def tap(self, pixel: Index, k: Index) -> tuple[Index, Guard]:
         step, start, unit, count = self.samples.step, self.samples.start, self.samples.unit, self.samples.count
-        first = floordiv((pixel - 1) * unit - start, step) + 1
+        first = floordiv((pixel - 1) * unit - start, self.spacing) + 1
         j = k if self.taps == count else (first if type(self.taps) is int else maximum(first, 0)) + k
         return j, guard(j, count - 1 - j, j - first, (pixel + 1) * unit - 1 - step * j - start)
 

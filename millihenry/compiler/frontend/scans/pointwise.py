@@ -111,7 +111,7 @@ def _narrowed(y: Tensor, shape: torch.Size) -> Tensor:
     """Undoes a broadcast."""
     while y.ndim > len(shape):
         y = y[:, 0]
-    return y[tuple(slice(1 if statically_known_true(size == 1) else None) for size in shape)]
+    return y[tuple(slice(None if statically_known_true(n == m) else n) for n, m in zip(shape, y.shape, strict=True))]
 
 
 class FusedScan(torch.autograd.Function):
