@@ -20,6 +20,8 @@ test-oldest: | $(OLDEST)/bin/pytest
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -n 2 $(ON_OLDEST:%=tests/%.py) \
 		tests/codegen/test_machine_code.py::test_no_instruction_computes_two_predicates \
 		tests/codegen/test_machine_code.py::test_a_dot_ends_before_its_factor_is_fetched_again_if_that_is_also_stored \
+		tests/fuzz/test_regressions.py::test_bytes_that_a_warp_shuffles_keep_their_places \
+		tests/fuzz/test_regressions.py::test_a_kernel_for_which_triton_fails_to_remove_conversions_still_builds \
 		tests/fuzz/test_fuzz.py::test_random_programs_agree_with_eager \
 		tests/conformance/test_conformance.py::test_a_seeded_part_of_the_operator_database
 

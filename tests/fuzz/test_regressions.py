@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from millihenry import Target, jagged
 from millihenry.codegen.build import inspect
+from millihenry.codegen.shuffles import may_misplace_bytes
 from millihenry.runtime.artifact import Build
 from tests.fuzz.oracle import Mistraced, compare, data, indices, offsets
 from tests.support import TINY, check, compiled, ramp, to_device
@@ -139,3 +140,28 @@ def test_a_result_far_from_eager_passes_only_if_it_is_as_near_to_float64():
 def test_a_scan_of_a_length_that_only_a_guard_shows_to_be_one(scan):
     calls = [[data([length], f32, 0)] for length in (6, 5)]
     compare(lambda x: [scan(x.chunk(3)[-1].sigmoid())], calls, dynamic=True, rounded=["output 0"])
+
+
+def test_bytes_that_a_warp_shuffles_keep_their_places():
+    """Triton 3.6 moves these flags from one layout to another, and took the second of each row for the third."""
+
+    def chained(outline, usual):
+        return replace(usual, blocks=(128, 8), modes=("grid", "chain"), warps=4)
+
+    def program(x):
+        return (sums := x.to(torch.int8).cumsum(2)), sums.tril()
+
+    (launch,) = check(program, data([6, 32, 4], torch.bool, 196), tiling=chained).kernels
+    assert not may_misplace_bytes(inspect(Build(launch.kernel, 90, aligned=True)).ptx)
+
+
+def test_a_kernel_for_which_triton_fails_to_remove_conversions_still_builds():
+    def looped(outline, usual):
+        return replace(usual, blocks=(4, 8, 64), modes=("grid", "loop", "loop"), warps=2)
+
+    def program(x, picks):
+        weights, columns = x.softmax(1), torch.arange(len(picks), device=x.device) * 2 % x.size(1)
+        return [weights, weights.index_select(1, columns).softmax(1)]
+
+    options = {"target": Target(processors=2, block=64, row=256), "tiling": looped, "audit": True}
+    compare(program, [[ramp(5, 5) / 8, ramp(63)]], dynamic=True, rounded=["output 0", "output 1"], **options)
