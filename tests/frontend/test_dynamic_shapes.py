@@ -85,5 +85,5 @@ def test_a_size_that_is_one_only_as_it_runs(use):
     def program(x, y):
         return use(x[:, 1:4], y[:, 1:][:, ::3] * 2)
 
-    calls = [(ramp(5, 6), ramp(5, width)) for width in (3, 8)]
+    calls = [(ramp(5, 6), ramp(5, width)) for width in (4, 8)]
     check(program, *calls[0], dynamic=True, grad=True, also=calls[1:], recompiles=True)

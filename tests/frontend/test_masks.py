@@ -13,10 +13,11 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import millihenry
 from millihenry.codegen import kernel as K
+from millihenry.compiler.frontend.products import masked_attention
 from millihenry.compiler.passes import masked_values
 from millihenry.ir.contraction import dots_in
 from tests.frontend.test_attention import LENGTH, SMALL, largest, qkv, run
-from tests.support import DEVICE, assert_as_accurate, compiled, to_device
+from tests.support import DEVICE, assert_as_accurate, check, compiled, to_device
 
 bf16 = torch.bfloat16
 LEAST = torch.finfo(bf16).min
@@ -118,6 +119,17 @@ def test_sdpa_with_a_mask_is_generated(mask):
     graphs = run(fn, q.transpose(1, 2).contiguous(), k[:, heads], v[:, heads], grad=mask != "least")
     assert not any("attention" in getattr(each, "callee", "") for graph in graphs for each in graph.optimised.body)
     assert largest(graphs) < 152**2 / 4
+
+
+def test_equal_layers_of_sdpa_share_a_trace():
+    keep = sparse(152).to(DEVICE)
+
+    def fn(q, k, v):
+        return sum(F.scaled_dot_product_attention(q * n, k, v + n, keep, scale=n % 2 / 4 + 0.25) for n in (1, 2, 3))
+
+    with mock.patch.object(masked_attention, "trace", wraps=masked_attention.trace) as trace:
+        assert not check(fn, *qkv(152), grad=True, target=SMALL).externs
+    assert trace.call_count == 4  # the forward and the backward, for each scale
 
 
 def test_sdpa_keeps_its_library_if_it_has_no_mask_or_the_user_chose():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
@@ -30,10 +30,29 @@ def evaluated(node: Any) -> Any:
 
 def traced(like: Node, function: Callable[..., Any], *args: Node) -> Any:
     """As `added`, for all the operators of a function of tensors. Gives the nodes of its results."""
+    return inlined(like, trace(like, function, *args), *args)
+
+
+def trace(like: Node, function: Callable[..., Any], *args: Node) -> Graph:
     with torch_private.computing_with(next(tensors_in(like.meta["val"]))):
         graph = make_fx(function, decompositions.table())(*(node.meta["val"].detach() for node in args)).graph
-    copies = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
     graph.eliminate_dead_code()
+    return graph
+
+
+def revalued(like: Node, graph: Graph, *args: Node) -> Graph:
+    """A trace, for other arguments of the same layouts. It needs new values, since their storages tell aliases."""
+    with torch_private.computing_with(next(tensors_in(like.meta["val"]))):
+        for placeholder, node in zip(graph.find_nodes(op="placeholder"), args, strict=True):
+            placeholder.meta["val"] = node.meta["val"].detach()
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            given, named = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+            node.meta["val"] = node.target(*given, **named)
+    return graph
+
+
+def inlined(like: Node, graph: Graph, *args: Node) -> Any:
+    copies = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
     later = like.next if like in args else like
     for node in (node for node in graph.nodes if node.op == "call_function"):
         with like.graph.inserting_before(later):

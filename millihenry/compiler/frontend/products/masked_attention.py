@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.decompositions import early_private
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
-from millihenry.compiler.frontend.fx.editing import traced
+from millihenry.compiler.frontend.fx.editing import inlined, revalued, trace, traced
 from millihenry.compiler.frontend.fx.origins import name_of
-from millihenry.compiler.frontend.fx.storage import nodes_in, owner
+from millihenry.compiler.frontend.fx.storage import nodes_in, owner, tensors_in
 from millihenry.compiler.frontend.products.large import LONGEST_SUM
 from millihenry.compiler.frontend.products.wide_bmm import by_head, causal, laid_out_as, wide_bmm
 from millihenry.compiler.frontend.rewrites.attention import CUDNN_FALSE, FUSED
@@ -47,6 +47,18 @@ def chooses_a_kernel(module: GraphModule) -> bool:
 def write_out_masked_attention(module: GraphModule) -> None:
     calls, stand_ins = [node for node in module.graph.nodes if str(node.target) in FUSED], dict[Any, Node]()
     backwards = {_source(arguments_of(node)["out"]): node for node in calls if "backward" in str(node.target)}
+    traces: dict[str, Graph] = {}
+
+    def written_out(call: Node, formulas: Any, given: dict[str, Any], like: Any, *args: Node) -> Any:
+        """Equal layers share a trace."""
+        tensors = tensors_in([like, *(node.meta["val"] for node in args)])
+        settings = [given.get(name) for name in ("scale", "is_causal", "overflows")]
+        key = repr([call.target, settings, like, *((x.stride(), x.storage_offset(), x) for x in tensors)])
+        if key in traces:
+            return inlined(call, revalued(call, traces[key], *args), *args)
+        traces[key] = trace(call, functools.partial(formulas, given, like), *args)
+        return inlined(call, traces[key], *args)
+
     for call in [node for node in calls if "backward" not in str(node.target)]:
         given, backward = arguments_of(call), backwards.get(call)
         if given.get(mask := FUSED[str(call.target)]) is None or given.get("dropout_p"):
@@ -65,14 +77,14 @@ def write_out_masked_attention(module: GraphModule) -> None:
         given["overflows"] = "for_cpu" not in str(call.target)
         is_saved = call.meta.get("recompute") in _SAVING
         policy = {"recompute": call.meta.pop("recompute")} if is_saved else {}  # for its results, and not its scores
-        result, *statistics = traced(call, functools.partial(_forward, given, call.meta["val"][0]), *tensors)
+        result, *statistics = written_out(call, _forward, given, call.meta["val"][0], *tensors)
         for node in (result, *statistics):
             node.meta |= policy
         if backward is not None:
             backward.meta.pop("recompute", None)
             grad = next(iter(arguments_of(backward).values()))
-            formulas = functools.partial(_backward, given, backward.meta["val"])
-            _replace(backward, traced(backward, formulas, grad, result, *statistics, *tensors))
+            operands = grad, result, *statistics, *tensors
+            _replace(backward, written_out(backward, _backward, given, backward.meta["val"], *operands))
         _replace(call, [result])
     if calls:
         module.graph.eliminate_dead_code()
