@@ -367,3 +367,12 @@ def test_overlapping_inputs_in_a_detached_slice():
         return function(x, x[1, :2]), whole
 
     torch.testing.assert_close(observed(compiled(fn, fallback="allow")), observed(fn))
+
+
+def test_a_write_through_a_view_whose_strides_hold_a_long_sum():
+    def fn(x, weight):
+        y = torch.nn.functional.conv_transpose2d(x, weight, stride=2, padding=1, groups=len(weight)).square()
+        y.unsqueeze(0).expand(1, -1, -1, -1).neg_()
+        return y
+
+    check(fn, ramp(3, 5, 4).permute(1, 2, 0), ramp(5, 1, 2, 2), dynamic=True, fallback="allow")

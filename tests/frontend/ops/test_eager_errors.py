@@ -96,6 +96,17 @@ def test_a_bad_index_whose_result_is_unused(unused, grad):
         function(x, i + 1)
 
 
+def test_a_wrong_count_of_selected_rows_whose_result_is_unused():
+    def fn(x, y):
+        x[x[:, 0] > 0] + y
+        return y * 2
+
+    function, (x, y) = compiled(fn), to_device((T([[1.0], [-1], [2], [3]]), ramp(3, 1)))
+    assert torch.equal(function(x, y), y * 2)
+    with pytest.raises(RuntimeError, match="data-dependent size"):
+        function(x.abs(), y)
+
+
 @pytest.mark.parametrize(
     ("fn", "good", "bad"),
     [

@@ -76,3 +76,18 @@ def test_an_expanded_operand_leaves_the_order_to_the_other(dtype, dynamic):
 
     a, b = (laid_out(order, (2, 4, 3)).to(dtype) for order in [(0, 1, 2), (2, 0, 1)])
     check(fn, a, b, dynamic=dynamic)
+
+
+def test_operands_whose_size_depends_on_data():
+    def fn(x, i):
+        kept = x[x[:, 0, 0] > 0].permute(0, 2, 1)
+        others = kept.xlogy(kept.contiguous()), 2**kept, kept[:, :1].expand_as(kept) * kept, F.logsigmoid(kept)
+        return kept[:, 0, 0][i], kept[:, i], kept.index_fill(1, i[0], 0), others
+
+    check(fn, laid_out((0, 1, 2), (5, 4, 3)), torch.tensor([[0, 1, 2], [2, 0, 1]]).t())
+
+
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+def test_a_depthwise_convolution_of_one_pixel(convolve):
+    x, weight = torch.randn(2, 1, 4, dtype=torch.float64).mT, torch.randn(4, 1, 3, dtype=torch.float64)
+    check(lambda x, weight: convolve(x, weight, padding=int(convolve is F.conv1d) * 2, groups=4), x, weight)

@@ -3,6 +3,7 @@
 Each gets a decomposition that ends in a copy to the right layout, and that copy fuses with what it copies.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -10,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 
 from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.decompositions.registry import decomposes
 from millihenry.compiler.frontend.fx.extents import in_order, memory_order
 from millihenry.compiler.frontend.ops.dtypes import working
 from millihenry.compiler.frontend.torch_private import pytree
@@ -132,6 +134,15 @@ def _iteration_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) ->
     return inner_first[::-1]
 
 
+@decomposes(aten.convolution.default)
+def _convolution(x: Tensor, weight: Tensor, *args: Any) -> Any:
+    """On CPU eager takes float64 a group at a time, and a single pixel of one channel never looks channels-last."""
+    is_pixel = all(statically_known_true(size == 1) for size in x.shape[2:]) and _hints(x.stride())[-1] != 1
+    if x.is_cpu and x.dtype == torch.float64 and is_pixel and statically_known_true(args[-1] == x.shape[1]):
+        return aten.convolution.default(x.clone(memory_format=torch.contiguous_format), weight, *args)
+    return NotImplemented
+
+
 def _on_cpu(rule: Rule) -> Rule:
     return lambda x, *args: rule(x, *args) if x.is_cpu else None
 
@@ -168,9 +179,11 @@ def with_eager_strides(decompositions: dict[Any, Callable[..., Any]]) -> dict[An
 
 
 def _restrided(operator: Any, decomposition: Callable[..., Any] | None, rule: Rule, *args: Any, **kwargs: Any) -> Any:
-    tensors = _tensors(args)
-    is_plain = has_free_unbacked_symbols(tensors) or all(map(torch_private.is_known_contiguous, tensors))
-    if is_plain or (order := rule(*args)) is None:
+    order = None
+    if not all(map(torch_private.is_known_contiguous, _tensors(args))):
+        with contextlib.suppress(GuardOnDataDependentSymNode):
+            order = rule(*args)
+    if order is None:
         return decomposition(*args, **kwargs) if decomposition else NotImplemented
     result = decomposition(*args, **kwargs) if decomposition else NotImplemented
     if result is NotImplemented:  # with these arguments the operator is traced as it is

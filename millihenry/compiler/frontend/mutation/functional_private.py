@@ -7,7 +7,6 @@ import functools
 import operator
 from typing import Any
 
-import sympy
 import torch
 from torch._C import _functionalization  # type: ignore[attr-defined]
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -16,6 +15,14 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_
 _torch: Any = torch
 
 unrecorded = disable_proxy_modes_tracing  # for arithmetic on sizes that only decides something
+_SPELLINGS: dict[str, Any] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
+    **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
+}
 
 
 def is_functional(x: Any) -> bool:
@@ -64,9 +71,9 @@ def is_written(x: Any) -> bool:
 
 
 def spelled_out(number: Any) -> Any:
-    """Computed anew, two operands at a time. Tracing cannot rebuild a longer product for a size that it has not met."""
-    if not isinstance(number, torch.SymInt) or not isinstance(expression := number.node.expr, sympy.Add | sympy.Mul):
+    """Computed anew, two operands at a time. Tracing cannot rebuild a longer sum or product that it has not met."""
+    if not isinstance(number, torch.SymInt) or (function := _SPELLINGS.get(type(number.node.expr).__name__)) is None:
         return number
-    shape_env: Any = number.node.shape_env
-    operands = (spelled_out(shape_env.create_symintnode(each, hint=None)) for each in expression.args)
-    return functools.reduce(operator.add if expression.is_Add else operator.mul, operands)
+    node: Any = number.node
+    operands = (spelled_out(node.shape_env.create_symintnode(each, hint=None)) for each in node.expr.args)
+    return functools.reduce(function, operands)

@@ -40,9 +40,9 @@ def _bases(nodes: Iterable[Node]) -> set[int]:
 
 
 def _may_fail(node: Node) -> bool:
-    """Indices, labels and divisors that can fail are all integers."""
+    """Indices, labels and divisors that can fail are all integers. A size that depends on data may be the wrong one."""
     given = (x for source in node.all_input_nodes for x in tensors_in(_value(source)))
-    return any(x.dtype in (torch.int32, torch.int64) for x in given)
+    return "unbacked_bindings" in node.meta or any(x.dtype in (torch.int32, torch.int64) for x in given)
 
 
 def _lost_result(node: Node, kept: set[int]) -> Node | None:
