@@ -148,22 +148,25 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
 
 
 def blame(fault, agrees):
-    """Raises the fault, unless `agrees(backend)` fails too where ATen runs what PyTorch traced.
+    """Raises the fault, unless `agrees(backend)` fails too with Dynamo's own graph.
 
-    A wrong result is ours all the same, unless Dynamo's own graph gives it.
+    An error, though not a wrong result, is also excused if one comes where ATen runs what AOTAutograd traced.
     """
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()  # raises if our kernel has ended the context
-    for backend in (
-        ["eager"] if type(fault) is AssertionError else [_as_traced, functools.partial(_as_traced, mend=True)]
-    ):
+
+    def failure(backend):
         torch.compiler.reset()
         try:
             agrees(backend)
         except Exception as error:
-            reason = error
-        else:
-            raise fault
+            return error
+
+    reason = failure("eager")
+    if reason is None and type(fault) is not AssertionError:
+        reason = failure(_as_traced) and failure(functools.partial(_as_traced, mend=True))
+    if reason is None:
+        raise fault
     raise Mistraced(reason) from None
 
 
