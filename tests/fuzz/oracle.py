@@ -9,6 +9,7 @@ from random import Random
 
 import torch
 from functorch.compile import make_boxed_func
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -246,11 +247,25 @@ def observe(function, args, grad):
     return {name: x.detach() for name, x in seen.items()}
 
 
+class _WideCasts(TorchFunctionMode):
+    """A cast still rounds, but gives float64, so that a product's factors agree in dtype."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_cast = function in (torch.Tensor.to, torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+        return result.double() if is_cast and result.is_floating_point() else result
+
+
 def _exact(program, args, grad):
     """What eager gives in float64, or else in float32. Nothing, if the program can run in neither."""
-    for wide in (torch.float64, torch.float32):
+
+    def with_wide_casts(*args):
+        with _WideCasts():
+            return program(*args)
+
+    for function, wide in (program, torch.float64), (with_wide_casts, torch.float64), (program, torch.float32):
         with contextlib.suppress(IndexError, RuntimeError):
-            return observe(program, to_device(args, True, wide), grad)
+            return observe(function, to_device(args, True, wide), grad)
     return {}
 
 
