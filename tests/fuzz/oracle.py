@@ -248,7 +248,7 @@ def observe(function, args, grad):
 
 
 class _WideCasts(TorchFunctionMode):
-    """A cast still rounds, but gives float64, so that a product's factors agree in dtype."""
+    """A cast still rounds, but gives float64, so that what follows it is exact too."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
@@ -263,7 +263,7 @@ def _exact(program, args, grad):
         with _WideCasts():
             return program(*args)
 
-    for function, wide in (program, torch.float64), (with_wide_casts, torch.float64), (program, torch.float32):
+    for function, wide in (with_wide_casts, torch.float64), (program, torch.float32):
         with contextlib.suppress(IndexError, RuntimeError):
             return observe(function, to_device(args, True, wide), grad)
     return {}
