@@ -25,7 +25,7 @@ Words = list[K.Expr]
 def sort(fold: Sort, scope: Scope) -> list[K.Expr]:
     grid, axis = scope.context.grid, fold.axis
     along = fold.at if fold.at in scope.frame and grid.modes[fold.at] == "held" else None
-    if along is None and (axes_of(fold.at) or wanted(fold) > 2**20):
+    if along is None and wanted(fold) > (1 if axes_of(fold.at) else 2**20):
         raise IRError("a kernel reads a sort only along an axis, or at one bounded position: store the sort first")
     count, rows = int(wanted(fold)), frozenset().union(*(x.axes for x in fold.operands)) - {axis} | axes_of(axis.extent)
     run = max(power_of_two(count), grid.blocks[along] if along else 1, 2)

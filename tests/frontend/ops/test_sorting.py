@@ -67,6 +67,18 @@ def test_the_median_of_a_repeated_element_is_that_element():
     assert compiled(lambda x: x.median(1).values)(x).tolist() == [5, 7]
 
 
+def test_the_first_few_joined_to_a_tensor_of_any_length():
+    check(lambda x, y: torch.cat([x[x.topk(3)[1]], y, y]) * 2, torch.randn(65), torch.randn(5), dynamic=True)
+
+
+def test_a_sort_of_at_most_one_element():
+    def fn(x, counts):
+        last = x.chunk(3, 2)[-1].flip(2).sort(dim=2, stable=True)[0]
+        return last, x.gather(2, x.kthvalue(2, 2, True)[1]).repeat_interleave(counts, 0).cumsum(0)
+
+    check(fn, torch.randint(9, (1, 16, 3), dtype=torch.uint8), torch.tensor([2]), dynamic=True)
+
+
 def test_none_one_and_all_of_a_row():
     check_ties(lambda x: (x.topk(0), x.topk(1), x.topk(7), x[:, :1].topk(1), x[:0].topk(2)), awkward(3, 7))
 

@@ -141,7 +141,8 @@ def _scans_fit(nest: Nest, target: Target) -> bool:
     scans = [fold for fold in nest.folds if fold.at is not None]
     for scan in scans:
         if isinstance(scan, Sort):  # at one position, or along an axis of any length that a block can hold
-            if varies(scan.at) and not (isinstance(scan.at, Axis) and not varies(scan.at.extent)):
+            length = scan.at.extent if isinstance(scan.at, Axis) else None
+            if varies(scan.at) and (length is None or varies(length) or interval(length)[1] > target.row):
                 return False
         elif not isinstance(scan.at, Axis) or scan.at.extent != scan.axis.extent:
             return False
