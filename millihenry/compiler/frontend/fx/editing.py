@@ -23,9 +23,13 @@ def added(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
 
 
 def evaluated(node: Any) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     with torch_private.computing_with(next(tensors_in(node.meta["val"]))):
-        return node.target(*args, **kwargs)
+        return _called(node)
+
+
+def _called(node: Any) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    return node.target(*args, **kwargs)
 
 
 def traced(like: Node, function: Callable[..., Any], *args: Node) -> Any:
@@ -40,15 +44,13 @@ def trace(like: Node, function: Callable[..., Any], *args: Node) -> Graph:
     return graph
 
 
-def revalued(like: Node, graph: Graph, *args: Node) -> Graph:
-    """A trace, for other arguments of the same layouts. It needs new values, since their storages tell aliases."""
+def revalue(like: Node, graph: Graph, *args: Node) -> None:
+    """Gives a trace new values, for other arguments of the same layouts: their storages tell what is an alias."""
     with torch_private.computing_with(next(tensors_in(like.meta["val"]))):
         for placeholder, node in zip(graph.find_nodes(op="placeholder"), args, strict=True):
             placeholder.meta["val"] = node.meta["val"].detach()
         for node in (node for node in graph.nodes if node.op == "call_function"):
-            given, named = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-            node.meta["val"] = node.target(*given, **named)
-    return graph
+            node.meta["val"] = _called(node)
 
 
 def inlined(like: Node, graph: Graph, *args: Node) -> Any:

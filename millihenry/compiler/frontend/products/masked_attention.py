@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.decompositions import early_private
 from millihenry.compiler.frontend.decompositions.custom import fast_exp
-from millihenry.compiler.frontend.fx.editing import inlined, revalued, trace, traced
+from millihenry.compiler.frontend.fx.editing import inlined, revalue, trace, traced
 from millihenry.compiler.frontend.fx.origins import name_of
 from millihenry.compiler.frontend.fx.storage import nodes_in, owner, tensors_in
 from millihenry.compiler.frontend.products.large import LONGEST_SUM
@@ -55,8 +55,9 @@ def write_out_masked_attention(module: GraphModule) -> None:
         settings = [given.get(name) for name in ("scale", "is_causal", "overflows")]
         key = repr([call.target, settings, like, *((x.stride(), x.storage_offset(), x) for x in tensors)])
         if key in traces:
-            return inlined(call, revalued(call, traces[key], *args), *args)
-        traces[key] = trace(call, functools.partial(formulas, given, like), *args)
+            revalue(call, traces[key], *args)
+        else:
+            traces[key] = trace(call, functools.partial(formulas, given, like), *args)
         return inlined(call, traces[key], *args)
 
     for call in [node for node in calls if "backward" not in str(node.target)]:
