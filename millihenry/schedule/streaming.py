@@ -47,6 +47,8 @@ def seconds(t: Traffic, target: Target, c: Mapping[str, float] = COEFFICIENTS["s
     total += c["exposed"] * issue * count ** (1 - c["hidden"])  # arithmetic that no other program's loads cover
     # Under pressure for registers, and in a loop that is not staged, ptxas puts each load just before its use.
     total *= (1 + c["pressure"] * wanted / MOST_REGISTERS) * (1 + c["unstaged"] * (t.loop_waits > 0))
+    # A staged loop's copies go past L1, where a later pass could have found them.
+    total *= 1 + c["rereads"] * (t.reread_bytes > 0) * (t.loop_waits == 0)
     resident = np.minimum(fitting, count)
     in_flight = resident * t.memory_bytes / t.programs / np.maximum(t.steps, 1) * (1 + (t.shared_bytes > 0))
     total += memory * c["in_flight"] / (in_flight + 1024)  # memory is at its best only with many requests waiting

@@ -10,7 +10,7 @@ With `m` the maximum of x and `mean` its mean, for any k, `sum(exp(x - k))` is `
 
 from collections.abc import Collection
 
-from millihenry.compiler.passes.fusion.splits import fastest
+from millihenry.compiler.passes.fusion.splits import MARGIN, fastest
 from millihenry.compiler.passes.weighted_sums import with_weighted_sums
 from millihenry.ir.folds import moments, online_softmax, reduce, simple_op
 from millihenry.ir.index.arithmetic import guard
@@ -34,7 +34,8 @@ def _fastest_form(nest: Nest, program: Program) -> Nest:
     forms = list(dict.fromkeys([nest, online, with_weighted_sums(online, long)]))
     if len(forms) == 1 or any(map(varies, long)) or not estimates.is_priced(nest, program):
         return forms[-1]
-    return min(forms, key=lambda form: fastest(form, program).seconds)
+    # A tie goes to the plain form, since the caches serve its later passes better than is estimated.
+    return min(forms, key=lambda form: fastest(form, program).seconds * (1 if form is nest else MARGIN))
 
 
 def _merged(nest: Nest, extents: Collection[Index]) -> Nest:
