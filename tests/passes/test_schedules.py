@@ -37,6 +37,20 @@ def test_dependent_statistics_share_a_sweep_only_on_a_long_row(statistic, combin
     assert combine not in to_text(after([merge_reductions], STATISTIC.format(n=7, **statistic)))
 
 
+@pytest.mark.parametrize("bandwidth", [3.0e12, 4.3e12])
+@pytest.mark.parametrize(("length", "is_online"), [(32768, False), (262144, True)])
+def test_a_softmax_is_online_only_where_the_caches_cannot_serve_its_later_passes(length, is_online, bandwidth):
+    text = f"""
+        def program(x: bf16[4096, {length}]):
+            y = f32[4096]
+            for i in loops(4096):
+                k = reduce(maximum, [f32(x[i, r]) for r in range({length})])
+                y[i] = reduce(add, [fast_exp(f32(x[i, r]) - k) for r in range({length})])
+            return y
+    """
+    assert ("online_softmax" in to_text(merge_reductions(read(text, Target(bandwidth=bandwidth))))) == is_online
+
+
 def test_an_online_softmax_keeps_infinities_and_nan():
     x = torch.randn(16, 70)
     x[0, :40], x[1], x[2, 9], x[3, 9] = -torch.inf, -torch.inf, torch.inf, torch.nan
