@@ -4,14 +4,29 @@ import functools
 import threading
 import weakref
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import sympy
 
+Result = TypeVar("Result")
+
 _LIVE: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
+_MEMOS: list[Any] = []
+KEPT = 1 << 16  # results in one memo, and between compilations in all of them
 
-memoised = functools.lru_cache(maxsize=1 << 16)
+
+def memoised(function: Callable[..., Result], typed: bool = False) -> "functools._lru_cache_wrapper[Result]":
+    _MEMOS.append(memo := functools.lru_cache(KEPT, typed)(function))
+    return memo
+
+
+def trim_memos() -> None:
+    """For the end of a compilation. A memo keeps its arguments alive, and those are whole nests."""
+    if sum(memo.cache_info().currsize for memo in _MEMOS) > KEPT:
+        for memo in _MEMOS:
+            memo.cache_clear()
 
 
 class Interning(type):
@@ -40,7 +55,7 @@ def _fingerprint(field: Any) -> int:
     return _spelled_fingerprint(field)
 
 
-@functools.lru_cache(maxsize=1 << 16, typed=True)
+@functools.partial(memoised, typed=True)
 def _spelled_fingerprint(field: Any) -> int:
     if isinstance(field, sympy.Basic) and field.args:
         return _fingerprint((type(field).__name__, *field.args))

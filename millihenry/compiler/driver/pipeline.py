@@ -29,6 +29,7 @@ from millihenry.compiler.passes.fusion.merging import bytes_saved
 from millihenry.compiler.passes.fusion.plans import Measure
 from millihenry.compiler.passes.split_reductions import split_reductions
 from millihenry.ir.folds import order_shows
+from millihenry.ir.interning import trim_memos
 from millihenry.ir.program import Program
 from millihenry.ir.text.printer import to_text
 from millihenry.ir.values import IRError
@@ -161,6 +162,7 @@ def compile_to_source(
         while found := _unfit((code := write(unfit=unfit)).artifact.kernels, gpus) - unfit:
             unfit |= found
     dump_code(dumper(options, steps[0].program), code.artifact, code.launches)
+    trim_memos()
     return Compiled(None, program, optimised, code.launches, code.temp_bytes, code.artifact, device, steps, unfit)
 
 
