@@ -254,6 +254,28 @@ def test_embedding(dtype, options):
     check(fn, torch.randint(4, (3, 11)), ramp(6, 5).to(dtype), grad=True, **options)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_embedding_of_few_tokens_in_a_large_table(dtype, dynamic):
+    def fn(tokens, table, tied):
+        padded = F.embedding(tokens.int().T, table, padding_idx=2, scale_grad_by_freq=True)
+        return padded, F.embedding(tokens[0, 0], table), F.embedding(tokens, tied) @ tied.T
+
+    def arguments(tokens):
+        return T(tokens), (ramp(40, 5) / 64).to(dtype), torch.randn(40, 5).to(dtype)
+
+    longer = [arguments([[39] * 15, [0] * 15, [*range(15)]])] * dynamic  # here tokens outnumber the rows
+    check(fn, *arguments([[39, 2, 0, 7], [7, 7, 2, 39]]), grad=True, dynamic=dynamic, also=longer)
+
+
+def test_an_embedding_keeps_no_wide_copy_of_a_large_gradient():
+    grad, tokens = torch.ones(300, 8, dtype=torch.bfloat16), torch.zeros(300, dtype=torch.int64)
+    function = compiled(lambda *args: aten.embedding_dense_backward(*args, 5000, -1, False))
+    result = function(*to_device((grad, tokens)))
+    assert result[0].tolist() == [300] * 8 and not result[1:].any()  # a sum in bfloat16 stops at 256
+    assert function.report().temp_bytes < result.nbytes
+
+
 def test_unchecked_operators_of_the_stock_decompositions():
     def fn(x, index, mask, values):
         return (

@@ -13,9 +13,9 @@ from millihenry.compiler.frontend.lower.scatter import store_at
 from millihenry.compiler.frontend.lower.tensor import At, Scalar, Tensor, scalar, with_item, without_item
 from millihenry.compiler.frontend.ops.dtypes import accumulator
 from millihenry.compiler.frontend.ops.indexing import MASKS, at_least_1d, checked, select
-from millihenry.ir.index.arithmetic import loops, unflatten
-from millihenry.ir.index.atoms import Axis, Index
-from millihenry.ir.values import Value, apply, bitcast, cast, const, index_value, neutral, where
+from millihenry.ir.index.arithmetic import dense_strides, guard, linearise, loops, prod, unflatten
+from millihenry.ir.index.atoms import Axis, Index, estimate
+from millihenry.ir.values import Value, apply, bitcast, cast, const, index_value, indirect, neutral, where
 
 aten = torch.ops.aten
 COMBINES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
@@ -204,6 +204,25 @@ def embedding_backward(
         value = value / cast(counts[[row(token)]], value.dtype)
     if padding != -1:
         value = where(apply("eq", index_value(row(token)), index_value(padding)), 0, value)
+    if value.dtype != grad.dtype and 0 < 2 * estimate(indices.numel) <= estimate(rows):
+        return _sum_into_few_rows(build, build.result.shape, axes, row(token), value)
     return Scatter(build, axes, (row(token), axes[-1])).put(
         Tensor.full(build.result.shape, 0, grad.dtype), value, "add"
     )
+
+
+def _sum_into_few_rows(build: Builder, shape: At, axes: tuple[Axis, ...], row: Index, value: Value) -> Tensor:
+    """Keeps a wide sum for each token, not for each row of the table. Equal tokens share that of the last of them."""
+    token, column = axes[:-1], axes[-1]
+    sizes = [axis.extent for axis in token]
+    count, position = prod(sizes), linearise(token, dense_strides(sizes))
+    unused = Tensor.full(shape[:1], 0, torch.int64)
+    slots = Scatter(build, token, (row,)).put(unused, index_value(position + 1), "maximum")
+    zeros = Tensor.full([count + 1, shape[1]], 0, value.dtype)
+    sums = Scatter(build, axes, (indirect(slots[[row]], count + 1), column)).put(zeros, value, "add")
+
+    def element(at: At) -> Value:
+        slot = indirect(slots[at[:1]], count + 1)
+        return sums.guarded([slot, at[1]], guard(slot - 1), 0)
+
+    return Tensor(shape, value.dtype, element)
