@@ -140,3 +140,12 @@ def test_a_mutated_input_keeps_its_storage(part):
 
 def test_under_vmap():
     check(torch.vmap(lambda x: x.sin().as_strided((2, 2), (1, 2)) + 1), ramp(3, 6))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_empty_view_keeps_its_place_in_the_storage(dynamic):
+    def fn(x, empty, written):
+        views = x[2:2].view(0, 3), (x * 2).split([1, 0, 4])[1].flatten(), empty[:, 1:], written[:, 1:-1].add_(1)
+        return [view.as_strided([2], [2]) + 1 for view in views]
+
+    check(fn, ramp(5, 6), ramp(3, 6)[1:1], ramp(3, 6)[:0], dynamic=dynamic)

@@ -134,7 +134,13 @@ def storage_keepers(graph: Graph) -> set[Node]:
         if inherits or has_gaps or node.op != "call_function":
             partial.add(node)
     reinterpreting = {node for node in observed if node.target is aten.view.dtype}
-    return {node for node in partial if node.target in _CLONE_STORAGE} | reinterpreting
+    # An index map places a view by its elements, so it cannot say where an empty one starts.
+    empty = {node for node in observed if is_alias(node) and any(map(_is_empty, tensors_in(node.meta["val"])))}
+    return {node for node in partial if node.target in _CLONE_STORAGE} | reinterpreting | empty
+
+
+def _is_empty(eager: torch.Tensor) -> bool:
+    return statically_known_true(eager.numel() == 0)
 
 
 def written_back(view: Node, changed: Node) -> Node | None:
