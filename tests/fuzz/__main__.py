@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--skip", type=int, default=0, help="pass over this many programs, to go on with a stopped run")
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="the folder for failing scripts")
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--keep-unusable", action="store_true", help="also save the programs that are set aside")
@@ -34,7 +35,7 @@ def main():
     from tests.fuzz.campaign import Campaign
 
     flags = not args.no_shrink, args.keep_unusable, args.sequences
-    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, *flags)
+    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, *flags, args.skip)
     for _ in campaign.run(args.workers):
         if time.monotonic() - shown > PROGRESS_SECONDS:
             shown = time.monotonic()

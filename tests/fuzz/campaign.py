@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import logging
 import math
 import multiprocessing
@@ -83,6 +84,7 @@ class Campaign:
     shrink: bool = False
     keep_unusable: bool = False
     sequences: bool = False
+    skip: int = 0
     counts: collections.Counter = field(default_factory=collections.Counter)
 
     def __str__(self):
@@ -94,11 +96,8 @@ class Campaign:
     def run(self, workers):
         """Yields after each verdict. A worker that dies, or loses its CUDA context, is replaced."""
         _quieten()
-        cases, idle, busy = (
-            enumerate(drawn(self.seed, programs(sequences=self.sequences))),
-            [_worker() for _ in range(workers)],
-            {},
-        )
+        cases = itertools.islice(enumerate(drawn(self.seed, programs(sequences=self.sequences))), self.skip, None)
+        idle, busy = [_worker() for _ in range(workers)], {}
         while True:
             left = self.count - self.counts["agreed"] - self.counts["failed"]
             while idle and len(busy) < left and time.monotonic() < self.deadline:
