@@ -160,6 +160,7 @@ def test_a_view_that_enters_a_nested_function_without_its_base():
 REFUSED = {
     "past an input": (lambda x: x.as_strided((3,), (1,), 0).add_(1), ramp(8)[2:], "outside the tensor"),
     "in an input's gaps": (lambda x: x.as_strided((3,), (1,)).add_(1), ramp(8)[::2], "outside the tensor"),
+    "past an empty input": (lambda x: x.as_strided((3,), (2,), 1).add_(1), ramp(2, 8)[:0], "outside the tensor"),
     "part of an expanded input": (lambda x: x[0].add_(1), ramp(4).expand(3, 4), "a part of a tensor"),
     "masked windows": (lambda x: x.as_strided((3, 2), (1, 1)).masked_fill_(x[:2] > 1, 0), ramp(4), "share memory"),
 }
@@ -171,6 +172,87 @@ def test_a_write_that_no_graph_can_express_is_refused(program, x, message):
     with pytest.raises(RuntimeError, match=f"(?s){message}.*test_writes.py"):
         compiled(program)(given)
     assert torch.equal(given.cpu(), x)
+
+
+def base_written_later(x):
+    base = x * 2
+    view = base[1:-1].as_strided((5,), (3,))
+    base.mul_(2)
+    return view * 3
+
+
+def gaps_given_a_gradient_later(x):
+    base = torch.zeros_like(x)
+    view = base[:, ::2].as_strided((5,), (3,))
+    base.add_(x)
+    return view * 3
+
+
+def input_written_later(x):
+    view = x[1:-1].as_strided((5,), (3,))
+    x.detach().add_(2)
+    return view
+
+
+REACHING = {
+    "base": base_written_later,
+    "gaps": gaps_given_a_gradient_later,
+    "input": input_written_later,
+    "view": lambda x: (x * 2)[1:-1].as_strided((5,), (3,)).mul_(2) * 3,
+    "view of a view": lambda x: (x * 2).as_strided((2,), (1,)).as_strided((5,), (3,)).mul_(2) * 3,
+    "caller": lambda x: (x * 2)[1:-1].as_strided((5,), (3,)),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", REACHING.values(), ids=REACHING)
+def test_after_a_write_the_gradient_reaches_all_that_as_strided_read(program, dynamic):
+    def gradient(function):
+        x = to_device(ramp(3, 8)).requires_grad_()
+        return torch.autograd.grad(function(x * 1).mul_(2).sum(), x)[0]
+
+    assert torch.equal(gradient(compiled(program, dynamic, fallback="allow")), gradient(program))
+    with pytest.raises(RuntimeError, match=r"(?s)reaches outside its argument.*test_writes.py"):
+        gradient(compiled(program, dynamic))
+    check(program, ramp(3, 8), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_as_strided_that_stays_inside_or_follows_the_write_is_compiled(dynamic):
+    def program(x):
+        inside = (x * 2)[1:].as_strided((5,), (3,)).mul_(2)
+        return inside, (x * 3).mul_(2)[1:-1].as_strided((5,), (3,)) * 3
+
+    check(program, ramp(3, 8), grad=True, dynamic=dynamic)
+
+
+READS = {
+    "relative": (lambda x: x.as_strided((8,), (1,)), 4),
+    "absolute": (lambda x: x.as_strided((2,), (1,), 5), 4),
+    "copy": (lambda x: torch.as_strided_copy(x, (8,), (1,)), 4),
+    "empty": (lambda x: x.as_strided((8,), (1,)), 0),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("read", "length"), READS.values(), ids=READS)
+def test_as_strided_sees_a_write_to_the_next_input(read, length, dynamic):
+    def program(x, y):
+        y.add_(1)
+        between = read(x) * 2
+        y.mul_(3)
+        return between
+
+    def observe(function):
+        first, second = to_device(ramp(8)), to_device(ramp(8))
+        results = function(first[:length], second[4:]), function(first[:length], first[4:])
+        return [x.tolist() for x in (*results, first, second)]
+
+    assert observe(compiled(program, dynamic, fallback="allow")) == observe(program)
+
+
+def test_as_strided_that_stays_inside_an_input_is_compiled_beside_a_write():
+    check(lambda x, y: y.add_(x.as_strided((2, 2), (1, 2)).sum()), *ramp(2, 4))
 
 
 def test_slices_of_one_cache_compile_again_only_if_they_overlap():

@@ -36,6 +36,8 @@ def overlaps_itself(x: torch.Tensor) -> bool:
 
 def shows(whole: torch.Tensor, part: torch.Tensor) -> bool:
     """Whether each element of `part` is plainly one of `whole`: no digit of its address carries into the next."""
+    if guard_or_false(whole.numel() == 0) or guard_or_false(part.numel() == 0):
+        return guard_or_false(part.numel() == 0)
     runs: list[tuple[Any, Any]] = []  # with dimensions that leave no gap between them merged
     for stride, size in _steps(whole):
         merges = runs and guard_or_false(runs[-1][0] * runs[-1][1] == stride)

@@ -24,13 +24,17 @@ def guard_overlaps(module: GraphModule, inputs: Sequence[Any], writes: Writes) -
     if not written or len(guarded) < 2:
         return
     dynamic = [n for n in guarded if has_free_symbols(placeholders[n].meta["example_value"])]
-    slots = ({slot for slot, n in enumerate(guarded) if n in chosen} for chosen in map(set, (written, merged, dynamic)))
+    kinds = map(set, (written, merged, dynamic, writes.reaching()))
+    slots = ({slot for slot, n in enumerate(guarded) if n in kind} for kind in kinds)
     overlaps = _Overlaps([inputs[n] for n in guarded], *slots)
     dynamo_private.guard_by([placeholders[n] for n in guarded], overlaps, "the written inputs overlap as they did")
     bases = (base for n in merged if (base := inputs[n]._base) is not None)
     if any(torch_private.hint(base.storage_offset()) for base in bases):  # torch 2.14 would add that offset twice
         what = "writes to inputs that overlap, in a tensor that is no view yet starts inside its storage"
         raise UntraceableError(what, "Clone that tensor")
+    if overlaps.expected[2]:
+        what = "calls as_strided on an input that shares its storage with one that is written"
+        raise UntraceableError(what, "Pass the tensor that both are views of, or clone one")
     for first, second, _ in overlaps.expected[0]:
         storages = (torch_private.inner_tensors(inputs[guarded[slot]])[0].untyped_storage() for slot in (first, second))
         if len(set(storages)) > 1:
@@ -41,8 +45,10 @@ def guard_overlaps(module: GraphModule, inputs: Sequence[Any], writes: Writes) -
 class _Overlaps:
     """True for tensors that lie towards each other as the first ones did. The sets hold positions among them."""
 
-    def __init__(self, tensors: Sequence[Any], written: set[int], merged: set[int], dynamic: set[int]) -> None:
-        self.written, self.merged, self.dynamic = written, merged, dynamic
+    def __init__(
+        self, tensors: Sequence[Any], written: set[int], merged: set[int], dynamic: set[int], reaching: set[int]
+    ) -> None:
+        self.written, self.merged, self.dynamic, self.reaching = written, merged, dynamic, reaching
         self.is_plain = all(
             torch_private.inner_tensors(x) and not torch_private.is_wrapper_subclass(x) for x in tensors
         )
@@ -51,7 +57,7 @@ class _Overlaps:
 
     def __call__(self, *tensors: Any) -> bool:
         places = None  # an optimiser's hundreds of tensors seldom move, and it is quick to see that they have not
-        if self.is_plain and not self.merged:
+        if self.is_plain and not self.merged and not self.reaching:
             places = (
                 [*map(torch.Tensor.data_ptr, tensors)],
                 [(tensors[n].shape, tensors[n].stride()) for n in self.dynamic],
@@ -62,8 +68,10 @@ class _Overlaps:
             self.accepted = places
         return holds
 
-    def _describe(self, tensors: Sequence[Any]) -> tuple[Collection[tuple[int, int, int]], Hashable]:
-        """Each unmerged pair whose ranges of bytes meet, with their distance; and the bases of the merged ones."""
+    def _describe(self, tensors: Sequence[Any]) -> tuple[Collection[tuple[int, int, int]], Hashable, bool]:
+        """Each unmerged pair whose ranges of bytes meet, with their distance; the bases of the merged ones; and whether
+        `as_strided` may read from one into another that is written.
+        """
         inner = ((n, x) for n, each in enumerate(tensors) for x in torch_private.inner_tensors(each))
         pairs = {
             (a, b, distance)
@@ -72,7 +80,14 @@ class _Overlaps:
         }
         first: dict[Any, int] = {}
         bases = [(first.setdefault(tensors[n].untyped_storage(), n), self._base(tensors[n], n)) for n in self.merged]
-        return pairs, tuple(bases)
+        reaches = any(
+            tensors[a].untyped_storage() is x.untyped_storage()
+            for a in self.reaching
+            for b in self.written - {a}
+            for x in torch_private.inner_tensors(tensors[b])
+            if not self.merged >= {a, b}
+        )
+        return pairs, tuple(bases), reaches
 
     def _base(self, x: torch.Tensor, position: int) -> Hashable:
         """AOTAutograd passes a view's base if it has one, and else its whole storage."""

@@ -22,6 +22,7 @@ from millihenry.compiler.frontend.fx.extents import overlaps_itself, shows
 from millihenry.compiler.frontend.fx.origins import origin_of
 from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, modules_in, nodes_in
 from millihenry.compiler.frontend.mutation import functional_private as functional
+from millihenry.compiler.frontend.mutation.reach import Reach
 from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
@@ -41,6 +42,7 @@ class Writes(torch_private.TorchDispatchMode):
         self.inputs: list[Any] = []
         self.roots: dict[int, torch.Tensor] = {}  # the first tensor that was seen in each storage
         self.reads_storage = False  # something may see where a tensor lies in its storage, and what is around it
+        self.reach = Reach()
         self.node: Node | None = None
         self.mended: list[torch.Tensor] = []  # the bases of what that node has written through inexact views
 
@@ -52,6 +54,8 @@ class Writes(torch_private.TorchDispatchMode):
         inputs = root.graph.find_nodes(op="placeholder")
         with root.graph.inserting_before(next(node for node in root.graph.nodes if node.op != "placeholder")):
             root.graph.call_function(self._watched(None, self._begin), tuple(inputs))
+        with root.graph.inserting_before(output := root.graph.output_node()):
+            root.graph.call_function(lambda *outputs: self._end(outputs), tuple(output.all_input_nodes))
         for module in modules_in(root):
             module.recompile()
 
@@ -75,8 +79,15 @@ class Writes(torch_private.TorchDispatchMode):
         """Those of the inputs that AOTAutograd has made views of one base, since they overlap in a written storage."""
         return [n for n, x in enumerate(self.inputs) if functional.is_functional(x) and functional.views_behind(x)]
 
+    def reaching(self) -> list[int]:
+        """Those of the inputs around which `as_strided` may read."""
+        return [n for n, x in enumerate(self.inputs) if self.reach.leaves(x)]
+
     def _begin(self, *inputs: Any) -> None:
-        self.inputs, self.roots = list(inputs), {}
+        self.inputs, self.roots, self.reach = list(inputs), {}, Reach()
+
+    def _end(self, outputs: tuple[Any, ...]) -> None:
+        self.reach.check_gradients(self.inputs, outputs)
 
     def _watched(self, node: Node | None, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -105,15 +116,18 @@ class Writes(torch_private.TorchDispatchMode):
         kwargs = kwargs or {}
         for x in filter(functional.is_functional, pytree.tree_leaves((args, kwargs))):
             self.roots.setdefault(functional.storage_of(x), functional.base_of(x))
-        self.reads_storage |= operator in READ_STORAGE
-        if operator is aten.as_strided_scatter.default:
-            return scatter_strided(*args, **kwargs)
+        if operator in READ_STORAGE:
+            self.reads_storage = True
+            result = (scatter_strided if operator is aten.as_strided_scatter.default else operator)(*args, **kwargs)
+            self.reach.note_read(operator, args, kwargs, result, self.node)
+            return result
         targets = [x for x in pytree.tree_leaves([*_targets(operator, args, kwargs)]) if functional.is_functional(x)]
         return self._write(operator, args, kwargs, targets) if targets else operator(*args, **kwargs)
 
     def _write(self, operator: Any, args: Any, kwargs: Any, targets: list[Any]) -> Any:
         roots = {id(root): root for root in map(self._root, targets)}
         before = {key: functional.apart(root) for key, root in roots.items()}
+        self.reach.note_writes(map(functional.storage_of, targets))
         with functional.unrecorded():
             inexact = {id(x): x for x in targets if self._is_inexact(x)}
         is_aten = getattr(operator, "namespace", None) == "aten"  # the others keep the strides of what they write

@@ -1,0 +1,71 @@
+"""Finds where `as_strided` reaches outside its argument. Tracing assumes that it does not, which a write can expose."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from millihenry.compiler.frontend.eager import UntraceableError
+from millihenry.compiler.frontend.fx.extents import overlaps_itself, shows
+from millihenry.compiler.frontend.fx.origins import origin_of
+from millihenry.compiler.frontend.fx.storage import fills_storage
+from millihenry.compiler.frontend.mutation import functional_private as functional
+
+
+@dataclass
+class _Read:
+    x: torch.Tensor
+    view: torch.Tensor | None  # None if the operator copies
+    is_absolute: bool  # its offset counts from the start of the storage, wherever `x` lies
+    is_differentiable: bool
+    node: Node | None
+    may_change: bool = False  # a write to the storage may follow
+
+    def stays_inside(self) -> bool:
+        """It may add guards, so it is asked only where the answer matters."""
+        with functional.unrecorded():
+            if fills_storage(functional.value_of(self.x)) and not overlaps_itself(self.x):
+                return True
+            return self.view is not None and shows(self.x, self.view)
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.reads: dict[int, list[_Read]] = {}  # by storage
+
+    def note_read(self, operator: Any, args: Any, kwargs: Any, result: Any, node: Node | None) -> None:
+        if functional.is_functional(x := args[0]):
+            view = result if operator.is_view else None
+            is_absolute = view is None or (args[3] if len(args) > 3 else kwargs.get("storage_offset")) is not None
+            read = _Read(x, view, is_absolute, view is not None and torch.is_grad_enabled(), node)
+            self.reads.setdefault(functional.storage_of(x), []).append(read)
+
+    def note_writes(self, storages: Iterable[int]) -> None:
+        for read in (read for storage in storages for read in self.reads.get(storage, ())):
+            read.may_change = True
+
+    def check_gradients(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """After a write, eager sends a view's gradient straight to its base.
+
+        Tracing sends it through each view between them, which drops the elements that those do not show. The caller
+        may write to a view that is returned, but one of an input is made anew by eager.
+        """
+        views = (x for x in filter(functional.is_functional, outputs) if "as_strided" in functional.views_behind(x))
+        self.note_writes(_storages(views) - _storages(inputs))
+        for read in (read for reads in self.reads.values() for read in reads):
+            has_gradient = read.is_differentiable and functional.base_of(read.x).requires_grad
+            if has_gradient and read.may_change and not read.stays_inside():
+                what = "differentiates an as_strided that reaches outside its argument, and may be written afterwards"
+                advice = "Call as_strided on a tensor that shows all of those elements"
+                raise UntraceableError(what, advice, origin_of(read.node).line if read.node else "")
+
+    def leaves(self, x: Any) -> bool:
+        """Whether anything may read memory around this input, in this call or a later one."""
+        reads = (read for storage in _storages([x]) for read in self.reads.get(storage, ()))
+        return any(read.is_absolute or not read.stays_inside() for read in reads)
+
+
+def _storages(values: Iterable[Any]) -> set[int]:
+    return {functional.storage_of(x) for x in values if functional.is_functional(x)}
