@@ -255,6 +255,50 @@ def test_as_strided_that_stays_inside_an_input_is_compiled_beside_a_write():
     check(lambda x, y: y.add_(x.as_strided((2, 2), (1, 2)).sum()), *ramp(2, 4))
 
 
+def with_gradient(program, part):
+    leaf = to_device(ramp(6, 8)).requires_grad_()
+    whole = leaf * 1
+    result = program(part(whole))
+    (gradient,) = torch.autograd.grad(result.sum() + whole.square().sum(), leaf)
+    return result.tolist(), whole.tolist(), gradient.tolist()
+
+
+PARTS = {
+    "offset": (lambda x: x[2:], 20),
+    "gaps": (lambda x: x[:, 1::2], None),
+    "short": (lambda x: x[0, :3], None),
+    "empty": (lambda x: x[2:2], None),
+    "empty, of a view": (lambda x: x.flatten().view(6, 8)[2:2], None),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("part", "offset"), PARTS.values(), ids=PARTS)
+def test_as_strided_of_a_written_part_that_needs_a_gradient(part, offset, dynamic):
+    def program(x):
+        return x.neg_().as_strided((3,), (2,), offset) * 3
+
+    assert with_gradient(compiled(program, dynamic, fallback="allow"), part) == with_gradient(program, part)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[2:].t()], ids=["whole", "dense"])
+def test_as_strided_that_cannot_tell_a_written_input_from_its_clone_is_compiled(part, dynamic):
+    def program(x):
+        return x.neg_().as_strided((3,), (2,)) * 3
+
+    assert with_gradient(compiled(program, dynamic), part) == with_gradient(program, part)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_detached_input_keeps_the_gradient_that_a_write_gave_it(dynamic):
+    def program(x):
+        return x.detach().add_(x.sum())[1:]
+
+    function = compiled(program, dynamic, fallback="allow")
+    assert with_gradient(function, lambda x: x) == with_gradient(program, lambda x: x)
+
+
 def test_slices_of_one_cache_compile_again_only_if_they_overlap():
     def program(keys, values):
         keys[1] = 7

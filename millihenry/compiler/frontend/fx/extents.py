@@ -34,6 +34,15 @@ def overlaps_itself(x: torch.Tensor) -> bool:
     return False
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    span = 1
+    for stride, size in _steps(x):
+        if not guard_or_false(stride == span):
+            return False
+        span *= size
+    return True
+
+
 def shows(whole: torch.Tensor, part: torch.Tensor) -> bool:
     """Whether each element of `part` is plainly one of `whole`: no digit of its address carries into the next."""
     if guard_or_false(whole.numel() == 0) or guard_or_false(part.numel() == 0):

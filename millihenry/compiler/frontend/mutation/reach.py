@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from millihenry.compiler.frontend.eager import UntraceableError
-from millihenry.compiler.frontend.fx.extents import overlaps_itself, shows
+from millihenry.compiler.frontend.fx.extents import is_dense, overlaps_itself, shows
 from millihenry.compiler.frontend.fx.origins import origin_of
 from millihenry.compiler.frontend.fx.storage import fills_storage
 from millihenry.compiler.frontend.mutation import functional_private as functional
@@ -26,9 +27,10 @@ class _Read:
     def stays_inside(self) -> bool:
         """It may add guards, so it is asked only where the answer matters."""
         with functional.unrecorded():
-            if fills_storage(functional.value_of(self.x)) and not overlaps_itself(self.x):
-                return True
-            return self.view is not None and shows(self.x, self.view)
+            return _is_whole(self.x) or (self.view is not None and shows(self.x, self.view))
+
+    def refusal(self, what: str, advice: str) -> UntraceableError:
+        return UntraceableError(what, advice, origin_of(self.node).line if self.node else "")
 
 
 class Reach:
@@ -58,13 +60,27 @@ class Reach:
             has_gradient = read.is_differentiable and functional.base_of(read.x).requires_grad
             if has_gradient and read.may_change and not read.stays_inside():
                 what = "differentiates an as_strided that reaches outside its argument, and may be written afterwards"
-                advice = "Call as_strided on a tensor that shows all of those elements"
-                raise UntraceableError(what, advice, origin_of(read.node).line if read.node else "")
+                raise read.refusal(what, "Call as_strided on a tensor that shows all of those elements")
+
+    def check_clones(self, inputs: Sequence[Any]) -> None:
+        """Tracing puts a clone in the place of a written input that needs a gradient, and a clone is compact."""
+        for x in (x for x in inputs if functional.is_written(x) and x.requires_grad and torch.is_grad_enabled()):
+            for read in self.reads.get(functional.storage_of(x), ()):
+                with functional.unrecorded():
+                    is_kept = _is_whole(x) or (is_dense(x) and not self.leaves(x))
+                if not is_kept:
+                    what = "calls as_strided on a part of a storage that is written and needs a gradient"
+                    raise read.refusal(what, "Pass the whole tensor, or clone that input")
 
     def leaves(self, x: Any) -> bool:
         """Whether anything may read memory around this input, in this call or a later one."""
         reads = (read for storage in _storages([x]) for read in self.reads.get(storage, ()))
         return any(read.is_absolute or not read.stays_inside() for read in reads)
+
+
+def _is_whole(x: torch.Tensor) -> bool:
+    """Whether it shows all of its storage. Tracing may not know the storage of an empty input."""
+    return fills_storage(functional.value_of(x)) and not overlaps_itself(x) and not guard_or_false(x.numel() == 0)
 
 
 def _storages(values: Iterable[Any]) -> set[int]:

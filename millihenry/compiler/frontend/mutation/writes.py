@@ -88,6 +88,13 @@ class Writes(torch_private.TorchDispatchMode):
 
     def _end(self, outputs: tuple[Any, ...]) -> None:
         self.reach.check_gradients(self.inputs, outputs)
+        self.reach.check_clones(self.inputs)
+        bases = {functional.storage_of(x): functional.base_of(x) for x in self.inputs if functional.is_written(x)}
+        for x in (x for x in outputs if functional.is_written(x) and x.requires_grad):
+            base = functional.base_of(x)
+            if bases.get(functional.storage_of(x), base) is not base:  # it would be made anew, with the input's history
+                what = "returns a detached alias of an input, to which a write has given a gradient"
+                raise UntraceableError(what, "Return a clone of it")
 
     def _watched(self, node: Node | None, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
