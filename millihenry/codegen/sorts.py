@@ -24,10 +24,12 @@ Words = list[K.Expr]
 
 def sort(fold: Sort, scope: Scope) -> list[K.Expr]:
     grid, axis = scope.context.grid, fold.axis
-    along = fold.at if fold.at in scope.frame and grid.modes[fold.at] == "held" else None
-    if along is None and wanted(fold) > (1 if axes_of(fold.at) else 2**20):
+    is_held = grid.modes.get(fold.at) == "held"
+    along = fold.at if is_held and fold.at in scope.frame else None
+    most = min(wanted(fold), grid.blocks[fold.at]) if is_held else wanted(fold)  # a block may assume a shorter row
+    if along is None and most > (1 if axes_of(fold.at) else 2**20):
         raise IRError("a kernel reads a sort only along an axis, or at one bounded position: store the sort first")
-    count, rows = int(wanted(fold)), frozenset().union(*(x.axes for x in fold.operands)) - {axis} | axes_of(axis.extent)
+    count, rows = int(most), frozenset().union(*(x.axes for x in fold.operands)) - {axis} | axes_of(axis.extent)
     run = max(power_of_two(count), grid.blocks[along] if along else 1, 2)
     in_rounds = grid.modes[axis] == "held" and by_rounds(fold)
     is_distinct = index_value(axis) in fold.operands  # a round takes out all the tuples that equal its minimum

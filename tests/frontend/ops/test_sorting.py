@@ -6,6 +6,7 @@ import torch
 from torch.export import Dim
 
 from millihenry import Target, export
+from millihenry.schedule.tiling import must_hold
 from tests.support import DEVICE, TINY, check, compiled
 from tests.ties import StableTies
 
@@ -77,6 +78,19 @@ def test_a_sort_of_at_most_one_element():
         return last, x.gather(2, x.kthvalue(2, 2, True)[1]).repeat_interleave(counts, 0).cumsum(0)
 
     check(fn, torch.randint(9, (1, 16, 3), dtype=torch.uint8), torch.tensor([2]), dynamic=True)
+
+
+@pytest.mark.parametrize("block", [1, 2, 8])
+@pytest.mark.parametrize("bound", [6, 12])
+def test_a_block_that_assumes_fewer_elements_than_there_could_be(bound, block):
+    def shorter(outline, usual):
+        blocks = (
+            block if must_hold(outline, dim) else old for dim, old in zip(outline.dims, usual.blocks, strict=True)
+        )
+        return replace(usual, blocks=tuple(blocks))
+
+    x = torch.randperm(bound).float()
+    check(lambda x: x[x < block].sort(), x, tiling=shorter)
 
 
 def test_none_one_and_all_of_a_row():
