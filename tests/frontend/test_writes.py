@@ -299,6 +299,44 @@ def test_a_detached_input_keeps_the_gradient_that_a_write_gave_it(dynamic):
     assert with_gradient(function, lambda x: x) == with_gradient(program, lambda x: x)
 
 
+def copied_before_a_write(x):
+    copy = x.contiguous()
+    return x.add_(1) * copy
+
+
+def copy_written(x):
+    x.neg_().reshape(-1).add_(1)
+    return x * 2
+
+
+MISTRACED = {
+    "contiguous": (copied_before_a_write, lambda x: x[:, ::2]),
+    "reshape that copies": (copy_written, lambda x: x[:, :5]),
+    "reshape that is only read": (lambda x: x.neg_().reshape(-1) * 2, lambda x: x[:, :5]),
+    "reshape that views": (lambda x: x.neg_()[:, ::2].reshape(-1).add_(1) * 2, lambda x: x[:, :7]),
+    "view under no_grad": (torch.no_grad()(lambda x: x.t()), lambda x: x),
+    "expanded": (lambda x: x.neg_().expand(2, -1, -1).as_strided((2,), (3,)), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("program", "part"), MISTRACED.values(), ids=MISTRACED)
+def test_what_tracing_does_around_a_graph_is_not_seen(program, part, dynamic):
+    function = compiled(lambda x: program(x), dynamic, fallback="allow")
+    assert with_gradient(function, part) == with_gradient(program, part)
+
+
+def test_an_input_that_is_written_and_transposed_may_move():
+    """With static sizes: Dynamo fails its own guards on a dynamic input that is transposed in place."""
+
+    def program(x):
+        return x.mul_(2).t_() + 1
+
+    function = compiled(program, False, fallback="allow")
+    for part in lambda x: x[:4].clone(), lambda x: x[2:], lambda x: x[:4], lambda x: x[:, ::2]:
+        assert with_gradient(function, part) == with_gradient(program, part)
+
+
 def test_slices_of_one_cache_compile_again_only_if_they_overlap():
     def program(keys, values):
         keys[1] = 7

@@ -48,7 +48,7 @@ def shows(whole: torch.Tensor, part: torch.Tensor) -> bool:
     if guard_or_false(whole.numel() == 0) or guard_or_false(part.numel() == 0):
         return guard_or_false(part.numel() == 0)
     runs: list[tuple[Any, Any]] = []  # with dimensions that leave no gap between them merged
-    for stride, size in _steps(whole):
+    for stride, size in (step for step in _steps(whole) if not guard_or_false(step[0] == 0)):
         merges = runs and guard_or_false(runs[-1][0] * runs[-1][1] == stride)
         runs.append((runs[-1][0], runs.pop()[1] * size) if merges else (stride, size))
 

@@ -11,6 +11,7 @@ import torch
 from torch._C import _functionalization  # type: ignore[attr-defined]
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.utils._pytree import tree_leaves
 
 _torch: Any = torch
 
@@ -37,6 +38,10 @@ def is_recording() -> bool:
 def storage_of(x: Any) -> int:
     """Equal for views of one tensor, while any of them lives."""
     return x.elem.untyped_storage()._cdata
+
+
+def storages_in(tree: Any) -> set[int]:
+    return {storage_of(x) for x in tree_leaves(tree) if is_functional(x)}
 
 
 def base_of(x: Any) -> Any:
@@ -68,6 +73,17 @@ def assign(x: Any, new: Any) -> None:
 
 def is_written(x: Any) -> bool:
     return is_functional(x) and _torch._functionalize_has_data_mutation(x.elem)
+
+
+def is_restrided(x: Any) -> bool:
+    """Whether its own shape or strides have been changed in place."""
+    return is_functional(x) and _torch._functionalize_has_metadata_mutation(x.elem)
+
+
+def is_view_without_grad(x: torch.Tensor) -> bool:
+    """Such a view says that it requires a gradient if its base does, but passes none on."""
+    autograd = _torch._C._autograd
+    return x._base is not None and autograd._get_creation_meta(x) == autograd.CreationMeta.NO_GRAD_MODE
 
 
 def spelled_out(number: Any) -> Any:

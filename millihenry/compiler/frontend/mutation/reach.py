@@ -27,7 +27,7 @@ class _Read:
     def stays_inside(self) -> bool:
         """It may add guards, so it is asked only where the answer matters."""
         with functional.unrecorded():
-            return _is_whole(self.x) or (self.view is not None and shows(self.x, self.view))
+            return is_whole(self.x) or (self.view is not None and shows(self.x, self.view))
 
     def refusal(self, what: str, advice: str) -> UntraceableError:
         return UntraceableError(what, advice, origin_of(self.node).line if self.node else "")
@@ -54,34 +54,30 @@ class Reach:
         Tracing sends it through each view between them, which drops the elements that those do not show. The caller
         may write to a view that is returned, but one of an input is made anew by eager.
         """
-        views = (x for x in filter(functional.is_functional, outputs) if "as_strided" in functional.views_behind(x))
-        self.note_writes(_storages(views) - _storages(inputs))
+        views = [x for x in filter(functional.is_functional, outputs) if "as_strided" in functional.views_behind(x)]
+        self.note_writes(functional.storages_in(views) - functional.storages_in(inputs))
         for read in (read for reads in self.reads.values() for read in reads):
             has_gradient = read.is_differentiable and functional.base_of(read.x).requires_grad
             if has_gradient and read.may_change and not read.stays_inside():
                 what = "differentiates an as_strided that reaches outside its argument, and may be written afterwards"
                 raise read.refusal(what, "Call as_strided on a tensor that shows all of those elements")
 
-    def check_clones(self, inputs: Sequence[Any]) -> None:
+    def check_clones(self, cloned: Sequence[Any]) -> None:
         """Tracing puts a clone in the place of a written input that needs a gradient, and a clone is compact."""
-        for x in (x for x in inputs if functional.is_written(x) and x.requires_grad and torch.is_grad_enabled()):
+        for x in cloned:
             for read in self.reads.get(functional.storage_of(x), ()):
                 with functional.unrecorded():
-                    is_kept = _is_whole(x) or (is_dense(x) and not self.leaves(x))
+                    is_kept = is_whole(x) or (is_dense(x) and not self.leaves(x))
                 if not is_kept:
                     what = "calls as_strided on a part of a storage that is written and needs a gradient"
                     raise read.refusal(what, "Pass the whole tensor, or clone that input")
 
     def leaves(self, x: Any) -> bool:
         """Whether anything may read memory around this input, in this call or a later one."""
-        reads = (read for storage in _storages([x]) for read in self.reads.get(storage, ()))
+        reads = (read for storage in functional.storages_in(x) for read in self.reads.get(storage, ()))
         return any(read.is_absolute or not read.stays_inside() for read in reads)
 
 
-def _is_whole(x: torch.Tensor) -> bool:
+def is_whole(x: torch.Tensor) -> bool:
     """Whether it shows all of its storage. Tracing may not know the storage of an empty input."""
     return fills_storage(functional.value_of(x)) and not overlaps_itself(x) and not guard_or_false(x.numel() == 0)
-
-
-def _storages(values: Iterable[Any]) -> set[int]:
-    return {functional.storage_of(x) for x in values if functional.is_functional(x)}

@@ -18,9 +18,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.decompositions.scatters import scatter_strided
 from millihenry.compiler.frontend.eager import UntraceableError
-from millihenry.compiler.frontend.fx.extents import overlaps_itself, shows
+from millihenry.compiler.frontend.fx.extents import is_dense, overlaps_itself, shows
 from millihenry.compiler.frontend.fx.origins import origin_of
 from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, modules_in, nodes_in
+from millihenry.compiler.frontend.mutation import epilogue
 from millihenry.compiler.frontend.mutation import functional_private as functional
 from millihenry.compiler.frontend.mutation.reach import Reach
 from millihenry.compiler.frontend.torch_private import pytree
@@ -43,6 +44,8 @@ class Writes(torch_private.TorchDispatchMode):
         self.roots: dict[int, torch.Tensor] = {}  # the first tensor that was seen in each storage
         self.reads_storage = False  # something may see where a tensor lies in its storage, and what is around it
         self.reach = Reach()
+        self.copies: dict[Node | None, bool] = {}  # whether each node's results had new storages in the first run
+        self.loses_gaps = False  # an input with gaps is a compact clone in the later runs
         self.node: Node | None = None
         self.mended: list[torch.Tensor] = []  # the bases of what that node has written through inexact views
 
@@ -88,19 +91,26 @@ class Writes(torch_private.TorchDispatchMode):
 
     def _end(self, outputs: tuple[Any, ...]) -> None:
         self.reach.check_gradients(self.inputs, outputs)
-        self.reach.check_clones(self.inputs)
-        bases = {functional.storage_of(x): functional.base_of(x) for x in self.inputs if functional.is_written(x)}
-        for x in (x for x in outputs if functional.is_written(x) and x.requires_grad):
-            base = functional.base_of(x)
-            if bases.get(functional.storage_of(x), base) is not base:  # it would be made anew, with the input's history
-                what = "returns a detached alias of an input, to which a write has given a gradient"
-                raise UntraceableError(what, "Return a clone of it")
+        cloned = [x for x in self.inputs if functional.is_written(x) and x.requires_grad and torch.is_grad_enabled()]
+        self.reach.check_clones(cloned)
+        with functional.unrecorded():
+            self.loses_gaps |= not all(map(is_dense, cloned))
+        self.reads_storage |= epilogue.check_restrided(self.inputs)
+        epilogue.check_views(self.inputs, outputs)
+
+    def _check_copy(self, node: Node | None, given: Any, result: Any) -> None:
+        """After the first run, a written input that needs a gradient is a compact clone. A `reshape` can tell."""
+        sources = functional.storages_in(given)
+        copies = sources.isdisjoint(functional.storages_in(result))
+        if sources and self.copies.setdefault(node, copies) != copies and self.loses_gaps:
+            raise self._refusal("reshapes a written input that has gaps and needs a gradient")
 
     def _watched(self, node: Node | None, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
             self.node, self.mended = node, []
             with self:
                 result = function(*args, **kwargs)
+            self._check_copy(node, (args, kwargs), result)
             for base in self.mended:
                 self._watch_backward(base.grad_fn)
             return result
@@ -134,7 +144,7 @@ class Writes(torch_private.TorchDispatchMode):
     def _write(self, operator: Any, args: Any, kwargs: Any, targets: list[Any]) -> Any:
         roots = {id(root): root for root in map(self._root, targets)}
         before = {key: functional.apart(root) for key, root in roots.items()}
-        self.reach.note_writes(map(functional.storage_of, targets))
+        self.reach.note_writes(functional.storages_in(targets))
         with functional.unrecorded():
             inexact = {id(x): x for x in targets if self._is_inexact(x)}
         is_aten = getattr(operator, "namespace", None) == "aten"  # the others keep the strides of what they write
