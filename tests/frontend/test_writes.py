@@ -194,12 +194,20 @@ def input_written_later(x):
     return view
 
 
+def shape_changed_later(x):
+    base = x * 2
+    view = base[1:-1].as_strided((5,), (3,))
+    base.detach().view(-1).unsqueeze_(0)
+    return view * 3
+
+
 REACHING = {
     "base": base_written_later,
     "gaps": gaps_given_a_gradient_later,
     "input": input_written_later,
     "view": lambda x: (x * 2)[1:-1].as_strided((5,), (3,)).mul_(2) * 3,
     "view of a view": lambda x: (x * 2).as_strided((2,), (1,)).as_strided((5,), (3,)).mul_(2) * 3,
+    "shape": shape_changed_later,
     "caller": lambda x: (x * 2)[1:-1].as_strided((5,), (3,)),
 }
 
@@ -335,6 +343,29 @@ def test_an_input_that_is_written_and_transposed_may_move():
     function = compiled(program, False, fallback="allow")
     for part in lambda x: x[:4].clone(), lambda x: x[2:], lambda x: x[:4], lambda x: x[:, ::2]:
         assert with_gradient(function, part) == with_gradient(program, part)
+
+
+def test_inputs_that_overlap_and_need_a_gradient_are_compiled():
+    def program(x, y):
+        return y.add_(1).sum() * x
+
+    function = compiled(program)
+    got = with_gradient(lambda whole: function(whole[:4], whole[2:]), lambda x: x)
+    assert got == with_gradient(lambda whole: program(whole[:4], whole[2:]), lambda x: x)
+
+
+@pytest.mark.parametrize("before", [1, 3])
+def test_views_of_one_result_beside_inputs_that_overlap(before):
+    def program(x, y):
+        result = y * 2
+        y.add_(1)
+        return *(y * n for n in range(before)), result, result[1:-1], x * 3
+
+    def joined(function):
+        return lambda whole: torch.cat(function(whole[:4], whole))
+
+    function = compiled(program, fallback="allow")
+    assert with_gradient(joined(function), lambda x: x) == with_gradient(joined(program), lambda x: x)
 
 
 def test_slices_of_one_cache_compile_again_only_if_they_overlap():

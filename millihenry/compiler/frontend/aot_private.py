@@ -75,6 +75,11 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return run
 
 
+def remakes_views_of_results(metadata: Any) -> bool:
+    """Whether AOTAutograd makes any output anew, as a view of another result of the graph."""
+    return any(x.output_type.name.startswith("alias_of_intermediate") for x in metadata.output_info)
+
+
 def plain_outputs(metadata: Any) -> list[bool] | None:
     """Whether each output has a gradient, if AOTAutograd has no mutation, alias or effect to see to for this graph."""
     if metadata.tokens or metadata.grad_enabled_mutation is not None or metadata.dynamic_outputs:

@@ -109,6 +109,9 @@ class _Tracing:
                 keep_inference_input_mutations=True,
             )
         guard_overlaps(module, self.inputs, writes)
+        if writes.merged() and aot_private.remakes_views_of_results(self.metadata):  # it renumbers them as if inputs
+            what = "writes to inputs that overlap, and returns several views of one result that needs a gradient"
+            raise UntraceableError(what, "Clone one of those inputs")
         if plain := self.plain():
             return plain.joined(self.compile), plain
         if self.backward_graph is not None:

@@ -64,7 +64,7 @@ class Reach:
 
     def check_clones(self, cloned: Sequence[Any]) -> None:
         """Tracing puts a clone in the place of a written input that needs a gradient, and a clone is compact."""
-        for x in cloned:
+        for x in (x for x in cloned if not functional.views_behind(x)):  # merged inputs were checked in the first run
             for read in self.reads.get(functional.storage_of(x), ()):
                 with functional.unrecorded():
                     is_kept = is_whole(x) or (is_dense(x) and not self.leaves(x))

@@ -68,7 +68,7 @@ class Writes(torch_private.TorchDispatchMode):
         try:
             yield
         except Exception as error:
-            if type(error) not in (AssertionError, NotImplementedError, RuntimeError, ValueError):
+            if type(error) not in (AssertionError, IndexError, NotImplementedError, RuntimeError, ValueError):
                 raise
             reason = str(error).strip().partition("\n")[0]
             line = origin_of(self.node).line if self.node else ""
@@ -133,6 +133,8 @@ class Writes(torch_private.TorchDispatchMode):
         kwargs = kwargs or {}
         for x in filter(functional.is_functional, pytree.tree_leaves((args, kwargs))):
             self.roots.setdefault(functional.storage_of(x), functional.base_of(x))
+        if torch.Tag.inplace_view in getattr(operator, "tags", ()):  # autograd counts that as a write
+            self.reach.note_writes(functional.storages_in(args[0]))
         if operator in READ_STORAGE:
             self.reads_storage = True
             result = (scatter_strided if operator is aten.as_strided_scatter.default else operator)(*args, **kwargs)
