@@ -368,6 +368,52 @@ def test_views_of_one_result_beside_inputs_that_overlap(before):
     assert with_gradient(joined(function), lambda x: x) == with_gradient(joined(program), lambda x: x)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_windows_of_a_parameter_with_gaps_are_written_without_a_gradient(dynamic):
+    def program(x):
+        with torch.no_grad():
+            x.unfold(0, 2, 3).neg_()
+        return x * 2
+
+    def gaps(x):
+        return x[:, 1::2]
+
+    assert with_gradient(compiled(program, dynamic), gaps) == with_gradient(program, gaps)
+
+
+def rows(x):
+    return x[:4], x[2:]
+
+
+def apart(x):
+    return x[:4] * 1, x.detach()[2:].clone()
+
+
+def negated_without_grad(x, y):
+    with torch.no_grad():
+        x.neg_()
+    return (y[1:],)
+
+
+REMADE = {
+    "an input that overlaps": (lambda x, y: (x.mul_(2), y * 3), rows),
+    "as_strided of an input that overlaps": (lambda x, y: (y.mul_(2) * 3, x.diagonal().as_strided((3,), (1,))), rows),
+    "overlap under no_grad": (negated_without_grad, rows),
+    "an input written in the graph": (lambda x, y: (x.mul_(2) * 3, y * 5, y.add_(1)), apart),
+    "a transposed input": (lambda x, y: (x * 2, y.contiguous().t_()[::2]), apart),
+    "a transposed result": (lambda x, y: ((z := (x * 2).t_()), z[:, 1:-1]), apart),
+}
+
+
+@pytest.mark.parametrize(("program", "parts"), REMADE.values(), ids=REMADE)
+def test_outputs_that_are_made_anew_after_the_graph(program, parts):
+    def joined(function):
+        return lambda whole: torch.cat([x.flatten() for x in function(*parts(whole))])
+
+    function = compiled(program, fallback="allow")
+    assert with_gradient(joined(function), lambda x: x) == with_gradient(joined(program), lambda x: x)
+
+
 def test_slices_of_one_cache_compile_again_only_if_they_overlap():
     def program(keys, values):
         keys[1] = 7

@@ -12,7 +12,7 @@ from millihenry.codegen.variants import variants
 from millihenry.ir.index.arithmetic import floordiv, minimum
 from millihenry.ir.rewrite import substitute
 from tests import support
-from tests.fuzz import attention, oracle, steps
+from tests.fuzz import aliases, attention, oracle, steps
 from tests.fuzz.campaign import drawn, judge, save
 from tests.fuzz.case import Case
 from tests.fuzz.programs import programs
@@ -47,6 +47,11 @@ def test_random_programs_agree_with_eager(seed, sequences, tmp_path):
     counts = collections.Counter(judge(case, tmp_path / f"{number}.py") for number, case in cases)
     assert not counts["failed"], "\n".join(path.read_text() for path in tmp_path.iterdir())
     assert counts["agreed"] >= 20
+
+
+def test_random_views_and_writes_agree_with_eager():
+    counts = collections.Counter(aliases.judge(aliases.drawn(seed)) for seed in range(60))
+    assert counts["agreed when compiled"] >= 30
 
 
 def test_random_attention_agrees_with_eager():

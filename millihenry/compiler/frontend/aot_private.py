@@ -75,9 +75,17 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return run
 
 
-def remakes_views_of_results(metadata: Any) -> bool:
-    """Whether AOTAutograd makes any output anew, as a view of another result of the graph."""
-    return any(x.output_type.name.startswith("alias_of_intermediate") for x in metadata.output_info)
+def remade_outputs(metadata: Any) -> set[str]:
+    """Which of "input", "view of an input" and "view of a result" AOTAutograd puts in the place of some output."""
+    kinds = {"is_input": "input", "alias_of_input": "view of an input", "alias_of_intermediate": "view of a result"}
+    return {kind for x in metadata.output_info for name, kind in kinds.items() if x.output_type.name.startswith(name)}
+
+
+def misplaces_returned_input(metadata: Any) -> bool:
+    """It returns an input that the graph writes at its place among the outputs, ignoring any new inputs before them."""
+    returned = (metadata.input_info[x.base_idx] for x in metadata.output_info if x.output_type.name == "is_input")
+    is_returned = any(x.mutation_type.name == "MUTATED_IN_GRAPH" for x in returned)
+    return is_returned and bool(metadata.mutated_inp_runtime_indices)
 
 
 def plain_outputs(metadata: Any) -> list[bool] | None:

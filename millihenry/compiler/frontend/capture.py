@@ -16,6 +16,7 @@ from millihenry.compiler.frontend.eager import UntraceableError, eagerly, keepin
 from millihenry.compiler.frontend.fx.extents import overlaps_itself
 from millihenry.compiler.frontend.fx.storage import return_views_of_inputs
 from millihenry.compiler.frontend.lowered import Compile, Lowered
+from millihenry.compiler.frontend.mutation import epilogue
 from millihenry.compiler.frontend.mutation.overlaps import guard_overlaps
 from millihenry.compiler.frontend.mutation.writes import Writes
 from millihenry.compiler.frontend.stages import JOINT_REWRITES, REWRITES, Stages
@@ -109,9 +110,7 @@ class _Tracing:
                 keep_inference_input_mutations=True,
             )
         guard_overlaps(module, self.inputs, writes)
-        if writes.merged() and aot_private.remakes_views_of_results(self.metadata):  # it renumbers them as if inputs
-            what = "writes to inputs that overlap, and returns several views of one result that needs a gradient"
-            raise UntraceableError(what, "Clone one of those inputs")
+        epilogue.check_outputs(self.metadata, bool(writes.merged()), writes.returns_restrided)
         if plain := self.plain():
             return plain.joined(self.compile), plain
         if self.backward_graph is not None:

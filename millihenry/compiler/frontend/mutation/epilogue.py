@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from millihenry.compiler.frontend import aot_private
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.mutation import functional_private as functional
 from millihenry.compiler.frontend.mutation.reach import is_whole
@@ -20,6 +21,12 @@ def check_restrided(inputs: Sequence[Any]) -> bool:
     return bool(found)
 
 
+def check_merged(merged: Sequence[Any]) -> None:
+    """The common base of inputs that overlap gets its new value with gradients on, and would lose its history."""
+    if torch.is_grad_enabled() and any(x.requires_grad and functional.is_written_without_grad(x) for x in merged):
+        raise UntraceableError("writes under no_grad to inputs that overlap and need a gradient", "Clone one of them")
+
+
 def check_views(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
     """A returned view is made from its base with gradients on, and so gets the history of that base."""
     bases = {functional.storage_of(x): functional.base_of(x) for x in inputs if functional.is_written(x)}
@@ -31,3 +38,18 @@ def check_views(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if bases.get(functional.storage_of(x), base) is not base:
             what = "returns a detached alias of an input, to which a write has given a gradient"
             raise UntraceableError(what, "Return a clone of it")
+
+
+def check_outputs(metadata: Any, has_merged: bool, returns_restrided: bool) -> None:
+    """Once the graph is traced, and AOTAutograd has said which outputs it makes itself."""
+    remade = aot_private.remade_outputs(metadata)
+    # Merging renumbers a result as if it were an input, and torch 2.11 returns the common base in an input's place.
+    if has_merged and not remade.isdisjoint({"input", "view of a result"}):
+        what = "writes to inputs that overlap, and returns an input or several views of one result"
+        raise UntraceableError(what, "Clone one of those inputs")
+    if returns_restrided and remade - {"input"}:  # replaying the view repeats that change, or misses it
+        what = "returns a view of a tensor whose shape it has changed in place"
+        raise UntraceableError(what, "Take a view, in place of changing the shape")
+    if aot_private.misplaces_returned_input(metadata):
+        what = "returns an input that it writes without a gradient, and writes another with one"
+        raise UntraceableError(what, "Leave that input out of the results")

@@ -75,6 +75,10 @@ def is_written(x: Any) -> bool:
     return is_functional(x) and _torch._functionalize_has_data_mutation(x.elem)
 
 
+def is_written_without_grad(x: Any) -> bool:
+    return is_written(x) and _torch._functionalize_are_all_mutations_under_no_grad_or_inference_mode(x.elem)
+
+
 def is_restrided(x: Any) -> bool:
     """Whether its own shape or strides have been changed in place."""
     return is_functional(x) and _torch._functionalize_has_metadata_mutation(x.elem)

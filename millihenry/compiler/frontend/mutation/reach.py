@@ -48,14 +48,14 @@ class Reach:
         for read in (read for storage in storages for read in self.reads.get(storage, ())):
             read.may_change = True
 
-    def check_gradients(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def check_gradients(self, replayed: set[int], outputs: Sequence[Any]) -> None:
         """After a write, eager sends a view's gradient straight to its base.
 
         Tracing sends it through each view between them, which drops the elements that those do not show. The caller
-        may write to a view that is returned, but one of an input is made anew by eager.
+        may write to a view that is returned, unless it is in one of the storages whose views are `replayed` by eager.
         """
         views = [x for x in filter(functional.is_functional, outputs) if "as_strided" in functional.views_behind(x)]
-        self.note_writes(functional.storages_in(views) - functional.storages_in(inputs))
+        self.note_writes(functional.storages_in(views) - replayed)
         for read in (read for reads in self.reads.values() for read in reads):
             has_gradient = read.is_differentiable and functional.base_of(read.x).requires_grad
             if has_gradient and read.may_change and not read.stays_inside():

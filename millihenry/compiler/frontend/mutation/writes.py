@@ -46,6 +46,8 @@ class Writes(torch_private.TorchDispatchMode):
         self.reach = Reach()
         self.copies: dict[Node | None, bool] = {}  # whether each node's results had new storages in the first run
         self.loses_gaps = False  # an input with gaps is a compact clone in the later runs
+        self.restrided: set[int] = set()  # the storages in which a tensor's shape was changed in place
+        self.returns_restrided = False
         self.node: Node | None = None
         self.mended: list[torch.Tensor] = []  # the bases of what that node has written through inexact views
 
@@ -87,15 +89,19 @@ class Writes(torch_private.TorchDispatchMode):
         return [n for n, x in enumerate(self.inputs) if self.reach.leaves(x)]
 
     def _begin(self, *inputs: Any) -> None:
-        self.inputs, self.roots, self.reach = list(inputs), {}, Reach()
+        self.inputs, self.roots, self.reach, self.restrided = list(inputs), {}, Reach(), set()
 
     def _end(self, outputs: tuple[Any, ...]) -> None:
-        self.reach.check_gradients(self.inputs, outputs)
+        merged = [self.inputs[n] for n in self.merged()]
+        self.reach.check_gradients(functional.storages_in(self.inputs) - functional.storages_in(merged), outputs)
         cloned = [x for x in self.inputs if functional.is_written(x) and x.requires_grad and torch.is_grad_enabled()]
         self.reach.check_clones(cloned)
         with functional.unrecorded():
             self.loses_gaps |= not all(map(is_dense, cloned))
         self.reads_storage |= epilogue.check_restrided(self.inputs)
+        views = [x for x in outputs if functional.is_functional(x) and functional.views_behind(x)]
+        self.returns_restrided |= not self.restrided.isdisjoint(functional.storages_in(views))
+        epilogue.check_merged(merged)
         epilogue.check_views(self.inputs, outputs)
 
     def _check_copy(self, node: Node | None, given: Any, result: Any) -> None:
@@ -135,6 +141,7 @@ class Writes(torch_private.TorchDispatchMode):
             self.roots.setdefault(functional.storage_of(x), functional.base_of(x))
         if torch.Tag.inplace_view in getattr(operator, "tags", ()):  # autograd counts that as a write
             self.reach.note_writes(functional.storages_in(args[0]))
+            self.restrided |= functional.storages_in(args[0])
         if operator in READ_STORAGE:
             self.reads_storage = True
             result = (scatter_strided if operator is aten.as_strided_scatter.default else operator)(*args, **kwargs)

@@ -64,5 +64,7 @@ def as_strided_scatter(build: Builder, x: Tensor, new: Tensor, shape: At, stride
     target = _into_buffer(build, x, shape, strides, offset) if x.whole else None
     if target is not None:
         return scattered(build, x, new, target, repeats=dense_order(shape, strides) is None)
-    arguments = build.alias(x), new, shape, strides, offset
+    # ATen refuses a tensor with gaps that requires a gradient, as an input may.
+    detached = build.call(aten.detach.default, build.alias(x), role="host", aliases=True)
+    arguments = build.alias(detached), new, shape, strides, offset
     return build.call(aten.as_strided_scatter.default, *arguments, role="host", aliases=True)
