@@ -369,16 +369,14 @@ def test_views_of_one_result_beside_inputs_that_overlap(before):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_windows_of_a_parameter_with_gaps_are_written_without_a_gradient(dynamic):
+@pytest.mark.parametrize("part", [lambda x: x[:, 1::2], lambda x: x[1:].t()], ids=["gaps", "transposed"])
+def test_windows_of_a_strided_input_are_written_without_a_gradient(part, dynamic):
     def program(x):
         with torch.no_grad():
             x.unfold(0, 2, 3).neg_()
-        return x * 2
+        return x * x.as_strided((2,), (8,)).sum()
 
-    def gaps(x):
-        return x[:, 1::2]
-
-    assert with_gradient(compiled(program, dynamic), gaps) == with_gradient(program, gaps)
+    assert with_gradient(compiled(program, dynamic), part) == with_gradient(program, part)
 
 
 def rows(x):

@@ -69,6 +69,14 @@ def call_operator(build: Builder, operator: Any, args: Any, kwargs: Any, role: R
     return build.call(operator, *args, role=role, keywords=dict(kwargs), **how)
 
 
+def call_on_storage(build: Builder, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Calls an operator that may see all of its first argument's storage."""
+    x, *others = args
+    if operator is torch.ops.aten.as_strided_scatter.default:  # it refuses a strided tensor that requires a gradient
+        x = build.call(torch.ops.aten.detach.default, build.alias(x), role="host", aliases=True)
+    return call_operator(build, operator, (build.alias(x), *others), kwargs, "host", aliases=True)
+
+
 def _used_results(build: Builder) -> Any:
     """Without those that nothing reads, which a library may leave undefined or shape as it likes."""
     node = build.node

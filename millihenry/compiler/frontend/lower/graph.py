@@ -248,7 +248,7 @@ class Lowering:
             result = self.attempt(lowering, args, kwargs)
             return calls.call_higher_order(build, target, args, kwargs) if result is NotImplemented else result
         if node in self.keepers:
-            return calls.call_operator(build, target, (build.alias(args[0]), *args[1:]), kwargs, "host", aliases=True)
+            return calls.call_on_storage(build, target, args, kwargs)
         if node in build.foreseen:
             return build.foreseen[node]
         given = [x for source in node.all_input_nodes for x in tensors_in(source.meta.get("val"))]

@@ -94,7 +94,8 @@ class Writes(torch_private.TorchDispatchMode):
     def _end(self, outputs: tuple[Any, ...]) -> None:
         merged = [self.inputs[n] for n in self.merged()]
         self.reach.check_gradients(functional.storages_in(self.inputs) - functional.storages_in(merged), outputs)
-        cloned = [x for x in self.inputs if functional.is_written(x) and x.requires_grad and torch.is_grad_enabled()]
+        written = (x for x in self.inputs if functional.is_written(x) and not functional.is_written_without_grad(x))
+        cloned = [x for x in written if x.requires_grad and torch.is_grad_enabled()]
         self.reach.check_clones(cloned)
         with functional.unrecorded():
             self.loses_gaps |= not all(map(is_dense, cloned))

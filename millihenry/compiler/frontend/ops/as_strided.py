@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from millihenry.compiler.frontend.lower.builder import Builder
+from millihenry.compiler.frontend.lower.calls import call_on_storage
 from millihenry.compiler.frontend.lower.registry import lowers
 from millihenry.compiler.frontend.lower.strided import dense_order
 from millihenry.compiler.frontend.lower.tensor import At, Meta, Tensor
@@ -64,7 +65,4 @@ def as_strided_scatter(build: Builder, x: Tensor, new: Tensor, shape: At, stride
     target = _into_buffer(build, x, shape, strides, offset) if x.whole else None
     if target is not None:
         return scattered(build, x, new, target, repeats=dense_order(shape, strides) is None)
-    # ATen refuses a tensor with gaps that requires a gradient, as an input may.
-    detached = build.call(aten.detach.default, build.alias(x), role="host", aliases=True)
-    arguments = build.alias(detached), new, shape, strides, offset
-    return build.call(aten.as_strided_scatter.default, *arguments, role="host", aliases=True)
+    return call_on_storage(build, aten.as_strided_scatter.default, (x, new, shape, strides, offset), {})
