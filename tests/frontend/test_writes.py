@@ -412,6 +412,13 @@ def test_outputs_that_are_made_anew_after_the_graph(program, parts):
     assert with_gradient(joined(function), lambda x: x) == with_gradient(joined(program), lambda x: x)
 
 
+def test_a_pool_that_restrides_its_result_is_compiled_beside_other_views():
+    def program(x):
+        return F.adaptive_avg_pool2d(x, 1).flatten(1), x[1:]
+
+    check(program, ramp(2, 3, 4, 4).contiguous(memory_format=torch.channels_last), grad=True)
+
+
 def test_slices_of_one_cache_compile_again_only_if_they_overlap():
     def program(keys, values):
         keys[1] = 7

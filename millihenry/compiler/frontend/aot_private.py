@@ -75,10 +75,9 @@ def boxed(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return run
 
 
-def remade_outputs(metadata: Any) -> set[str]:
-    """Which of "input", "view of an input" and "view of a result" AOTAutograd puts in the place of some output."""
-    kinds = {"is_input": "input", "alias_of_input": "view of an input", "alias_of_intermediate": "view of a result"}
-    return {kind for x in metadata.output_info for name, kind in kinds.items() if x.output_type.name.startswith(name)}
+def returns_input_or_shared_view(metadata: Any) -> bool:
+    """Whether AOTAutograd puts an input, or a view that it makes of another result, in the place of some output."""
+    return any(x.output_type.name.startswith(("is_input", "alias_of_intermediate")) for x in metadata.output_info)
 
 
 def misplaces_returned_input(metadata: Any) -> bool:

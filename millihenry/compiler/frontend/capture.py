@@ -110,7 +110,7 @@ class _Tracing:
                 keep_inference_input_mutations=True,
             )
         guard_overlaps(module, self.inputs, writes)
-        epilogue.check_outputs(self.metadata, bool(writes.merged()), writes.returns_restrided)
+        epilogue.check_outputs(self.metadata, bool(writes.merged()))
         if plain := self.plain():
             return plain.joined(self.compile), plain
         if self.backward_graph is not None:

@@ -1,5 +1,6 @@
 """Refuses what AOTAutograd would get wrong after a graph has run, when it updates inputs and makes views anew."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,16 +41,22 @@ def check_views(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             raise UntraceableError(what, "Return a clone of it")
 
 
-def check_outputs(metadata: Any, has_merged: bool, returns_restrided: bool) -> None:
+def check_replays(inputs: Sequence[Any], outputs: Sequence[Any], restrided: set[int]) -> None:
+    """Replaying a returned view repeats or misses a change of shape made in place, in one of these storages."""
+    tensors, given = [x for x in outputs if functional.is_functional(x)], functional.storages_in(inputs)
+    holders = collections.Counter(map(functional.storage_of, tensors))
+    for x in (x for x in tensors if functional.storage_of(x) in restrided and x._base is not None):
+        if functional.storage_of(x) in given or (x.requires_grad and holders[functional.storage_of(x)] > 1):
+            what = "returns a view of a tensor whose shape it has changed in place"
+            raise UntraceableError(what, "Take a view, in place of changing the shape")
+
+
+def check_outputs(metadata: Any, has_merged: bool) -> None:
     """Once the graph is traced, and AOTAutograd has said which outputs it makes itself."""
-    remade = aot_private.remade_outputs(metadata)
     # Merging renumbers a result as if it were an input, and torch 2.11 returns the common base in an input's place.
-    if has_merged and not remade.isdisjoint({"input", "view of a result"}):
+    if has_merged and aot_private.returns_input_or_shared_view(metadata):
         what = "writes to inputs that overlap, and returns an input or several views of one result"
         raise UntraceableError(what, "Clone one of those inputs")
-    if returns_restrided and remade - {"input"}:  # replaying the view repeats that change, or misses it
-        what = "returns a view of a tensor whose shape it has changed in place"
-        raise UntraceableError(what, "Take a view, in place of changing the shape")
     if aot_private.misplaces_returned_input(metadata):
         what = "returns an input that it writes without a gradient, and writes another with one"
         raise UntraceableError(what, "Leave that input out of the results")

@@ -47,7 +47,6 @@ class Writes(torch_private.TorchDispatchMode):
         self.copies: dict[Node | None, bool] = {}  # whether each node's results had new storages in the first run
         self.loses_gaps = False  # an input with gaps is a compact clone in the later runs
         self.restrided: set[int] = set()  # the storages in which a tensor's shape was changed in place
-        self.returns_restrided = False
         self.node: Node | None = None
         self.mended: list[torch.Tensor] = []  # the bases of what that node has written through inexact views
 
@@ -100,8 +99,7 @@ class Writes(torch_private.TorchDispatchMode):
         with functional.unrecorded():
             self.loses_gaps |= not all(map(is_dense, cloned))
         self.reads_storage |= epilogue.check_restrided(self.inputs)
-        views = [x for x in outputs if functional.is_functional(x) and functional.views_behind(x)]
-        self.returns_restrided |= not self.restrided.isdisjoint(functional.storages_in(views))
+        epilogue.check_replays(self.inputs, outputs, self.restrided)
         epilogue.check_merged(merged)
         epilogue.check_views(self.inputs, outputs)
 
