@@ -17,7 +17,8 @@ _SYNCHRONISING = (torch.cuda.synchronize, torch.accelerator.synchronize)
 class UntraceableError(RuntimeError):
     """No functional graph would do what eager does."""
 
-    def __init__(self, what: str, advice: str, line: str = "") -> None:
+    def __init__(self, what: str, advice: str, node: Node | None = None) -> None:
+        line = origin_of(node).line if node else ""
         self.reason = f"{line}: {what}" if line else what
         super().__init__(
             f'the function {what}, which cannot be compiled. {advice}, or set the option fallback to "allow" to have '
@@ -73,4 +74,4 @@ def refuse_streams(module: GraphModule) -> None:
             or any(isinstance(x, torch.Stream | torch.Event) for x in given)
         ):
             advice = "Compile the work between such calls, and make them outside it"
-            raise UntraceableError("uses a stream or an event", advice, origin_of(node).line)
+            raise UntraceableError("uses a stream or an event", advice, node)

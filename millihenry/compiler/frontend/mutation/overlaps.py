@@ -3,6 +3,7 @@
 Tracing goes by which inputs share memory, yet nothing in PyTorch checks that at a call.
 """
 
+import collections
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
@@ -80,14 +81,15 @@ class _Overlaps:
         }
         first: dict[Any, int] = {}
         bases = [(first.setdefault(tensors[n].untyped_storage(), n), self._base(tensors[n], n)) for n in self.merged]
-        reaches = any(
-            tensors[a].untyped_storage() is x.untyped_storage()
-            for a in self.reaching
-            for b in self.written - {a}
-            for x in torch_private.inner_tensors(tensors[b])
-            if not self.merged >= {a, b}
-        )
-        return pairs, tuple(bases), reaches
+        return pairs, tuple(bases), bool(self.reaching) and self._reaches_written(tensors)
+
+    def _reaches_written(self, tensors: Sequence[Any]) -> bool:
+        writers = collections.defaultdict(list)
+        for b in self.written:
+            for x in torch_private.inner_tensors(tensors[b]):
+                writers[x.untyped_storage()].append(b)
+        pairs = ((a, b) for a in self.reaching for b in writers[tensors[a].untyped_storage()])
+        return any(a != b and not self.merged >= {a, b} for a, b in pairs)
 
     def _base(self, x: torch.Tensor, position: int) -> Hashable:
         """AOTAutograd passes a view's base if it has one, and else its whole storage."""

@@ -10,7 +10,6 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.fx.extents import is_dense, overlaps_itself, shows
-from millihenry.compiler.frontend.fx.origins import origin_of
 from millihenry.compiler.frontend.fx.storage import fills_storage
 from millihenry.compiler.frontend.mutation import functional_private as functional
 
@@ -28,9 +27,6 @@ class _Read:
         """It may add guards, so it is asked only where the answer matters."""
         with functional.unrecorded():
             return is_whole(self.x) or (self.view is not None and shows(self.x, self.view))
-
-    def refusal(self, what: str, advice: str) -> UntraceableError:
-        return UntraceableError(what, advice, origin_of(self.node).line if self.node else "")
 
 
 class Reach:
@@ -60,17 +56,17 @@ class Reach:
             has_gradient = read.is_differentiable and functional.base_of(read.x).requires_grad
             if has_gradient and read.may_change and not read.stays_inside():
                 what = "differentiates an as_strided that reaches outside its argument, and may be written afterwards"
-                raise read.refusal(what, "Call as_strided on a tensor that shows all of those elements")
+                raise UntraceableError(what, "Call as_strided on a tensor that shows all of those elements", read.node)
 
     def check_clones(self, cloned: Sequence[Any]) -> None:
         """Tracing puts a clone in the place of a written input that needs a gradient, and a clone is compact."""
         for x in (x for x in cloned if not functional.views_behind(x)):  # merged inputs were checked in the first run
-            for read in self.reads.get(functional.storage_of(x), ()):
+            if reads := self.reads.get(functional.storage_of(x)):
                 with functional.unrecorded():
                     is_kept = is_whole(x) or (is_dense(x) and not self.leaves(x))
                 if not is_kept:
                     what = "calls as_strided on a part of a storage that is written and needs a gradient"
-                    raise read.refusal(what, "Pass the whole tensor, or clone that input")
+                    raise UntraceableError(what, "Pass the whole tensor, or clone that input", reads[0].node)
 
     def leaves(self, x: Any) -> bool:
         """Whether anything may read memory around this input, in this call or a later one."""

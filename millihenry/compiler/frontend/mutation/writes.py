@@ -19,7 +19,6 @@ from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.decompositions.scatters import scatter_strided
 from millihenry.compiler.frontend.eager import UntraceableError
 from millihenry.compiler.frontend.fx.extents import is_dense, overlaps_itself, shows
-from millihenry.compiler.frontend.fx.origins import origin_of
 from millihenry.compiler.frontend.fx.storage import READ_STORAGE, fills_storage, modules_in, nodes_in
 from millihenry.compiler.frontend.mutation import epilogue
 from millihenry.compiler.frontend.mutation import functional_private as functional
@@ -72,8 +71,8 @@ class Writes(torch_private.TorchDispatchMode):
             if type(error) not in (AssertionError, IndexError, NotImplementedError, RuntimeError, ValueError):
                 raise
             reason = str(error).strip().partition("\n")[0]
-            line = origin_of(self.node).line if self.node else ""
-            raise UntraceableError(f'makes PyTorch\'s tracing fail with "{reason}"', "Avoid that", line) from error
+            what = f'makes PyTorch\'s tracing fail with "{reason}"'
+            raise UntraceableError(what, "Avoid that", self.node) from error
 
     def written(self) -> list[int]:
         """The positions of the inputs that the graph writes, once it is traced."""
@@ -105,9 +104,11 @@ class Writes(torch_private.TorchDispatchMode):
 
     def _check_copy(self, node: Node | None, given: Any, result: Any) -> None:
         """After the first run, a written input that needs a gradient is a compact clone. A `reshape` can tell."""
+        if node in self.copies and not self.loses_gaps:
+            return
         sources = functional.storages_in(given)
         copies = sources.isdisjoint(functional.storages_in(result))
-        if sources and self.copies.setdefault(node, copies) != copies and self.loses_gaps:
+        if sources and self.copies.setdefault(node, copies) != copies:
             raise self._refusal("reshapes a written input that has gaps and needs a gradient")
 
     def _watched(self, node: Node | None, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -205,7 +206,7 @@ class Writes(torch_private.TorchDispatchMode):
 
     def _refusal(self, what: str) -> UntraceableError:
         advice = "Write through a plain view of a tensor that holds each of those elements once"
-        return UntraceableError(what, advice, origin_of(self.node).line if self.node else "")
+        return UntraceableError(what, advice, self.node)
 
 
 def restore_scatters(root: GraphModule) -> None:
