@@ -91,3 +91,14 @@ def test_operands_whose_size_depends_on_data():
 def test_a_depthwise_convolution_of_one_pixel(convolve):
     x, weight = torch.randn(2, 1, 4, dtype=torch.float64).mT, torch.randn(4, 1, 3, dtype=torch.float64)
     check(lambda x, weight: convolve(x, weight, padding=int(convolve is F.conv1d) * 2, groups=4), x, weight)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_memory_format_that_shows_only_in_sizes_of_one_passes_through_pointwise_operators(dynamic):
+    def fn(pooled, x):
+        windows = x.unfold(1, 1, 2)
+        chosen = torch.where(windows > 0, windows, 0)
+        grown = [F.interpolate(y, (3, 2)) for y in (pooled.relu(), pooled * 2, pooled.sigmoid().neg())]
+        return grown, F.pad(chosen, (1, 1, 1, 1), "replicate")
+
+    check(fn, laid_out((0, 2, 3, 1), (2, 4, 1, 1)), laid_out((0, 2, 1), (2, 6, 3)).half(), dynamic=dynamic)

@@ -14,6 +14,7 @@ from millihenry.compiler.frontend.decompositions import (  # noqa: F401  (import
     interpolation,
     losses,
     norms,
+    pointwise_strides,
     pytorch,
     scatters,
     strides,
@@ -31,7 +32,8 @@ def table() -> dict[Any, Decomposition]:
 @functools.cache
 def _all() -> dict[Any, Decomposition]:
     entries = strides.with_eager_strides(pytorch.table() | foreach.table() | scatters.table() | OWN)
-    return {operator: functools.partial(_unless_refused, operator, each) for operator, each in entries.items()}
+    checked = {operator: functools.partial(_unless_refused, operator, each) for operator, each in entries.items()}
+    return pointwise_strides.with_eager_strides(checked)
 
 
 def _unless_refused(operator: Any, decomposition: Decomposition, *args: Any, **kwargs: Any) -> Any:

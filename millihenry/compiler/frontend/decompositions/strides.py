@@ -1,6 +1,7 @@
 """Gives eager's strides to the operators that PyTorch traces with others when an argument is not contiguous.
 
 Each gets a decomposition that ends in a copy to the right layout, and that copy fuses with what it copies.
+Pointwise operators are in `pointwise_strides.py`.
 """
 
 import contextlib
@@ -16,7 +17,6 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, s
 from millihenry.compiler.frontend import torch_private
 from millihenry.compiler.frontend.decompositions.registry import decomposes
 from millihenry.compiler.frontend.fx.extents import in_order, memory_order
-from millihenry.compiler.frontend.ops.dtypes import working
 from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
@@ -30,34 +30,6 @@ def _tensors(args: Sequence[Any]) -> list[Tensor]:
 
 def _hints(sizes: Sequence[Any]) -> list[int]:
     return [torch_private.hint(size) for size in sizes]
-
-
-def _elementwise(a: Any, b: Any) -> Order | None:
-    return memory_order(a + b) if len(_tensors([a, b])) == 2 else None  # the sum is never computed
-
-
-def _promoting(*args: Any) -> Order | None:
-    """An expanded operand leaves the order to the others, unless it is first copied to another dtype.
-
-    Tracing copies it to the dtype that it computes in. Eager copies only on CPU, and only to the common dtype.
-    """
-    given = [x for x in _tensors(args) if x.ndim]
-    if len(given) < 2 or not any(0 in _hints(x.stride()) for x in given):
-        return None
-    common = functools.reduce(torch.promote_types, (x.dtype for x in given))
-    shape = [max(sizes) for sizes in zip(*(_padded(x.shape, given, 1) for x in given), strict=True)]
-
-    def order(is_copied: Callable[[Tensor], bool]) -> Order:
-        operands = (torch.empty_like(x) if is_copied(x) else x for x in given)
-        spread = (zip(_padded(x.shape, given, 0), _padded(x.stride(), given, 0), shape, strict=True) for x in operands)
-        return _iteration_order(shape, [[stride * (own == size) for own, stride, size in each] for each in spread])
-
-    eager, traced = order(lambda x: x.is_cpu and x.dtype != common), order(lambda x: x.dtype != working(common))
-    return eager if [d for d in eager if shape[d] > 1] != [d for d in traced if shape[d] > 1] else None
-
-
-def _padded(sizes: Sequence[Any], others: Sequence[Tensor], fill: int) -> list[int]:
-    return [fill] * (max(x.ndim for x in others) - len(sizes)) + _hints(sizes)
 
 
 def _contiguous(*args: Any) -> Order:
@@ -87,12 +59,6 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Order |
 def _like_first(x: Tensor, *args: Any) -> Order:
     """As `empty_like` gives, also where `x` has gaps or repeats."""
     return memory_order(torch.empty_like(x))
-
-
-def _ldexp(x: Tensor, exponent: Tensor) -> Order | None:
-    if not x.is_floating_point() or exponent.is_floating_point():  # a product, and traced as one
-        return None
-    return _like_first(x) if torch.broadcast_shapes(x.shape, exponent.shape) == x.shape else _elementwise(x, exponent)
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Order | None:
@@ -148,18 +114,10 @@ def _on_cpu(rule: Rule) -> Rule:
 
 
 _RULES: dict[Rule, str] = {
-    _elementwise: """copysign.Tensor div.Tensor_mode floor_divide.default heaviside.default logaddexp.default
-        logaddexp2.default logical_and.default logical_or.default logical_xor.default special_xlog1py.default
-        xlogy.Tensor complex.default polar.default""",
-    _promoting: """add.Tensor sub.Tensor rsub.Tensor mul.Tensor div.Tensor pow.Tensor_Tensor remainder.Tensor
-        maximum.default minimum.default fmax.default fmin.default atan2.default hypot.default lerp.Scalar lerp.Tensor
-        addcmul.default addcdiv.default clamp.Tensor clamp_min.Tensor clamp_max.Tensor eq.Tensor ne.Tensor lt.Tensor
-        le.Tensor gt.Tensor ge.Tensor fmod.Tensor""",
-    _ldexp: "ldexp.Tensor",
     _index: "index.Tensor",
     _memory_format: "quantize_per_tensor.default dequantize.self",
     _like_first: "index_fill.int_Scalar index_fill.int_Tensor",
-    _contiguous: "pow.Scalar normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
+    _contiguous: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
     _batch_norm: """native_batch_norm.default _native_batch_norm_legit.no_stats _batch_norm_no_update.default
         _native_batch_norm_legit_functional.default _native_batch_norm_legit_no_training.default
         _batch_norm_with_update_functional.default""",

@@ -1,0 +1,124 @@
+"""Gives eager's strides to the results of pointwise operators, by trying each call on small tensors laid out alike.
+
+Tracing only imitates eager's rules. It copies operands that eager does not, and gives other strides to dimensions of
+size 1, from which a later operator may pick another memory format.
+"""
+
+import contextvars
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend.decompositions.registry import Decomposition
+from millihenry.compiler.frontend.lower.registry import LOWERINGS, lowering_for
+from millihenry.compiler.frontend.torch_private import pytree
+
+aten = torch.ops.aten
+
+_UNTAGGED = (aten.complex, aten.floor_divide, aten.hardswish, aten.masked_fill, aten.polar, aten.rsub)
+_OWN_DTYPES = (aten.ldexp, aten.masked_fill, aten.where)  # their operands are not promoted together
+_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+_is_inside = contextvars.ContextVar("is_inside", default=False)  # only the outermost operator's result is seen
+
+
+@dataclass(frozen=True)
+class _Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def filled(self) -> Tensor:
+        last = sum(stride * (size - 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return torch.ones(last + 1, dtype=self.dtype, device="cpu").as_strided(self.shape, self.strides)
+
+
+def with_eager_strides(decompositions: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
+    packets = {getattr(each, "overloadpacket", each) for each in (*LOWERINGS, *decompositions)}
+    operators = (getattr(each, name) for each in packets if hasattr(each, "overloads") for name in each.overloads())
+    return dict(decompositions) | {
+        operator: functools.partial(_restrided, operator, decompositions.get(operator))
+        for operator in operators
+        if _is_pointwise(operator) and (operator in decompositions or lowering_for(operator))
+    }
+
+
+def _is_pointwise(operator: Any) -> bool:
+    if operator.namespace != "aten" or operator._schema.is_mutable or operator is aten.clone.default:
+        return False
+    return torch.Tag.pointwise in operator.tags or operator.overloadpacket in _UNTAGGED
+
+
+def _restrided(operator: Any, decomposition: Decomposition | None, *args: Any, **kwargs: Any) -> Any:
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if _is_inside.get() or all(map(_is_plain, tensors)):
+        return decomposition(*args, **kwargs) if decomposition else NotImplemented
+    outside = _is_inside.set(True)
+    try:
+        result = operator(*args, **kwargs)
+    finally:
+        _is_inside.reset(outside)
+    if 0 in map(torch_private.typical, result.shape):
+        return result
+    traced, *operands = _shrunk([result, *tensors])
+    if not result.is_cpu and operator.overloadpacket not in _OWN_DTYPES:  # only a CPU copies to the common dtype
+        common = functools.reduce(torch.promote_types, (x.dtype for x in tensors if x.ndim))
+        operands = [replace(x, dtype=common) for x in operands]
+    layouts = dict(zip(map(id, tensors), operands, strict=True))
+    args, kwargs = pytree.tree_map(lambda x: layouts.get(id(x), _NUMBERS.get(type(x), x)), (args, kwargs))
+    if (order := _eager_order(operator, traced, *args, **kwargs)) is None:
+        return result
+    copy = result.permute(order).clone(memory_format=torch.contiguous_format)
+    return copy.permute([order.index(dim) for dim in range(result.ndim)])
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Contiguous, even by the strides of its dimensions of size 1."""
+    if x.layout != torch.strided:
+        return True
+    shape = [*map(torch_private.typical, x.shape)]
+    return all(torch_private.typical(stride) == math.prod(shape[dim + 1 :]) for dim, stride in enumerate(x.stride()))
+
+
+def _shrunk(tensors: Sequence[Tensor]) -> list[_Layout]:
+    """With sizes that compare as theirs do."""
+    shapes = [[*map(torch_private.typical, x.shape)] for x in tensors]
+    small = {size: min(size, rank + 3) for rank, size in enumerate(sorted({1}.union(*shapes)), -1)}
+    return [
+        _Layout(tuple(small[size] for size in shape), _small_strides(x, shape, small), x.dtype)
+        for x, shape in zip(tensors, shapes, strict=True)
+    ]
+
+
+def _small_strides(x: Tensor, shape: Sequence[int], small: dict[int, int]) -> tuple[int, ...]:
+    """They keep their order, their ties and their gaps."""
+    strides, steps = [*map(torch_private.typical, x.stride())], {0: 0, 1: 1}
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        steps.setdefault(stride, steps[max(each for each in steps if each <= stride)] + 1)
+        steps.setdefault(stride * size, steps[stride] * small[size])
+    return tuple(steps[stride] for stride in strides)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _eager_order(operator: Any, traced: _Layout, /, *args: Any, **kwargs: Any) -> list[int] | None:
+    """The dimensions of eager's result, outermost first. None if tracing's is as good, or if a CPU refuses the call."""
+    with torch_private.real_tensors():
+        args, kwargs = pytree.tree_map_only(_Layout, _Layout.filled, (args, kwargs))
+        try:
+            eager = operator(*args, **kwargs)
+        except RuntimeError:
+            return None
+        return None if _visible(eager) == _visible(traced.filled()) else _order(eager)
+
+
+def _order(x: Tensor) -> list[int]:
+    return sorted(range(x.ndim), key=lambda dim: (-x.stride()[dim] * x.size(dim), x.size(dim)))
+
+
+def _visible(x: Tensor) -> tuple[list[int], torch.memory_format]:
+    return [dim for dim in _order(x) if x.size(dim) > 1], torch_private.suggested_format(x)
