@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from millihenry.compiler.frontend import torch_private
+from millihenry.compiler.frontend import ops, torch_private  # noqa: F401  (`ops` registers the lowerings)
 from millihenry.compiler.frontend.decompositions.registry import Decomposition
 from millihenry.compiler.frontend.lower.registry import LOWERINGS, lowering_for
 from millihenry.compiler.frontend.torch_private import pytree
