@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from millihenry.compiler.frontend import decompositions
 from tests.support import check
 
 
@@ -102,3 +104,11 @@ def test_a_memory_format_that_shows_only_in_sizes_of_one_passes_through_pointwis
         return grown, F.pad(chosen, (1, 1, 1, 1), "replicate")
 
     check(fn, laid_out((0, 2, 3, 1), (2, 4, 1, 1)), laid_out((0, 2, 1), (2, 6, 3)).half(), dynamic=dynamic)
+
+
+def test_tracing_allocates_nothing_for_a_tensor_of_very_many_dimensions():
+    def fn(x):
+        return x.new_empty([2] * 50).transpose(0, 1).neg()
+
+    graph = make_fx(fn, decompositions.table(), tracing_mode="fake")(torch.ones(1)).graph
+    assert graph.output_node().args[0].meta["val"].stride()[:2] == (2**48, 2**49)

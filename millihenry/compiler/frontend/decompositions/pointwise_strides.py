@@ -24,6 +24,7 @@ aten = torch.ops.aten
 _UNTAGGED = (aten.complex, aten.floor_divide, aten.hardswish, aten.masked_fill, aten.polar, aten.rsub)
 _OWN_DTYPES = (aten.ldexp, aten.masked_fill, aten.where)  # their operands are not promoted together
 _NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+_LARGEST_TRIAL = 2**20  # in elements: a tensor of very many dimensions does not shrink
 _is_inside = contextvars.ContextVar("is_inside", default=False)  # only the outermost operator's result is seen
 
 
@@ -63,9 +64,9 @@ def _restrided(operator: Any, decomposition: Decomposition | None, *args: Any, *
         result = operator(*args, **kwargs)
     finally:
         _is_inside.reset(outside)
-    if 0 in map(torch_private.typical, result.shape):
-        return result
     traced, *operands = _shrunk([result, *tensors])
+    if not 0 < math.prod(traced.shape) <= _LARGEST_TRIAL:
+        return result
     if not result.is_cpu and operator.overloadpacket not in _OWN_DTYPES:  # only a CPU copies to the common dtype
         common = functools.reduce(torch.promote_types, (x.dtype for x in tensors if x.ndim))
         operands = [replace(x, dtype=common) for x in operands]
