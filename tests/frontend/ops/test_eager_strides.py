@@ -112,3 +112,12 @@ def test_tracing_allocates_nothing_for_a_tensor_of_very_many_dimensions():
 
     graph = make_fx(fn, decompositions.table(), tracing_mode="fake")(torch.ones(1)).graph
     assert graph.output_node().args[0].meta["val"].stride()[:2] == (2**48, 2**49)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_complex_numbers_from_an_expanded_part(dynamic):
+    def fn(a, b):
+        spread = a.expand_as(b)
+        return torch.complex(spread, b), torch.polar(spread, b)
+
+    check(fn, laid_out((1, 2, 0), (2, 4, 3))[:1], laid_out((1, 0, 2), (2, 4, 3)), dynamic=dynamic)

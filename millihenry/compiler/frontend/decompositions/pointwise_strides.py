@@ -22,6 +22,7 @@ from millihenry.compiler.frontend.torch_private import pytree
 aten = torch.ops.aten
 
 _UNTAGGED = (aten.complex, aten.floor_divide, aten.hardswish, aten.masked_fill, aten.polar, aten.rsub)
+_FROM_PARTS = (aten.complex.default, aten.polar.default)  # compiled without a lowering or a decomposition
 _OWN_DTYPES = (aten.ldexp, aten.masked_fill, aten.where)  # their operands are not promoted together
 _NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 _LARGEST_TRIAL = 2**20  # in elements: a tensor of very many dimensions does not shrink
@@ -40,12 +41,13 @@ class _Layout:
 
 
 def with_eager_strides(decompositions: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
-    packets = {getattr(each, "overloadpacket", each) for each in (*LOWERINGS, *decompositions)}
+    rewritten = {*decompositions, *_FROM_PARTS}
+    packets = {getattr(each, "overloadpacket", each) for each in (*LOWERINGS, *rewritten)}
     operators = (getattr(each, name) for each in packets if hasattr(each, "overloads") for name in each.overloads())
     return dict(decompositions) | {
         operator: functools.partial(_restrided, operator, decompositions.get(operator))
         for operator in operators
-        if _is_pointwise(operator) and (operator in decompositions or lowering_for(operator))
+        if _is_pointwise(operator) and (operator in rewritten or lowering_for(operator))
     }
 
 
