@@ -76,6 +76,7 @@ def _restrided(operator: Any, decomposition: Decomposition | None, *args: Any, *
     args, kwargs = pytree.tree_map(lambda x: layouts.get(id(x), _NUMBERS.get(type(x), x)), (args, kwargs))
     if (order := _eager_order(operator, traced, *args, **kwargs)) is None:
         return result
+    # Not `in_order`, whose `contiguous` would leave the strides of dimensions of size 1 as they are.
     copy = result.permute(order).clone(memory_format=torch.contiguous_format)
     return copy.permute([order.index(dim) for dim in range(result.ndim)])
 
@@ -91,7 +92,7 @@ def _is_plain(x: Tensor) -> bool:
 def _shrunk(tensors: Sequence[Tensor]) -> list[_Layout]:
     """With sizes that compare as theirs do."""
     shapes = [[*map(torch_private.typical, x.shape)] for x in tensors]
-    small = {size: min(size, rank + 3) for rank, size in enumerate(sorted({1}.union(*shapes)), -1)}
+    small = {size: min(size, most) for most, size in enumerate(sorted({1}.union(*shapes)), 2)}
     return [
         _Layout(tuple(small[size] for size in shape), _small_strides(x, shape, small), x.dtype)
         for x, shape in zip(tensors, shapes, strict=True)
