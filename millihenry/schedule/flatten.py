@@ -19,6 +19,7 @@ from millihenry.ir.loops import moved
 from millihenry.ir.program import Effect, Nest, Program, Store
 from millihenry.ir.rewrite import Rewriter, Substitution, Transform
 from millihenry.ir.values import Buffer, Fold, IRError, Load, Node, Sort, Value
+from millihenry.schedule.hoisting import safe_to_hoist
 from millihenry.schedule.masks import as_guard
 from millihenry.schedule.padding import with_padded_sides
 from millihenry.schedule.peel import peeled
@@ -52,7 +53,7 @@ def outline(nest: Nest, target: Target) -> Outline:
         Dim(axis, axis in parallel, any(stride_along(address, axis) in (1, -1) for address in addresses))
         for axis in (*parallel, *flatten.serial)
     ]
-    plain = Outline(nest, tuple(sorted(dims, key=lambda dim: dim.contiguous)), vector)
+    plain = safe_to_hoist(Outline(nest, tuple(sorted(dims, key=lambda dim: dim.contiguous)), vector))
     return plain if dots_in(nest) else peeled(plain, target)
 
 

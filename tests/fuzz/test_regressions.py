@@ -165,3 +165,22 @@ def test_a_kernel_for_which_triton_fails_to_remove_conversions_still_builds():
 
     options = {"target": Target(processors=2, block=64, row=256), "tiling": looped, "audit": True}
     compare(program, [[ramp(5, 5) / 8, ramp(63)]], dynamic=True, rounded=["output 0", "output 1"], **options)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: (padded := F.pad(x, [1, 0], value=1))[padded > 0].cumsum(0),
+        lambda x: x.expand(-1, 5).flatten().sum(),
+        lambda x: x.expand(-1, 5).flatten().cumsum(0),
+        lambda x: x.expand(-1, 5).sum(),
+    ],
+)
+def test_a_load_that_leaves_an_empty_loop_stays_inside_its_buffer(use):
+    """The slice has one row or none, so its address needs no axis. With none, it starts at the end of `found`."""
+
+    def program(x):
+        found = x.nonzero() * 2
+        return [use(found[3:4]), found]
+
+    compare(program, [[torch.arange(4) < count] for count in (4, 3, 0)])
