@@ -20,6 +20,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=10_000, help="programs to compare")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
+    parser.add_argument("--patience", type=float, default=900, help="seconds after which a program has hung")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--skip", type=int, default=0, help="pass over this many programs, to go on with a stopped run")
@@ -35,7 +36,7 @@ def main():
     from tests.fuzz.campaign import Campaign
 
     flags = not args.no_shrink, args.keep_unusable, args.sequences
-    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, *flags, args.skip)
+    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, *flags, args.skip, args.patience)
     for _ in campaign.run(args.workers):
         if time.monotonic() - shown > PROGRESS_SECONDS:
             shown = time.monotonic()

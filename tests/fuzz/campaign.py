@@ -1,6 +1,7 @@
 """Hands fuzzed programs to worker processes, counts the verdicts, and saves each failure as a script."""
 
 import collections
+import faulthandler
 import gc
 import itertools
 import logging
@@ -85,6 +86,7 @@ class Campaign:
     keep_unusable: bool = False
     sequences: bool = False
     skip: int = 0
+    patience: float = 900  # seconds for one case
     counts: collections.Counter = field(default_factory=collections.Counter)
 
     def __str__(self):
@@ -103,7 +105,11 @@ class Campaign:
             while idle and len(busy) < left and time.monotonic() < self.deadline:
                 (number, case), worker = next(cases), idle.pop()
                 path = self.folder / f"case_{self.seed}_{number}.py"
-                busy[worker.submit(_work, case, path, self.shrink, self.keep_unusable)] = worker, case, path
+                busy[worker.submit(_work, self.patience, case, path, self.shrink, self.keep_unusable)] = (
+                    worker,
+                    case,
+                    path,
+                )
             if not busy:
                 return
             for job in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
@@ -128,8 +134,12 @@ def _quieten():
     gc.set_threshold(200_000)
 
 
-def _work(*job):
-    return judge(*job), _is_healthy()
+def _work(patience, *job):
+    """A case that hangs prints where, and ends its process. So it counts as failed, and is saved."""
+    faulthandler.dump_traceback_later(patience, exit=True)
+    result = judge(*job), _is_healthy()
+    faulthandler.cancel_dump_traceback_later()
+    return result
 
 
 def _is_healthy():

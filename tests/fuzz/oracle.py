@@ -120,6 +120,8 @@ def compare(program, calls, rounded=(), bad=None, grad=False, dynamic=False, pas
         for args in calls if DEVICE.type == "cuda" else ():  # shrinking can make a bad index, which ends a context
             program(*copy.deepcopy(args))
         expected = [expectation(program, args, grad) for args in calls]
+        if DEVICE.type == "cuda":  # eager has faults too: the gradient of an embedding of width 0 reads address 0
+            torch.cuda.synchronize()
     except Exception as error:
         raise Refused(error) from error
     bad = bad if bad is not None and _refuses(program, copy.deepcopy(bad)) else None
