@@ -6,6 +6,7 @@ import torch
 from millihenry.compiler.passes import default_passes
 from millihenry.compiler.passes.batch_alike import batch_alike
 from millihenry.compiler.passes.combine_runs import combine_runs
+from millihenry.compiler.passes.fusion.fuse import MOST_NODES
 from millihenry.compiler.passes.merge_reductions import merge_reductions
 from millihenry.compiler.passes.order_folds import order_folds
 from millihenry.compiler.passes.split_reductions import split_reductions
@@ -15,7 +16,7 @@ from millihenry.ir.index.arithmetic import replace
 from millihenry.ir.text.printer import to_text
 from millihenry.schedule.target import Target
 from tests.passes.harness import after, read, runners, written
-from tests.support import TINY, check, to_device
+from tests.support import DEVICE, TINY, check, compiled, to_device
 
 STATISTIC = """
     def program(x: f32[16, {n}]):
@@ -239,6 +240,27 @@ def test_updates_of_one_address_are_combined_before_they_are_stored(updates, wid
     program = after([combine_runs], text, Target(processors=1, block=4, row=16), k=k)
     assert sum(bool(store.guard) for store in program.nests[-1].stores) > 1
     assert ("aten.sort" in to_text(program)) == sorts
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, edges: x.new_zeros(len(edges) + 1).index_add(0, torch.bucketize(x, edges).flatten(), x.flatten()),
+        lambda x, edges: torch.bucketize(torch.cat([x, -x, x * 2, x + 1], 1), edges),
+    ],
+)
+def test_copies_of_a_long_search_do_not_outgrow_a_kernel(use):
+    x, edges = torch.arange(64.0, device=DEVICE).view(2, 32) / 4, torch.arange(9.0, device=DEVICE)
+    torch._dynamo.mark_dynamic(edges, 0)  # so its search has 31 steps
+    sizes = []
+
+    def measure(program):
+        sizes.extend(len(nest.nodes) for nest in program.nests)
+        return program
+
+    function = compiled(use, None, target=Target(processors=1, block=4, row=16), passes=[*default_passes(), measure])
+    assert torch.equal(function(x, edges), use(x, edges))
+    assert MOST_NODES // 4 < max(sizes) <= MOST_NODES
 
 
 @pytest.mark.parametrize(("update", "rows", "copies"), [("+=", 2, 8), ("*=", 3, 4), ("+=", 50, None)])

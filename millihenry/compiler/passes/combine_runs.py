@@ -15,6 +15,7 @@ from dataclasses import replace
 
 import torch
 
+from millihenry.compiler.passes.fusion.fuse import MOST_NODES
 from millihenry.ir.access import points
 from millihenry.ir.index.arithmetic import Guard, ceildiv, guard, minimum, normal, prod, unflatten
 from millihenry.ir.index.atoms import Axis, axes_of, estimate, indirects_of, varies
@@ -51,6 +52,7 @@ def _flattened(nest: Nest, program: Program) -> tuple[Nest, Axis] | None:
         len(nest.stores) != 1
         or nest.stores[0].combine is None
         or nest.folds
+        or RUN * len(nest.nodes) > MOST_NODES
         or any(varies(a.extent) for a in nest.axes)
     ):
         return None

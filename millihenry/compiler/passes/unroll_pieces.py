@@ -7,6 +7,7 @@ becomes
 Each element then costs one branch and not all of them, and the pieces share what they have in common.
 """
 
+from millihenry.compiler.passes.fusion.fuse import MOST_NODES
 from millihenry.ir.access import address_of, stride_along
 from millihenry.ir.index.arithmetic import exact_quotient, linear, normal
 from millihenry.ir.index.atoms import Axis, Index, estimate, varies
@@ -36,7 +37,8 @@ def side_by_side(nest: Nest, program: Program, least_run: int = LEAST_RUN) -> Ne
                 return nest
         within = Axis(axis.name, length)
         pieces = (moved(nest, {axis: n * length + within}, {axis: (within,)}) for n in range(count))
-        return Nest(tuple(dict.fromkeys(effect for piece in pieces for effect in piece.effects)), nest.origins)
+        unrolled = Nest(tuple(dict.fromkeys(effect for piece in pieces for effect in piece.effects)), nest.origins)
+        return unrolled if len(unrolled.nodes) <= max(MOST_NODES, len(nest.nodes)) else nest
     return nest
 
 

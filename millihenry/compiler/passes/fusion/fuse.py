@@ -27,7 +27,7 @@ from millihenry.schedule.reductions import is_underfilled
 from millihenry.schedule.space import grid_axes
 from millihenry.schedule.target import Target, target_of
 
-MOST_NODES = 768
+MOST_NODES = 768  # Triton's time grows faster than a kernel: a search of 2,500 nodes takes it minutes
 MOST_BUFFERS = 96  # far below CUDA's limit on a kernel's parameters
 SERIAL_PER_FOLD = 4  # a store's serial loop may be this many times as long as the fold that it joins
 
