@@ -1,7 +1,7 @@
 """The differential fuzzer: `python -m tests.fuzz --count 1000 --seconds 120 --workers 16`.
 
-It runs on CUDA where there is a GPU. A seed gives the same programs to any number of workers. Each mismatch is saved as
-a script, to run from the repository's root.
+It runs on CUDA where there is a GPU. A seed gives the same programs on any machine and to any number of workers.
+Each mismatch is saved as a script, to run from the repository's root.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 # Imported once for all workers. None of these starts CUDA, which would not survive a fork.
-SHARED = ["hypothesis", "millihenry.compiler.driver.report.summary", "millihenry.runtime.triton_private"]
+SHARED = ["millihenry.compiler.driver.report.summary", "millihenry.runtime.triton_private"]
 PROGRESS_SECONDS = 20
 
 

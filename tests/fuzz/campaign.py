@@ -3,7 +3,6 @@
 import collections
 import faulthandler
 import gc
-import itertools
 import logging
 import math
 import multiprocessing
@@ -14,34 +13,10 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import hypothesis
 import torch
 
 from tests.fuzz.oracle import Unusable
 from tests.fuzz.programs import programs
-
-BATCH = 25
-
-
-def drawn(seed, strategy):
-    """An endless, repeatable stream of distinct cases."""
-    seen = set()
-    for batch in range(2**32):
-        cases = []
-
-        @hypothesis.seed(f"{seed} {batch}")
-        @hypothesis.settings(
-            max_examples=BATCH, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-        )
-        @hypothesis.given(strategy)
-        def collect(case):
-            cases.append(case)  # noqa: B023
-
-        collect()
-        for case in cases:
-            if (key := hash(case.script())) not in seen:
-                seen.add(key)
-                yield case
 
 
 def save(case, fault, path):
@@ -98,7 +73,7 @@ class Campaign:
     def run(self, workers):
         """Yields after each verdict. A worker that dies, or loses its CUDA context, is replaced."""
         _quieten()
-        cases = itertools.islice(enumerate(drawn(self.seed, programs(sequences=self.sequences))), self.skip, None)
+        cases = enumerate(programs(self.seed, sequences=self.sequences, first=self.skip), self.skip)
         idle, busy = [_worker() for _ in range(workers)], {}
         while True:
             left = self.count - self.counts["agreed"] - self.counts["failed"]

@@ -1,10 +1,9 @@
-"""The strategy that gives random programs."""
+"""Random programs, each with its inputs and the options to compile it with."""
 
 import itertools
 import re
 from dataclasses import replace
-
-from hypothesis import strategies as st
+from random import Random
 
 from millihenry.compiler.passes import default_passes
 from tests.fuzz.case import Case, names_in
@@ -92,7 +91,7 @@ def _case(draft, settings):
     )
 
 
-def programs(steps=STEPS, sequences=False):
-    """Most of each program comes from `steps`."""
+def programs(seed, steps=STEPS, sequences=False, first=0):
+    """An endless stream, in which the seed and its number decide each program. Most of each comes from `steps`."""
     make = generate_sequence if sequences else generate
-    return st.randoms(use_true_random=True).map(lambda random: make(random, steps))
+    return (make(Random(f"{seed} {number}"), steps) for number in itertools.count(first))

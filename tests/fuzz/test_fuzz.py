@@ -13,7 +13,7 @@ from millihenry.ir.index.arithmetic import floordiv, minimum
 from millihenry.ir.rewrite import substitute
 from tests import support
 from tests.fuzz import aliases, attention, oracle, steps
-from tests.fuzz.campaign import drawn, judge, save
+from tests.fuzz.campaign import judge, save
 from tests.fuzz.case import Case
 from tests.fuzz.programs import programs
 
@@ -43,10 +43,15 @@ PLANTED = {
 
 @pytest.mark.parametrize(("seed", "sequences"), [(0, False), (1, False), (2, True)])
 def test_random_programs_agree_with_eager(seed, sequences, tmp_path):
-    cases = enumerate(itertools.islice(drawn(seed, programs(sequences=sequences)), 25))
+    cases = enumerate(itertools.islice(programs(seed, sequences=sequences), 25))
     counts = collections.Counter(judge(case, tmp_path / f"{number}.py") for number, case in cases)
     assert not counts["failed"], "\n".join(path.read_text() for path in tmp_path.iterdir())
     assert counts["agreed"] >= 20
+
+
+def test_a_program_is_found_again_by_its_number():
+    *_, third = itertools.islice(programs(7), 3)
+    assert next(programs(7, first=2)).script() == third.script() != next(programs(8, first=2)).script()
 
 
 def test_random_views_and_writes_agree_with_eager():
@@ -79,7 +84,7 @@ def plant(name, monkeypatch):
 def test_a_planted_fault_is_caught(name, monkeypatch):
     with monkeypatch.context() as patch:
         plant(name, patch)
-        cases = itertools.islice(drawn(name, programs(PLANTED[name][2])), 300)
+        cases = itertools.islice(programs(name, PLANTED[name][2]), 300)
         case = next(filter(Case.fault, cases))
     variants.cache_clear()  # it would remember a faulty kernel
     case.run()  # the planted fault was the cause
