@@ -90,8 +90,10 @@ def test_operands_whose_size_depends_on_data():
 
 
 @pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
-def test_a_depthwise_convolution_of_one_pixel(convolve):
-    x, weight = torch.randn(2, 1, 4, dtype=torch.float64).mT, torch.randn(4, 1, 3, dtype=torch.float64)
+@pytest.mark.parametrize(("batch", "multiplier"), [(1, 1), (2, 1), (2, 2)])
+def test_a_depthwise_convolution_of_one_pixel(convolve, batch, multiplier):
+    channels = (4 * multiplier, 1) if convolve is F.conv1d else (4, multiplier)
+    x, weight = torch.randn(batch, 1, 4, dtype=torch.float64).mT, torch.randn(*channels, 3, dtype=torch.float64)
     check(lambda x, weight: convolve(x, weight, padding=int(convolve is F.conv1d) * 2, groups=4), x, weight)
 
 

@@ -6,6 +6,7 @@ Pointwise operators are in `pointwise_strides.py`.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -102,9 +103,11 @@ def _iteration_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) ->
 
 @decomposes(aten.convolution.default)
 def _convolution(x: Tensor, weight: Tensor, *args: Any) -> Any:
-    """On CPU eager takes float64 a group at a time, and a single pixel of one channel never looks channels-last."""
+    """On CPU eager takes float64 a group at a time, and a batch of pixels of one channel never looks channels-last."""
     is_pixel = all(statically_known_true(size == 1) for size in x.shape[2:]) and _hints(x.stride())[-1] != 1
-    if x.is_cpu and x.dtype == torch.float64 and is_pixel and statically_known_true(args[-1] == x.shape[1]):
+    is_batched_depthwise = statically_known_true(args[-1] == x.shape[1]) and not statically_known_true(x.shape[0] == 1)
+    weight_shows_format = not any(statically_known_true(n == 1) for n in (weight.shape[1], math.prod(weight.shape[2:])))
+    if x.is_cpu and x.dtype == torch.float64 and is_pixel and is_batched_depthwise and not weight_shows_format:
         return aten.convolution.default(x.clone(memory_format=torch.contiguous_format), weight, *args)
     return NotImplemented
 
