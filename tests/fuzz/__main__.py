@@ -36,7 +36,7 @@ def main():
     from tests.fuzz.campaign import Campaign
 
     flags = not args.no_shrink, args.keep_unusable, args.sequences
-    campaign = Campaign(args.seed, args.count, args.out, start + args.seconds, *flags, args.skip, args.patience)
+    campaign = Campaign(args.seed, args.count, args.out, args.patience, start + args.seconds, *flags, args.skip)
     for _ in campaign.run(args.workers):
         if time.monotonic() - shown > PROGRESS_SECONDS:
             shown = time.monotonic()

@@ -56,12 +56,12 @@ class Campaign:
     seed: int
     count: int
     folder: Path
+    patience: float  # seconds for one case
     deadline: float = math.inf  # by `time.monotonic`
     shrink: bool = False
     keep_unusable: bool = False
     sequences: bool = False
     skip: int = 0
-    patience: float = 900  # seconds for one case
     counts: collections.Counter = field(default_factory=collections.Counter)
 
     def __str__(self):
@@ -80,11 +80,8 @@ class Campaign:
             while idle and len(busy) < left and time.monotonic() < self.deadline:
                 (number, case), worker = next(cases), idle.pop()
                 path = self.folder / f"case_{self.seed}_{number}.py"
-                busy[worker.submit(_work, self.patience, case, path, self.shrink, self.keep_unusable)] = (
-                    worker,
-                    case,
-                    path,
-                )
+                job = worker.submit(_work, self.patience, case, path, self.shrink, self.keep_unusable)
+                busy[job] = worker, case, path
             if not busy:
                 return
             for job in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:

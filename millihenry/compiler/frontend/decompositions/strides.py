@@ -104,10 +104,12 @@ def _iteration_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) ->
 @decomposes(aten.convolution.default)
 def _convolution(x: Tensor, weight: Tensor, *args: Any) -> Any:
     """On CPU eager takes float64 a group at a time, and a batch of pixels of one channel never looks channels-last."""
+    if not x.is_cpu or x.dtype != torch.float64:
+        return NotImplemented
     is_pixel = all(statically_known_true(size == 1) for size in x.shape[2:]) and _hints(x.stride())[-1] != 1
     is_batched_depthwise = statically_known_true(args[-1] == x.shape[1]) and not statically_known_true(x.shape[0] == 1)
     weight_shows_format = not any(statically_known_true(n == 1) for n in (weight.shape[1], math.prod(weight.shape[2:])))
-    if x.is_cpu and x.dtype == torch.float64 and is_pixel and is_batched_depthwise and not weight_shows_format:
+    if is_pixel and is_batched_depthwise and not weight_shows_format:
         return aten.convolution.default(x.clone(memory_format=torch.contiguous_format), weight, *args)
     return NotImplemented
 
