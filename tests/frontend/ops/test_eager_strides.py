@@ -70,6 +70,16 @@ def test_indexing_takes_its_layout_from_the_indices_too(order, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+def test_dimensions_of_size_1_decide_the_layout_of_indexing(dynamic):
+    def fn(gapped, dense, i):
+        return gapped[:, None][:, :, i], dense[:, :, :, i.view(2, 2)], dense[0, 0][i[None].t()]
+
+    gapped, dense = torch.rand(70).as_strided((7, 1, 3), (10, 2, 3)), torch.rand(24)
+    dense = dense.as_strided((1, 1, 4, 3, 2), (1, 24, 6, 2, 1))
+    check(fn, gapped, dense, torch.tensor([0, -1, 0, 0]), grad=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_an_expanded_operand_leaves_the_order_to_the_other(dtype, dynamic):
     def fn(a, b):

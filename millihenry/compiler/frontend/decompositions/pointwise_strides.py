@@ -1,7 +1,8 @@
 """Gives eager's strides to the results of pointwise operators, by trying each call on small tensors laid out alike.
 
 Tracing only imitates eager's rules. It copies operands that eager does not, and gives other strides to dimensions of
-size 1, from which a later operator may pick another memory format.
+size 1, from which a later operator may pick another memory format. Eager takes indexing for a pointwise operator on a
+tensor and its indices, where tracing looks at the tensor alone.
 """
 
 import contextvars
@@ -21,7 +22,7 @@ from millihenry.compiler.frontend.torch_private import pytree
 
 aten = torch.ops.aten
 
-_UNTAGGED = (aten.complex, aten.floor_divide, aten.hardswish, aten.masked_fill, aten.polar, aten.rsub)
+_UNTAGGED = (aten.complex, aten.floor_divide, aten.hardswish, aten.index, aten.masked_fill, aten.polar, aten.rsub)
 _FROM_PARTS = (aten.complex.default, aten.polar.default)  # compiled without a lowering or a decomposition
 _OWN_DTYPES = (aten.ldexp, aten.masked_fill, aten.where)  # their operands are not promoted together
 _NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
@@ -58,7 +59,7 @@ def _is_pointwise(operator: Any) -> bool:
 
 
 def _restrided(operator: Any, decomposition: Decomposition | None, *args: Any, **kwargs: Any) -> Any:
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if _is_inside.get() or all(map(_is_plain, tensors)):
         return decomposition(*args, **kwargs) if decomposition else NotImplemented
     outside = _is_inside.set(True)
@@ -67,9 +68,14 @@ def _restrided(operator: Any, decomposition: Decomposition | None, *args: Any, *
     finally:
         _is_inside.reset(outside)
     traced, *operands = _shrunk([result, *tensors])
-    if not 0 < math.prod(traced.shape) <= _LARGEST_TRIAL:
+    if not all(0 < math.prod(x.shape) <= _LARGEST_TRIAL for x in (traced, *operands)):
         return result
-    if not result.is_cpu and operator.overloadpacket not in _OWN_DTYPES:  # only a CPU copies to the common dtype
+    if operator is aten.index.Tensor:
+        if any(each.dtype.itemsize == 1 for each in tensors[1:]):  # the size of the result depends on a mask's values
+            return result
+        copies_indices = not result.is_cpu and len({*map(_steps, tensors[1:])}) > 1
+        operator, args = _index, (copies_indices, args[0], *args[1])
+    elif not result.is_cpu and operator.overloadpacket not in _OWN_DTYPES:  # only a CPU copies to the common dtype
         common = functools.reduce(torch.promote_types, (x.dtype for x in tensors if x.ndim))
         operands = [replace(x, dtype=common) for x in operands]
     layouts = dict(zip(map(id, tensors), operands, strict=True))
@@ -79,6 +85,19 @@ def _restrided(operator: Any, decomposition: Decomposition | None, *args: Any, *
     # Not `in_order`, whose `contiguous` would leave the strides of dimensions of size 1 as they are.
     copy = result.permute(order).clone(memory_format=torch.contiguous_format)
     return copy.permute([order.index(dim) for dim in range(result.ndim)])
+
+
+def _index(copies_indices: bool, x: Tensor, *indices: Tensor | None) -> Tensor:
+    """A GPU makes the indices contiguous if their strides differ."""
+    given = torch.broadcast_tensors(*(each.zero_() for each in indices if each is not None))
+    pending = (each.contiguous() if copies_indices else each for each in given)
+    return aten.index.Tensor(x, [None if each is None else next(pending) for each in indices])
+
+
+def _steps(x: Tensor) -> frozenset[tuple[int, int]]:
+    """The strides that outlast broadcasting, by their dimension from the end."""
+    pairs = ((dim, torch_private.typical(x.stride()[dim])) for dim in range(-x.ndim, 0))
+    return frozenset((dim, stride) for dim, stride in pairs if stride and torch_private.typical(x.size(dim)) > 1)
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Gives eager's strides to the operators that PyTorch traces with others when an argument is not contiguous.
 
 Each gets a decomposition that ends in a copy to the right layout, and that copy fuses with what it copies.
-Pointwise operators are in `pointwise_strides.py`.
+Pointwise operators and indexing are in `pointwise_strides.py`.
 """
 
 import contextlib
@@ -62,45 +62,6 @@ def _like_first(x: Tensor, *args: Any) -> Order:
     return memory_order(torch.empty_like(x))
 
 
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Order | None:
-    """Eager takes it for an elementwise operator on `x` and the indices, where tracing looks at `x` alone."""
-    given = _tensors(indices)
-    if all(map(torch_private.is_known_contiguous, given)) or any(each.dtype.itemsize == 1 for each in given):
-        return None  # bytes are a mask
-    given = list(torch.broadcast_tensors(*given))
-    if x.is_cuda and any(_hints(each.stride()) != _hints(given[0].stride()) for each in given):
-        return None  # it makes them contiguous first
-    taken = [dim for dim, each in enumerate(indices) if each is not None]
-    start = taken[0] if taken[-1] - taken[0] < len(taken) else 0
-
-    def around(of_x: Sequence[Any], of_indices: Sequence[Any]) -> list[Any]:
-        kept = [each for dim, each in enumerate(of_x) if dim not in taken]
-        return [*kept[:start], *of_indices, *kept[start:]]
-
-    shape = around(x.shape, given[0].shape)
-    spread = (each.reshape(around([1] * x.ndim, each.shape)).expand(shape).stride() for each in given)
-    return _iteration_order(_hints(shape), [*map(_hints, (around(x.stride(), [0] * given[0].ndim), *spread))])
-
-
-def _iteration_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> Order:
-    """As TensorIterator sorts dimensions: by the strides of the first operand that tells two apart."""
-
-    def is_outside(a: int, b: int) -> bool | None:
-        for strides in (each for each in operands if each[a] and each[b]):
-            if strides[a] != strides[b] or shape[a] > shape[b]:
-                return strides[a] >= strides[b]
-        return None
-
-    inner_first = list(reversed(range(len(shape))))
-    for moving in range(1, len(shape)):
-        for other in reversed(range(moving)):
-            if swaps := is_outside(inner_first[other], inner_first[moving]):
-                inner_first[other], inner_first[moving], moving = inner_first[moving], inner_first[other], other
-            elif swaps is not None:
-                break
-    return inner_first[::-1]
-
-
 @decomposes(aten.convolution.default)
 def _convolution(x: Tensor, weight: Tensor, *args: Any) -> Any:
     """On CPU eager takes float64 a group at a time, and a batch of pixels of one channel never looks channels-last."""
@@ -119,7 +80,6 @@ def _on_cpu(rule: Rule) -> Rule:
 
 
 _RULES: dict[Rule, str] = {
-    _index: "index.Tensor",
     _memory_format: "quantize_per_tensor.default dequantize.self",
     _like_first: "index_fill.int_Scalar index_fill.int_Tensor",
     _contiguous: "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor",
