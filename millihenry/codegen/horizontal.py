@@ -59,7 +59,10 @@ def _together(members: list[Variant]) -> Variant:
         program, *others = (replace(each, name=f"{each.name}_{first}") for each in (_PROGRAM, *own))
 
         def select(n: int, _: int) -> K.Body:
-            values = _PROGRAM - number(starts[n]), *map(passed, members[n].arguments, own, members[n].kernel.parameters)
+            place = _PROGRAM - number(starts[n])
+            if stop - first > 1:  # Triton merges branches that look alike, and then holds half their values at once
+                place = K.Op("labelled", (place, K.literal(n)), place.dtype, ())
+            values = place, *map(passed, members[n].arguments, own, members[n].kernel.parameters)
             return (K.Assign((program, *others), values),)
 
         return *search(range(first, stop + 1), select), K.Call(part, (program.to(part.parameters[0].dtype), *others))

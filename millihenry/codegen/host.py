@@ -15,7 +15,7 @@ import torch
 from millihenry.codegen.horizontal import batched
 from millihenry.codegen.kernel import Function
 from millihenry.codegen.overlap import FIRST_WITH_OVERLAP, gains_from_overlap
-from millihenry.codegen.variants import Chooser, Variant, kernel_name, variants
+from millihenry.codegen.variants import Chooser, Variant, kernel_name, shared_warps, variants
 from millihenry.ir.access import bytes_moved
 from millihenry.ir.binding import bindings
 from millihenry.ir.dataflow import dead_after, peak_bytes
@@ -239,7 +239,8 @@ class _Function:
         parts = independent_parts(nest)
         if self.unsettled is not None and not self.gains_from_overlap(*parts):
             self.unsettled = None
-        members = [self.variants(part, is_alone=len(parts) == 1) for part in parts]
+        warps = shared_warps(map(self.effects, parts), target_of(self.program)) if len(parts) > 1 else None
+        members = [self.variants(part, warps) for part in parts]
         if (found := batched(members, self.module.unfit)) is None:
             for part in parts:
                 self.launch(part)
@@ -259,7 +260,7 @@ class _Function:
                 self.lines.append(f"{'elif' if number else 'if'} {' and '.join(tests)}:" if tests else "else:")
             self.lines += ("    " * (len(found) > 1) + line for line in self.launch_lines(variant))
 
-    def variants(self, nest: Nest, is_alone: bool) -> list[Variant]:
+    def variants(self, nest: Nest, warps: int | None) -> list[Variant]:
         """The nest's kernels, with real buffers for their arguments."""
         effects, flat = self.effects(nest), flat_buffers(nest, self.program)
         in_place = not {*map(self.program.storage_of, nest.writes)}.isdisjoint(
@@ -276,10 +277,10 @@ class _Function:
             in_place,
             unfit=module.unfit,
             settled=settled,
-            is_alone=is_alone,
+            warps=warps,
         )
         real: dict[Any, Any] = {flat_buffer: buffer for buffer, flat_buffer in flat.items()}
-        if is_alone and module.probe is not None:
+        if warps is None and module.probe is not None:
             sizes = [size for size in Nest(effects).sizes if size in self.known]
             site, probe = Site(tiled, (*real, *sizes), Nest(effects).writes), module.name(object(), "probe")
             module.constants[probe] = functools.partial(module.probe, site)

@@ -191,6 +191,9 @@ class _Printer:
                 return _ATOM, f"{self.text(operands[0], _ATOM)}[{slices}]"
             case "contiguous":  # the pointers, and for each dimension the most consecutive elements for a thread
                 return _ATOM, self.call("tl.max_contiguous", operands[0], f"[{self.all(operands[1:])}]")
+            case "labelled":  # an int32, by an instruction that differs from those with other labels
+                copy, value = f'"mov.b32 $0, $1; // {self.text(operands[1])}"', f"[{self.text(operands[0])}]"
+                return _ATOM, f'tl.inline_asm_elementwise({copy}, "=r,r", {value}, tl.int32, False, 1)'
             case "neg" | "bit_not":
                 return _PREFIX, "-~"[name == "bit_not"] + self.text(operands[0], _PREFIX)
             case "cast" if dtype in HALVES and operands[0].dtype == torch.float32 and block.shape:

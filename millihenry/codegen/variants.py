@@ -61,6 +61,11 @@ def kernel_name(origins: tuple[Origin, ...]) -> str:
     return "_".join(["fused", *list(dict.fromkeys(filter(None, words)))[-NAMED_OPERATORS:]])[:80]
 
 
+def shared_warps(parts: Iterable[tuple[Effect, ...]], target: Target) -> int:
+    """For the parts of one launch. With fewer than it would choose, a part might not fit its registers."""
+    return max(specialised(effects, target)[1].tiling.warps for effects in parts)
+
+
 @memoised
 def variants(
     effects: tuple[Effect, ...],
@@ -71,12 +76,13 @@ def variants(
     chooser: Chooser | None,
     unfit: frozenset[Kernel] = frozenset(),
     settled: frozenset[Buffer] | None = None,
-    is_alone: bool = True,
+    warps: int | None = None,
 ) -> tuple[Variant, ...]:
     """The kernels for addressed effects. The host runs the first whose guards hold; the last has none.
 
     A kernel that is `unfit` gives way to that of the next best tiling. If `settled` is given, the kernels
-    overlap the earlier ones, which write none of those buffers. Only one that `is_alone` in its launch uses TMA.
+    overlap the earlier ones, which write none of those buffers. One that shares a launch is given its `warps`, and has
+    no TMA.
     """
     nest = Nest(effects)
     has_asserts = asserts and not all(isinstance(effect, Store) for effect in effects)
@@ -115,9 +121,11 @@ def variants(
         return made
 
     space, default, multiples = specialised(effects, target)
+    if warps and default.tiling.warps < warps:
+        default = choice.choices(space, target, warps=warps)[0]
     narrow, found = int32_guards(space), []
     for guards, extents in size_classes(space) if dots_in(nest) else [((), ())]:
-        tilings = _by_rank(space, default.tiling, target, is_alone, extents)
+        tilings = _by_rank(space, default.tiling, target, warps is None, extents)
         make = functools.partial(
             variant, space, guards=(*guards, *(narrow or ())), is_wide=narrow is None, multiples=multiples
         )

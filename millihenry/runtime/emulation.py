@@ -90,9 +90,9 @@ def _nibbles(shift: int, high: int, x: Array) -> Array:
     return (x.view(np.uint8) >> shift & 15).astype(np.uint16) | high << 8
 
 
-# By instruction. A bfloat16 result is its bits.
+# By instruction, without its comment. A bfloat16 result is its bits.
 ASSEMBLY: dict[str, Callable[..., Array]] = {
-    **{f"griddepcontrol.{name}; // $0": lambda: np.zeros(1, np.int32) for name in ("launch_dependents", "wait")},
+    **{f"griddepcontrol.{name};": lambda: np.zeros(1, np.int32) for name in ("launch_dependents", "wait")},
     **{nibbles_assembly(n, high): functools.partial(_nibbles, n, high) for n in (0, 4) for high in (0x43, 0x64)},
     "cvt.rn.bf16x2.f32 $0, $2, $1;": round_to_bfloat16,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda x: x.astype(np.float16),
@@ -103,6 +103,7 @@ ASSEMBLY: dict[str, Callable[..., Array]] = {
         lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     ),
     "add.rn.f32 $0, $1, 0.0;": lambda x: x + np.float32(0),
+    "mov.b32 $0, $1;": np.copy,
     "tanh.approx.f32 $0, $1;": np.tanh,
     "ex2.approx.ftz.f32 $0, $1;": lambda x: _flush(np.exp2(x)),
     "rcp.approx.ftz.f32 $0, $1;": lambda x: _flush(1 / _flush(x)),

@@ -59,13 +59,18 @@ def frames(outline: Outline) -> list[frozenset[Axis]]:
     return list(dict.fromkeys(spread.union(axes) for axes in domains))
 
 
-def candidates(outline: Outline, target: Target, may_assume: bool) -> Iterator[Tilings]:
-    """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint."""
+def candidates(outline: Outline, target: Target, may_assume: bool, given_warps: int | None = None) -> Iterator[Tilings]:
+    """With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint.
+
+    Of `given_warps`, a small block leaves some idle.
+    """
     for modes, sizes in _shapes(outline, [_options(outline, dim, target, may_assume) for dim in outline.dims]):
-        *blocks, warps, stages = _product([*sizes, _powers(MOST_WARPS), [1, STAGES][: 1 + ("loop" in modes)]])
+        *blocks, warps, stages = _product(
+            [*sizes, _powers(given_warps or MOST_WARPS), [1, STAGES][: 1 + ("loop" in modes)]]
+        )
         every = Tilings(dict(zip((dim.axis for dim in outline.dims), blocks, strict=True)), modes, warps, stages)
         if len((found := every.where(_is_sensible(outline, every, target))).warps):
-            yield found
+            yield found._replace(warps=np.full_like(found.warps, given_warps)) if given_warps else found
 
 
 def _shapes(outline: Outline, options: list[_Options]) -> Iterator[tuple[tuple[str, ...], list[list[int]]]]:

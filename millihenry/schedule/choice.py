@@ -11,16 +11,19 @@ from millihenry.schedule.tiling import Choice, Tiling, neighbours
 from millihenry.schedule.work import Counter
 
 
-def choices(outline: Outline, target: Target, may_assume: bool = True, most: int = 1) -> list[Choice]:
+def choices(
+    outline: Outline, target: Target, may_assume: bool = True, most: int = 1, warps: int | None = None
+) -> list[Choice]:
     """The `most` fastest, in order. Where rules tile, just theirs.
 
     With `may_assume`, a dimension of dynamic length may be held on the assumption that it stays near its hint.
+    A kernel without dots can be tiled for a given number of `warps`.
     """
     if dots_in(outline.nest) and (found := [*islice(cost.ranked(outline, target, may_assume), most)]):
         return found
     if tiling := by_rules(outline, target, may_assume):
         return [Choice(cost.floor_seconds(outline.nest, target), tiling, is_priced=False)]
-    return streaming.cheapest(outline, target, may_assume, most)
+    return streaming.cheapest(outline, target, may_assume, most, warps)
 
 
 def tilings(outline: Outline, target: Target, most: int = 12) -> list[Tiling]:

@@ -62,11 +62,13 @@ def tiled_seconds(outline: Outline, tiling: Tiling, target: Target) -> float:
     return float(seconds(traffic(outline, Tilings.of(outline, [tiling])), target)[0])
 
 
-def cheapest(outline: Outline, target: Target, may_assume: bool, count: int = 1) -> list[Choice]:
+def cheapest(
+    outline: Outline, target: Target, may_assume: bool, count: int = 1, warps: int | None = None
+) -> list[Choice]:
     """The first few tilings. Where a parallel dimension is dynamic, each is also judged with that grown."""
     dynamic = [dim.axis for dim in outline.dims if dim.spread and type(dim.axis.extent) is not int]
     found = []
-    for tilings in candidates(outline, target, may_assume):
+    for tilings in candidates(outline, target, may_assume, warps):
         counted = traffic(outline, tilings)
         times = scores = seconds(counted, target)
         if dynamic:

@@ -276,6 +276,39 @@ def test_staged_loads_whose_addresses_seldom_move_still_count_as_whole_blocks():
     assert inspect(Build(kernel, 90, aligned=True)).binary.shared_bytes <= target.shared_bytes
 
 
+def test_the_registers_of_a_shared_launch_do_not_grow_with_its_parts():
+    steps = "".join(
+        f"""
+            y{n} = f32[4096]
+            for i in loops(4096):
+                y{n}[i] = x{n}[i] * 2"""
+        for n in range(100)
+    )
+    (kernel,) = kernels(f"""
+        def program({", ".join(f"x{n}: f32[4096]" for n in range(100))}):{steps}
+            return {", ".join(f"y{n}" for n in range(100))}
+    """)
+    assert inspect(Build(kernel, 90, aligned=True)).registers <= 32
+
+
+def test_a_part_is_tiled_for_the_warps_of_its_launch():
+    """The long rows take many warps. Under those, the block that suits the other part alone would have no vectors."""
+    text = """
+        def program(x: f32[4096, 16384], z: f32[16777216]):
+            y = f32[4096, 16384]
+            w = f32[16777216]
+            with nest():
+                for i, j in loops(4096, 16384):
+                    y[i, j] = x[i, j] - reduce(add, [x[i, r] for r in range(16384)])
+                for k in loops(16777216):
+                    w[k] = z[k] * 2
+            return y, w
+    """
+    (kernel,) = generate(read(text, Target()), asserts=True).artifact.kernels
+    found = re.findall(r"\b(?:ld|st)\.global\S*", inspect(Build(kernel, 90, aligned=True)).ptx)
+    assert found and all(re.search(WIDE, access) for access in found)
+
+
 def test_no_instruction_computes_two_predicates(tmp_path):
     """The flags of these reversed scans made ptxas pair an `and` with an `or`, and the gradient lost its last term."""
     x = 1 + torch.randn(2, 37, 3, dtype=torch.float64) / 8

@@ -32,8 +32,8 @@ def early_loads(monkeypatch):
     """On the interpreter: fails a store before the wait, or a load there of what a kernel that may still run writes."""
     written, early, state, interpret = set(), [], {}, cpu.interpret
     for text, waits in (("griddepcontrol.launch_dependents;", True), (WAIT, False)):
-        plain = emulation.ASSEMBLY[key := f"{text} // $0"]
-        monkeypatch.setitem(emulation.ASSEMBLY, key, lambda waits=waits, f=plain: state.update(waits=waits) or f())
+        plain = emulation.ASSEMBLY[text]
+        monkeypatch.setitem(emulation.ASSEMBLY, text, lambda waits=waits, f=plain: state.update(waits=waits) or f())
 
     def watched(kernel, values, order, check_access):
         if not kernel.overlaps:

@@ -8,7 +8,7 @@ becomes
         for j in loops(5): b[j] = q[j] * 2
 
 Small neighbours are joined too, whatever their operations. It takes three or more, but only two matrix products
-that each leave most of the GPU idle. Each keeps its own axes, so it is still tiled on its own.
+that each leave most of the GPU idle. Each keeps its own axes, so it has blocks of its own.
 """
 
 import itertools

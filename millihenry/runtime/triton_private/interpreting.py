@@ -168,7 +168,7 @@ def _library_function(name: str) -> Callable[..., Any]:
 
 
 def _inline_assembly(asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
-    result = emulation.ASSEMBLY[asm](*(x.handle.data for x in args)).view(_numpy_type(dtype))
+    result = emulation.ASSEMBLY[asm.partition(" //")[0]](*(x.handle.data for x in args)).view(_numpy_type(dtype))
     return _tensor(result if any(x.shape for x in args) else result[0], dtype)
 
 
